@@ -1,0 +1,170 @@
+"""The one form that every data set is read into. N counts images and B boxes."""
+
+import json
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from detector.data.images import read_image
+from detector.errors import UserError
+
+MAX_BOXES_PER_IMAGE = 100_000
+MAX_NAME_LENGTH = 1024
+
+Id = int | str
+
+
+class Category(NamedTuple):
+    id: Id
+    name: str
+    merged_ids: tuple[Id, ...] = ()  # further ids that the file gives to the same name
+
+
+@dataclass(frozen=True, eq=False)
+class Annotations:
+    """A split in flat arrays. A forked worker would copy every page that holds Python objects it reads."""
+
+    source: Path
+    categories: tuple[Category, ...]  # the file's own, in the order of their ids
+    classes: tuple[str, ...]  # the model's: label k is classes[k - 1]
+    labelled: bool  # false for a bare list of images
+
+    image_ids: np.ndarray  # [N] int64, or each id's JSON as bytes
+    paths: np.ndarray  # [N] bytes
+    sizes: np.ndarray  # [N, 2] height and width; 0 until known
+    upright: np.ndarray  # [N] whether the EXIF rotation is applied
+    starts: np.ndarray  # [N + 1] image i owns the boxes starts[i]:starts[i + 1]
+
+    boxes: np.ndarray  # [B, 4] float64 x, y, width, height, as written: scoring needs them unclipped
+    box_categories: np.ndarray  # [B] index into categories
+    areas: np.ndarray  # [B]
+    crowds: np.ndarray  # [B]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @cached_property
+    def category_ids(self) -> tuple[Id | None, ...]:
+        """The file's id for each class, or None where the file lacks the class."""
+        ids = {category.name: category.id for category in self.categories}
+        return tuple(ids.get(clean_name(name)) for name in self.classes)
+
+    @cached_property
+    def category_labels(self) -> np.ndarray:
+        """The label of each category, or 0 where it is not a class."""
+        labels = {clean_name(name): label for label, name in reversed(list(enumerate(self.classes, 1)))}
+        return np.array([labels.get(category.name, 0) for category in self.categories], np.int64)
+
+    def image_id(self, index: int) -> Id:
+        value = self.image_ids[index].item()
+        return json.loads(value) if isinstance(value, bytes) else value
+
+    def path(self, index: int) -> Path:
+        return Path(os.fsdecode(self.paths[index]))
+
+    def read_image(self, index: int) -> torch.Tensor:
+        return read_image(self.path(index), "apply" if self.upright[index] else "ignore")
+
+    def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """One image's xyxy boxes and labels as training uses them: clipped, without crowds or empty boxes."""
+        boxes, labels, usable = self._clip(slice(self.starts[index], self.starts[index + 1]), self.sizes[index])
+        return torch.from_numpy(boxes[usable]), torch.from_numpy(labels[usable])
+
+    def all_targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every box clipped [B, 4], its label [B], and whether `targets` keeps it [B]."""
+        return self._clip(slice(None), self.sizes[self.box_images()])
+
+    def box_images(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    def select(self, keep: np.ndarray) -> "Annotations":
+        """The images where the mask `keep` is true."""
+        kept_boxes = keep[self.box_images()]
+        return replace(
+            self,
+            starts=np.append(0, np.diff(self.starts)[keep].cumsum()),
+            **{name: getattr(self, name)[keep] for name in ("image_ids", "paths", "sizes", "upright")},
+            **{name: getattr(self, name)[kept_boxes] for name in ("boxes", "box_categories", "areas", "crowds")},
+        )
+
+    def _clip(self, rows: slice, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        boxes = corners(self.boxes[rows]).clip(0, np.tile(sizes[..., ::-1], 2)).astype(np.float32)
+        labels = self.category_labels[self.box_categories[rows]]
+        return boxes, labels, (boxes[:, 2:] > boxes[:, :2]).all(1) & ~self.crowds[rows] & (labels > 0)
+
+
+def collect(
+    source: Path,
+    categories: Sequence[Category],
+    *,
+    image_ids: Sequence[Id],
+    paths: Sequence[str],
+    sizes: ArrayLike,
+    box_images: ArrayLike,
+    boxes: ArrayLike,
+    box_categories: ArrayLike,
+    areas: np.ndarray | None = None,
+    crowds: np.ndarray | None = None,
+) -> Annotations:
+    """Pack a reader's columns, whose boxes may come in any order of images."""
+    if not paths:
+        raise UserError(f"{source} lists no images.")
+    box_images = np.asarray(box_images, np.int64)
+    counts = np.bincount(box_images, minlength=len(paths))
+    if counts.max() > MAX_BOXES_PER_IMAGE:
+        raise UserError(
+            f"{source}: {paths[int(counts.argmax())]} has {counts.max():,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}.\n"
+            "Cut the image into tiles."
+        )
+    if all(type(value) is int and abs(value) < 2**63 for value in image_ids):
+        ids = np.array(image_ids, np.int64)
+    else:
+        ids = pack_names([json.dumps(value) for value in image_ids], source)
+    order = np.argsort(box_images, kind="stable")
+    boxes = np.asarray(boxes, np.float64).reshape(-1, 4)[order]
+    return Annotations(
+        source=source,
+        categories=tuple(categories),
+        classes=tuple(category.name for category in categories),
+        labelled=len(boxes) > 0,
+        image_ids=ids,
+        paths=pack_names(paths, source),
+        sizes=np.asarray(sizes, np.float64).clip(0, 2**31).round().astype(np.int64),
+        upright=np.ones(len(paths), bool),
+        starts=np.append(0, counts.cumsum()),
+        boxes=boxes,
+        box_categories=np.asarray(box_categories, np.int64)[order],
+        areas=box_areas(boxes) if areas is None else areas[order],
+        crowds=np.zeros(len(boxes), bool) if crowds is None else crowds[order],
+    )
+
+
+def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
+    longest = max(names, key=len)  # it sets the width of every row
+    if len(longest) > MAX_NAME_LENGTH:
+        raise UserError(f"{source}: the name or id {longest[:60]}... is over {MAX_NAME_LENGTH} characters long.")
+    try:
+        return np.array(list(map(os.fsencode, names)), np.bytes_)
+    except UnicodeEncodeError as error:
+        raise UserError(f"{source}: {error.object!a} cannot be a file name on this system.") from error
+
+
+def clean_name(name: str) -> str:
+    """One spelling for names that look the same: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
+def corners(xywh: np.ndarray) -> np.ndarray:
+    return np.concatenate([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], axis=1)
+
+
+def box_areas(xywh: np.ndarray) -> np.ndarray:
+    return xywh[:, 2:].clip(min=0).prod(1)

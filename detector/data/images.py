@@ -1,0 +1,94 @@
+"""Image files of any mode as RGB, by one rule for training and prediction."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from detector.errors import UserError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
+MAX_PIXELS = 300_000_000
+
+# Pillow's own limit refuses a 200-megapixel phone's photos.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+# Naming the formats keeps a file from reaching decoders that start other programs.
+_FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
+_END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_image(path: str | Path, exif: str = "auto") -> torch.Tensor:
+    """uint8 RGB [3, H, W], turned as a viewer shows it unless `exif` is "ignore"."""
+    with _opened(path) as image:
+        orientation = 1 if exif == "ignore" else _orientation(image)
+        rgb = _to_rgb(image)
+        pixels = np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def probe_image(path: str | Path, decode: bool = False) -> tuple[int, int, int]:
+    """The stored height and width and the EXIF orientation. Decodes only on request or if the file's end is amiss."""
+    with _opened(path) as image:
+        orientation = _orientation(image)
+        if decode or not _ends_with(path, _END_MARKERS.get(image.format or "")):
+            image.load()
+        return image.height, image.width, orientation
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise UserError(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Cut it into tiles.") from error
+    except UnidentifiedImageError as error:
+        raise UserError(f"{path} is not an image, or its header is damaged.") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
+        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _ends_with(path: str | Path, marker: bytes | None) -> bool:
+    if marker is None:
+        return False
+    with Path(path).open("rb", buffering=0) as file:
+        file.seek(-len(marker), os.SEEK_END)
+        return file.read() == marker
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these while it decodes them
+        return 1
+    try:
+        # The base class reads the header alone; PNG's own method decodes the whole image first.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (OSError, ValueError, SyntaxError):  # viewers show such a file as it is stored
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,128 @@
+"""Finding the files that an export names, after it was moved from another machine."""
+
+# ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
+# os.path is several times faster than pathlib over 100,000 names, and answers "no" where pathlib raises.
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from detector.data.annotations import clean_name
+
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
+TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test)(?![a-z])\d*", re.IGNORECASE)
+
+
+class FileFinder:
+    """Looks names up in spite of backslashes, dead leading folders, letter case and a changed suffix."""
+
+    def __init__(self, suffixes: tuple[str, ...]) -> None:
+        self._suffixes = suffixes
+        self._listings: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, folder: Path, name: str) -> str | None:
+        written = os.path.join(folder, name)
+        if os.path.isfile(written):
+            return written
+        for spelling in dict.fromkeys([name, unquote(name)]):
+            parts = path_parts(spelling)
+            for start in range(len(parts)):
+                found = self._follow(str(folder), parts[start:])
+                if found and os.path.isfile(found):
+                    return found
+        return None
+
+    def folder(self, parent: Path, name: str) -> Path | None:
+        found = self._follow(str(parent), path_parts(name))
+        return Path(found) if found and os.path.isdir(found) else None
+
+    def best_folder(self, folders: Sequence[Path], names: Sequence[str]) -> Path | None:
+        """The first of the folders that hold the most of a sample of the names."""
+        sample = names[:: len(names) // 64 + 1]
+        hits = [sum(self.find(folder, name) is not None for name in sample) for folder in folders]
+        return folders[hits.index(max(hits))] if any(hits) else None
+
+    def entry(self, folder: str, name: str) -> str | None:
+        """The folder's entry of that name, or else the only one that can be meant by it."""
+        listing, key = self._listing(folder), _fold(name)
+        matches = listing.get(key, [])
+        if name in matches:
+            return name
+        if not matches:
+            stem = key.rpartition(".")[0] if key.endswith(self._suffixes) else key
+            matches = [match for suffix in self._suffixes for match in listing.get(stem + suffix, [])]
+        return matches[0] if len(matches) == 1 else None
+
+    def _follow(self, path: str, parts: Sequence[str]) -> str | None:
+        for part in parts:
+            entry = part if part == ".." else self.entry(path, part)
+            if entry is None:
+                return None
+            path = os.path.join(path, entry)
+        return path
+
+    def _listing(self, folder: str) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            self._listings[folder] = {}
+            for name in _names_in(folder):
+                self._listings[folder].setdefault(_fold(name), []).append(name)
+        return self._listings[folder]
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...], recursive: bool = False) -> list[Path]:
+    files = []
+    for name in _names_in(folder):
+        if name.lower().endswith(suffixes):
+            files.append(folder / name)
+        elif recursive and os.path.isdir(folder / name) and not _leads_back(folder / name):
+            files += files_in(folder / name, suffixes, recursive)
+    return files
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _names_in(folder) if os.path.isdir(folder / name)]
+
+
+def image_folders(source: Path) -> list[Path]:
+    """Where exports keep the images of the annotations at `source`, the likeliest first."""
+    source = Path(os.path.abspath(source))
+    home = source if source.is_dir() else source.parent
+    splits = []
+    for name in (source.stem.replace("-dev", ""), home.name):
+        if word := _SPLIT_WORD.search(name):
+            splits += [name, word[0], *SPLIT_NAMES.get(split_of(name) or "", ())]
+    layouts = ("{}", "{}/images", "images/{}", "{}_images", "JPEGImages/{}")
+    names = [layout.format(split) for split in splits for layout in layouts]
+    names += ["images", "JPEGImages", "img", "imgs", "data", "."]
+    finder = FileFinder(())
+    found = [finder.folder(base, name) for base in (home, *home.parents[:2]) for name in names]
+    return list(dict.fromkeys([home, *filter(None, found)]))
+
+
+def split_of(name: str) -> str | None:
+    """The split that a file or folder's name speaks of: train, val, trainval or test."""
+    words = [word.lower() for word in _SPLIT_WORD.findall(name)]
+    return next((split for split, names in SPLIT_NAMES.items() if words[-1] in names), words[-1]) if words else None
+
+
+def path_parts(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _names_in(folder: str | Path) -> list[str]:
+    """Sorted, without hidden files and what macOS adds to archives."""
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
+    except OSError:
+        return []
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.absolute().parents)
+
+
+def _fold(name: str) -> str:
+    return clean_name(name).casefold()

@@ -1,0 +1,81 @@
+"""The demo's data set: coloured shapes on a textured background, written as COCO JSON."""
+
+import colorsys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from detector.files import atomic_write, write_json
+
+CLASSES = ("circle", "square", "triangle")
+_SMOOTHING = 4  # shapes are drawn this many times larger, then shrunk
+
+
+def generate_shapes(folder: Path, train: int = 512, val: int = 64, size: int = 128, seed: int = 0) -> tuple[Path, Path]:
+    """Write both splits and return their annotation files."""
+    return _write_split(folder, "train", train, size, seed), _write_split(folder, "val", val, size, seed)
+
+
+def _write_split(folder: Path, split: str, count: int, size: int, seed: int) -> Path:
+    random = np.random.default_rng([seed % 2**64, split == "val"])
+    images: list[dict] = []
+    annotations: list[dict] = []
+    for image_id in range(1, count + 1):
+        image = _background(random, size)
+        for x, y, side in _places(random, size):
+            label = int(random.integers(len(CLASSES)))
+            colour = _colour(random.random(), random.uniform(0.5, 0.85), random.uniform(0.85, 1))
+            image.paste(colour, (x, y), _mask(CLASSES[label], side))
+            box = {"bbox": [x, y, side, side], "area": side * side, "iscrowd": 0}
+            annotations.append({"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1, **box})
+        images.append({"id": image_id, "file_name": f"{split}/{image_id:05}.jpg", "width": size, "height": size})
+        path = folder / images[-1]["file_name"]
+        with atomic_write(path) as partial:
+            image.save(partial, "JPEG", quality=95, subsampling=0)
+    categories = [{"id": label, "name": name} for label, name in enumerate(CLASSES, 1)]
+    path = folder / f"{split}.json"
+    write_json(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories}, indent=None)
+    return path
+
+
+def _background(random: np.random.Generator, size: int) -> Image.Image:
+    tint = _colour(random.random(), random.uniform(0.2, 0.5), random.uniform(0.18, 0.34))
+    coarse = tint + random.normal(0, 8, (5, 5, 1)) + random.normal(0, 3, (5, 5, 3))
+    clouds = Image.fromarray(coarse.clip(0, 255).astype(np.uint8)).resize((size, size), Image.Resampling.BICUBIC)
+    return Image.fromarray((np.asarray(clouds) + random.integers(-4, 5, (size, size, 1))).clip(0, 255).astype(np.uint8))
+
+
+def _places(random: np.random.Generator, size: int) -> list[tuple[int, int, int]]:
+    """The corner and side of one to four squares, none of which covers more than a twentieth of another."""
+    wanted = random.integers(1, 5)
+    places: list[tuple[int, int, int]] = []
+    for _ in range(50):
+        side = max(2, round(random.uniform(20, 56) * size / 128))
+        x, y = random.integers(0, size - side + 1, 2).tolist()
+        if all(
+            _shared(x, side, u, other) * _shared(y, side, v, other) <= min(side, other) ** 2 / 20
+            for u, v, other in places
+        ):
+            places.append((x, y, side))
+        if len(places) == wanted:
+            break
+    return places
+
+
+def _shared(start: int, length: int, other_start: int, other_length: int) -> int:
+    return max(0, min(start + length, other_start + other_length) - max(start, other_start))
+
+
+def _mask(shape: str, side: int) -> Image.Image:
+    mask = Image.new("L", (side * _SMOOTHING,) * 2, 255 if shape == "square" else 0)
+    end = mask.width - 1
+    if shape == "circle":
+        ImageDraw.Draw(mask).ellipse((0, 0, end, end), fill=255)
+    elif shape == "triangle":
+        ImageDraw.Draw(mask).polygon([(0, end), (end / 2, 0), (end, end)], fill=255)
+    return mask.reduce(_SMOOTHING)
+
+
+def _colour(hue: float, saturation: float, value: float) -> tuple[int, ...]:
+    return tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(hue, saturation, value))

@@ -1,0 +1,155 @@
+"""From the `data.*` keys to a training and a validation split that are ready to use."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from detector.data.annotations import Annotations, Category, box_areas, clean_name
+from detector.data.coco import read_coco
+from detector.data.config import DataConfig
+from detector.data.locate import image_folders
+from detector.data.problems import Problems, some
+from detector.data.sources import Source, find_own_validation, find_source, validation_twins
+from detector.data.verify import find_images, note_box_faults, verify_images
+from detector.data.voc import read_voc
+from detector.data.yolo import read_yolo
+from detector.errors import UserError
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Annotations
+    val: Annotations
+    problems: list[str]
+
+
+def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
+    """Read and check both splits. `decode` reads every pixel, and not only each image's header and end."""
+    train_source = _source(config, "train")
+    val_source = _source(config, "val") if config.val else find_own_validation(train_source)
+    folder, val_folder = _folder(config, "images"), _folder(config, "val_images")
+    train, problems = _load(train_source, "train", config, [folder] if folder else [], decode)
+    _require_boxes(train, problems)
+    if val_source is None:
+        train, val, note = _hold_out(train, seed)
+        return Splits(train, val, [*problems, note])
+
+    folders = [val_folder] if val_folder else []
+    if folder and not val_folder and val_source.format != "yolo":
+        twins = validation_twins(folder)
+        folders = [folder, *twins] if config.val else [*twins, folder]
+        folders += image_folders(val_source.path)
+    val, val_problems = _load(val_source, "val", config, folders, decode)
+    if not val.labelled:
+        raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
+    problems += val_problems
+    if not config.val and val_source != train_source:
+        problems.append(
+            f"val: data.val is not set, so the export's own split is used: {val_source.folder or val.source}"
+        )
+    if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
+        problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
+    return Splits(train, _match_classes(val, train.classes, problems), problems)
+
+
+def load_val(config: DataConfig, classes: Sequence[str] | None) -> tuple[Annotations, list[str]]:
+    """Read `data.val` for a model with these classes. None means a results file is scored, which needs no images."""
+    source = _source(config, "val")
+    folder = _folder(config, "val_images") or _folder(config, "images")
+    if classes is None and source.format != "yolo":
+        found = Problems()
+        val = read_coco(source.path, found) if source.format == "coco" else read_voc(source.path, found)[0]
+        return val, found.lines("val")
+    val, problems = _load(source, "val", config, [folder] if folder else [], decode=False)
+    return val if classes is None else _match_classes(val, classes, problems), problems
+
+
+def _load(
+    source: Source, split: str, config: DataConfig, folders: list[Path], decode: bool
+) -> tuple[Annotations, list[str]]:
+    problems = Problems()
+    key = "data.images" if split == "train" else "data.val_images (or data.images)"
+    if source.format == "yolo":
+        annotations = read_yolo(source.path, split, folders[0] if folders else source.folder, problems)
+    else:
+        annotations, other_names = (
+            (read_coco(source.path, problems), []) if source.format == "coco" else read_voc(source.path, problems)
+        )
+        annotations = find_images(annotations, folders or image_folders(source.path), key, problems, other_names)
+    annotations = verify_images(annotations, config, decode, problems)
+    if source.format == "yolo":
+        boxes = annotations.boxes * np.tile(annotations.sizes[annotations.box_images(), ::-1], 2)
+        annotations = replace(annotations, boxes=boxes, areas=box_areas(boxes))
+    note_box_faults(annotations, source.format == "yolo", problems)
+    spellings = Counter(name.casefold() for name in annotations.classes)
+    for name in annotations.classes:
+        if spellings[name.casefold()] > 1:
+            problems.add("classes that differ only in letter case, kept apart", name)
+    return annotations, problems.lines(split)
+
+
+def _source(config: DataConfig, split: str) -> Source:
+    value = getattr(config, split)
+    if not value:
+        demo = "\nexperiment=demo trains on a generated set." if split == "train" else ""
+        raise UserError(
+            f"No data: set data.{split} to an annotation file or an export's folder (COCO, Pascal VOC or YOLO).{demo}"
+        )
+    return find_source(_resolve(config, value), split)
+
+
+def _folder(config: DataConfig, key: str) -> Path | None:
+    value = getattr(config, key)
+    if value and not os.path.isdir(_resolve(config, value)):  # noqa: PTH112 (pathlib's raises on long names)
+        raise UserError(f"data.{key}: {_resolve(config, value)} is not a folder.\nName the folder of the images.")
+    return _resolve(config, value) if value else None
+
+
+def _resolve(config: DataConfig, value: str) -> Path:
+    return Path(*(os.path.expanduser(part) for part in (config.root or "", value))).absolute()  # noqa: PTH111
+
+
+def _require_boxes(train: Annotations, problems: list[str]) -> None:
+    if not train.all_targets()[2].any():
+        fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
+        raise UserError("\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, fix]))
+
+
+def _hold_out(annotations: Annotations, seed: int) -> tuple[Annotations, Annotations, str]:
+    """A seeded tenth. Roboflow's augmented copies of a picture, NAME.rf.HASH.jpg, stay on one side."""
+    _, groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)
+    with_boxes = np.unique(groups[annotations.box_images()[annotations.all_targets()[2]]])
+    if len(with_boxes) < 2:
+        return annotations, annotations, "val: too few images to hold any out, so the score is of the training images"
+    order = np.random.default_rng(seed % 2**64).permutation(groups.max() + 1)
+    # Each side needs boxes: of the pictures that have some, val gets the first and train the last.
+    first, *_, last = order[np.isin(order, with_boxes)]
+    held = np.isin(groups, [first, *order[(order != first) & (order != last)]][: max(1, round(len(order) / 10))])
+    note = f"val: no validation split was found, so a tenth of train is held out by seed {seed}: {held.sum():,} images"
+    return annotations.select(~held), annotations.select(held), note
+
+
+def _match_classes(val: Annotations, classes: Sequence[str], problems: list[str]) -> Annotations:
+    if not val.categories:  # a bare list of images: its results carry the model's labels
+        problems.append("val: the file names no categories, so results carry the model's labels, from 1")
+        val = replace(val, categories=tuple(Category(label, clean_name(name)) for label, name in enumerate(classes, 1)))
+    own_names = val.classes
+    val = replace(val, classes=tuple(classes))
+    if not val.category_labels.any():
+        raise UserError(
+            f"data.val: no class of {val.source} ({some(own_names)}) is among the model's ({some(classes)}).\n"
+            "Classes are matched by name: rename them, or name another file."
+        )
+    counts = np.bincount(val.box_categories, minlength=len(val.categories))
+    unknown = [
+        f"{category.name} ({count:,} boxes)"
+        for category, label, count in zip(val.categories, val.category_labels, counts)
+        if label == 0
+    ]
+    if unknown:
+        problems.append(f"val: classes that the model does not have, whose boxes count as missed: {some(unknown)}")
+    return val

@@ -1,0 +1,162 @@
+"""Holding annotations against the image files before any work: are they there, whole, and of the declared size?"""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from detector.data.annotations import Annotations, corners, pack_names
+from detector.data.config import DataConfig
+from detector.data.images import IMAGE_SUFFIXES, probe_image
+from detector.data.locate import FileFinder
+from detector.data.problems import Problems, some
+from detector.errors import UserError
+
+_ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
+
+
+def find_images(
+    annotations: Annotations, folders: Sequence[Path], key: str, problems: Problems, other_names: Sequence[str] = ()
+) -> Annotations:
+    """Turn names into paths, all in one of `folders`: splits often number their images alike."""
+    finder = FileFinder(IMAGE_SUFFIXES)
+    names = list(map(os.fsdecode, annotations.paths))
+    folder = finder.best_folder(folders, names) or finder.best_folder(folders, other_names)
+    if folder is None:
+        raise UserError(
+            f"The images of {annotations.source}, such as {names[0]}, are not in {some(folders, most=4)}.\n"
+            f"Set {key} to their folder."
+        )
+    folder = folder.absolute()
+    paths = []
+    first_names: dict[str, str] = {}
+    for index, name in enumerate(names):
+        written = os.path.join(folder, name)  # noqa: PTH118 (see locate.py)
+        path = finder.find(folder, name)
+        if other_names:  # VOC's <filename> is often stale, so it counts only after the XML file's own name
+            declared = finder.find(folder, other_names[index])
+            path = declared if path is None else path
+        elif path not in (None, written):
+            problems.add("image names that lead nowhere as written, found all the same", f"{name} is {path}")
+        if path and first_names.setdefault(path, name) != name:
+            raise UserError(
+                f"{annotations.source}: {first_names[path]} and {name} both lead to {path}.\n"
+                f"Restore the missing image, or set {key} to the folder that the names start from."
+            )
+        paths.append(path or written)
+    return replace(annotations, paths=pack_names(paths, annotations.source))
+
+
+def verify_images(annotations: Annotations, config: DataConfig, decode: bool, problems: Problems) -> Annotations:
+    """Fill in each image's real size and whether to turn it. Stop at bad images, or leave them out if allowed."""
+    headers, faults = _probe_all(annotations, decode)
+    readable = headers[:, 0] > 0
+    stored, orientations, declared = headers[:, :2], headers[:, 2], annotations.sizes
+    sideways = (orientations >= 5) & (stored[:, 0] != stored[:, 1])
+    labelled_as_stored = sideways & (declared == stored).all(1) & (config.exif == "auto")
+    upright = ~labelled_as_stored & (config.exif != "ignore")
+    sizes = np.where((sideways & upright)[:, None], stored[:, ::-1], stored)
+
+    def name(index: int) -> str:
+        return annotations.path(index).name
+
+    problems.add_where("images turned upright by their EXIF tag", (orientations > 1) & upright, name)
+    problems.add_where("images left as stored against their EXIF tag, as their size says", labelled_as_stored, name)
+    if labelled_as_stored.any():
+        unsettled = (orientations > 1) & upright & ~(sideways & (declared == sizes).all(1))
+        problems.add_where("turned images that may be labelled as stored too (see data.exif)", unsettled, name)
+
+    known = (declared > 0).all(1)
+    if annotations.sizes.any() or annotations.source.suffix.lower() in (".json", ".xml"):
+        problems.add_where("images without a size, measured", readable & ~known, name)
+    differs = readable & known & (declared != sizes).any(1) & ~(sideways & (declared == sizes[:, ::-1]).all(1))
+    # Either the size is wrong, or the image was resized and the boxes with it were not. Only boxes can tell.
+    misfits = [_past_edge(annotations, frame, 1) & differs[annotations.box_images()] for frame in (declared, sizes)]
+    doubtful = differs & (np.abs(declared - sizes).max(1) > 1) & (np.diff(annotations.starts) > 0)
+    doubtful &= not misfits[0].any() or misfits[1].any()
+    problems.add_where("images with a wrong declared size, measured", differs & ~doubtful, name)
+    for index in map(int, np.flatnonzero(doubtful)):
+        faults[index] = "{} is {}x{}, but was labelled at {}x{}. Restore it, or correct the size and its boxes.".format(
+            annotations.path(index), *sizes[index, ::-1], *declared[index, ::-1]
+        )
+
+    if faults and (not config.skip_unreadable or len(faults) == len(annotations)):
+        fix = "" if config.skip_unreadable else ", or set data.skip_unreadable=true to leave them out"
+        raise UserError(
+            f"{annotations.source}: {len(faults):,} of {len(annotations):,} images cannot be used:\n  "
+            + some(list(faults.values()), "\n  ")
+            + f"\nRestore them{fix}."
+        )
+    if faults:
+        problems.add("missing or damaged images, left out", next(iter(faults.values())), len(faults))
+    return replace(annotations, sizes=sizes, upright=upright).select(readable & ~doubtful)
+
+
+def note_box_faults(annotations: Annotations, in_fractions: bool, problems: Problems) -> None:
+    """Count what `Annotations.targets` repairs, and name the likely cause where it is much."""
+    boxes, images = annotations.boxes, annotations.box_images()
+    clipped, _, usable = annotations.all_targets()
+    empty = (clipped[:, 2:] - clipped[:, :2]).min(1) <= 0
+    past_edge = _past_edge(annotations, annotations.sizes, _ROUNDING)
+
+    def name(box: int) -> str:
+        return annotations.path(images[box]).name
+
+    problems.add_where("boxes past the image's edge, clipped for training", past_edge & ~empty, name)
+    problems.add_where("boxes of no size or outside the image, not trained on", empty, name)
+    if annotations.labelled:
+        bare = np.bincount(images[usable], minlength=len(annotations)) == 0
+        problems.add_where("images without boxes, kept as background", bare, lambda i: annotations.path(i).name)
+    if not len(boxes):
+        return
+    faulty = empty | _past_edge(annotations, annotations.sizes, 2)
+    fit_as_corners = (boxes[:, 2:] > boxes[:, :2]) & (boxes[:, 2:] <= annotations.sizes[images, ::-1] + 2)
+    if (tiny := (np.abs(boxes) <= 1.001).all(1) & boxes.any(1)).mean() > 0.5:
+        problems.add_where("boxes within one pixel, so they look normalised to 0..1 and not in pixels", tiny, name)
+    elif faulty.mean() > 0.1 and in_fractions:
+        problems.add_where("so many boxes do not fit that they may be pixels or xyxy, not normalised", faulty, name)
+    elif faulty.mean() > 0.1 and fit_as_corners.all(1).mean() > 0.95:
+        problems.add_where("so many boxes do not fit that they look like xyxy, not x, y, width, height", faulty, name)
+    elif faulty.mean() > 0.25:
+        problems.add_where("so many boxes do not fit that xyxy and x, y, width, height may be mixed up", faulty, name)
+
+
+def crowding_warning(annotations: Annotations, max_detections: int) -> str | None:
+    counts = np.bincount(annotations.box_images()[~annotations.crowds], minlength=1)
+    if counts.max() <= max_detections:
+        return None
+    return (
+        f"Images with more than {max_detections} objects: {(counts > max_detections).sum():,} (the most has "
+        f"{counts.max():,}). Only {max_detections} detections an image are kept, so recall and AP come out too low. "
+        f"Set model.max_detections={(counts.max() * 3 // 200 + 1) * 100}."
+    )
+
+
+def _past_edge(annotations: Annotations, sizes: np.ndarray, margin: float) -> np.ndarray:
+    boxes = corners(annotations.boxes)
+    return ((boxes[:, :2] < -margin) | (boxes[:, 2:] > sizes[annotations.box_images(), ::-1] + margin)).any(1)
+
+
+def _probe_all(annotations: Annotations, decode: bool) -> tuple[np.ndarray, dict[int, str]]:
+    """Height, width and orientation [N, 3], which are 0 for the images that have an entry among the faults."""
+    headers = np.zeros((len(annotations), 3), np.int64)
+    faults = {}
+
+    def probe(indices: range) -> int:
+        for index in indices:
+            try:
+                headers[index] = probe_image(os.fsdecode(annotations.paths[index]), decode)
+            except UserError as error:
+                faults[index] = str(error)
+        return len(indices)
+
+    everything = range(len(annotations))
+    bar = tqdm(desc="Checking images", total=len(annotations), unit="image", delay=2, leave=False, disable=None)
+    with bar, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for count in pool.map(probe, (everything[start : start + 64] for start in everything[::64])):
+            bar.update(count)
+    return headers, dict(sorted(faults.items()))
