@@ -1,0 +1,22 @@
+"""Faster R-CNN / DCN in half precision. The names here and in `detector.ops` are the public interface."""
+
+from typing import TYPE_CHECKING, Any
+
+from detector.errors import UserError
+
+if TYPE_CHECKING:
+    from detector.model.api import build, from_torchvision, load
+
+__all__ = ["UserError", "build", "from_torchvision", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Imports torch on first use, so that `detector --help` does not."""
+    import importlib
+
+    if name in __all__:
+        return getattr(importlib.import_module("detector.model.api"), name)
+    if name == "ops":
+        return importlib.import_module("detector.ops")
+    raise AttributeError(f"module 'detector' has no attribute '{name}'")

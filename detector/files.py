@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Stored files: their format version, and writing them so that a crash or a full disk never leaves half of one."""
 
 import json
 import os
@@ -7,6 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from detector.errors import UserError
+
+# Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
+FORMAT_VERSION = 1
+
+
+def require_known_format(version: object, path: Path) -> None:
+    if type(version) is not int or version < 1:
+        raise UserError(f"{path} has no valid format version: {version!r}.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.\n"
+            "Upgrade amp-detector to open it."
+        )
 
 
 @contextmanager

@@ -31,12 +31,12 @@ def conv2d(
     return run(input, weight, bias, pair(stride), pair(padding), pair(dilation))
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For [N, C] rows. On the CPU a 1x1 convolution, which is widened where needed."""
     if input.device.type == "cpu":
         return conv2d(input[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)[0, :, 0].T
     dtype = compute_dtype(input)
-    return functional.linear(input.to(dtype), weight.to(dtype), bias.to(dtype))
+    return functional.linear(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 class _WidenedConvolution(torch.autograd.Function):

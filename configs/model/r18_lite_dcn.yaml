@@ -1,0 +1,7 @@
+backbone: resnet18
+dcn_stages: [3, 4, 5]
+fpn_channels: 64
+head_channels: 256
+roi_samples: 128
+min_size: 320
+max_size: 533

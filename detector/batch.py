@@ -1,0 +1,49 @@
+"""The padded batch that the loader makes and the model takes. B images, G box slots."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+COARSEST_STRIDE = 32
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [B, 3, H, W], channels-last, uint8 or float in 0..1; H and W are multiples of 32
+    sizes: Tensor  # [B, 2] int64: each image's own width and height
+    gt_boxes: Tensor  # [B, G, 4] xyxy
+    gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
+    """The short side becomes `min_size`, unless the long one would then pass `max_size`. Rounds as torchvision does."""
+    scale = min(min_size / min(height, width), max_size / max(height, width))
+    return max(1, int(height * scale)), max(1, int(width * scale))
+
+
+def round_up(value: int, step: int = COARSEST_STRIDE) -> int:
+    return -(-value // step) * step
+
+
+def pad_batch(
+    images: Sequence[Tensor], boxes: Sequence[Tensor], labels: Sequence[Tensor], height: int, width: int
+) -> Batch:
+    """`boxes` and `labels` may be empty lists, for inference."""
+    device = images[0].device
+    slots = round_up(max([1, *map(len, labels)]))
+    batch = Batch(
+        images[0].new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2),
+        torch.tensor([[image.shape[2], image.shape[1]] for image in images]).to(device, non_blocking=True),
+        torch.zeros(len(images), slots, 4, dtype=boxes[0].dtype if boxes else torch.float32, device=device),
+        torch.zeros(len(images), slots, dtype=torch.int64, device=device),
+    )
+    for i, image in enumerate(images):
+        batch.images[i, :, : image.shape[1], : image.shape[2]].copy_(image)
+    for i, (image_boxes, image_labels) in enumerate(zip(boxes, labels)):
+        batch.gt_boxes[i, : len(image_labels)].copy_(image_boxes)
+        batch.gt_labels[i, : len(image_labels)].copy_(image_labels)
+    return batch

@@ -1,0 +1,45 @@
+"""Box arithmetic, never below fp32. Boxes are [..., 4] as x1, y1, x2, y2."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+def sizes_of(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def encode(boxes: Tensor, references: Tensor, weights: tuple[float, float]) -> Tensor:
+    """Deltas that move `references` onto `boxes`; `weights` scale those of the centre and those of the size."""
+    sizes, reference_sizes = sizes_of(boxes), sizes_of(references)
+    shift = (boxes[..., :2] + 0.5 * sizes) - (references[..., :2] + 0.5 * reference_sizes)
+    return torch.cat([weights[0] * shift / reference_sizes, weights[1] * (sizes / reference_sizes).log()], -1)
+
+
+def decode(deltas: Tensor, references: Tensor, weights: tuple[float, float]) -> Tensor:
+    deltas, sizes = deltas.to(references.dtype), sizes_of(references)
+    centres = deltas[..., :2] / weights[0] * sizes + (references[..., :2] + 0.5 * sizes)
+    half_sizes = 0.5 * (deltas[..., 2:] / weights[1]).clamp(max=_MAX_LOG_GROWTH).exp() * sizes
+    return torch.cat([centres - half_sizes, centres + half_sizes], -1)
+
+
+def clip(boxes: Tensor, image_sizes: Tensor) -> Tensor:
+    """For boxes [B, *, *, 4] and image sizes [B, 2] as width and height."""
+    return boxes.clamp(min=0).minimum(image_sizes.repeat(1, 2)[:, None, None])
+
+
+def take(boxes: Tensor, index: Tensor) -> Tensor:
+    """[..., N, 4] at [..., S] gives [..., S, 4]."""
+    return boxes.gather(-2, index[..., None].expand(*index.shape, 4))
+
+
+def regression_loss(pred_deltas: Tensor, gt_deltas: Tensor, positive: Tensor, kind: str) -> Tensor:
+    """The sum over the positive samples. The others' targets may be NaN."""
+    errors = (pred_deltas.to(gt_deltas.dtype) - gt_deltas).where(positive[..., None], 0)
+    if kind == "l1":
+        return errors.abs().sum()
+    return functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")

@@ -1,0 +1,79 @@
+"""From torchvision's calling convention, lists of images and of targets, to a padded batch."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from detector.batch import Batch, pad_batch, resized_size, round_up
+from detector.model.boxes import sizes_of
+from detector.model.config import ModelConfig
+
+
+def make_batch(
+    images: Sequence[Tensor],
+    targets: Sequence[Mapping[str, Tensor]] | None,
+    config: ModelConfig,
+    class_count: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Batch, Tensor]:
+    """The resized batch, in `dtype` (fp32 or fp64) on `device`, and the images' original widths and heights [B, 2]."""
+    if len(images) == 0:
+        raise ValueError("images is empty")
+    if targets is not None and len(targets) != len(images):
+        raise ValueError(f"there are {len(images)} images but {len(targets)} targets")
+    resized = [_resize(image, f"images[{i}]", config, dtype, device) for i, image in enumerate(images)]
+    checked = [_checked_target(target, f"targets[{i}]", class_count) for i, target in enumerate(targets or [])]
+    boxes = [boxes.to(device, dtype, non_blocking=True) for boxes, _ in checked]
+    labels = [labels.to(device, non_blocking=True) for _, labels in checked]
+    height, width = (round_up(max(image.shape[axis] for image in resized)) for axis in (1, 2))
+    batch = pad_batch(resized, boxes, labels, height, width)
+
+    original_sizes = torch.tensor([[image.shape[2], image.shape[1]] for image in images]).to(device, non_blocking=True)
+    gt_boxes = rescale(batch.gt_boxes, original_sizes, batch.sizes)
+    gt_labels = batch.gt_labels.where((sizes_of(gt_boxes) > 0).all(-1), 0)  # a box of no size is left out
+    return batch._replace(gt_boxes=gt_boxes, gt_labels=gt_labels), original_sizes
+
+
+def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:
+    """Boxes [B, *, 4] in images of `sizes` [B, 2], moved to images of `new_sizes`."""
+    return boxes * (new_sizes.float() / sizes.float()).repeat(1, 2)[:, None]
+
+
+def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not isinstance(image, Tensor) or image.dim() != 3 or image.shape[0] != 3 or image.numel() == 0:
+        found = list(image.shape) if isinstance(image, Tensor) else type(image).__name__
+        raise ValueError(f"{name} must be an RGB tensor of shape [3, H, W], not {found}")
+    if image.dtype != torch.uint8 and not image.is_floating_point():
+        raise TypeError(f"{name} must be uint8, or float in 0..1, not {image.dtype}")
+    pixels = image.to(device, non_blocking=image.is_cpu).to(dtype)
+    size = resized_size(image.shape[1], image.shape[2], config.min_size, config.max_size)
+    if size != image.shape[1:]:
+        pixels = functional.interpolate(pixels[None], size, mode="bilinear")[0]
+    return pixels / 255 if image.dtype == torch.uint8 else pixels
+
+
+def _checked_target(target: Mapping[str, Tensor], name: str, class_count: int) -> tuple[Tensor, Tensor]:
+    boxes, labels = target.get("boxes"), target.get("labels")
+    if not isinstance(boxes, Tensor) or not isinstance(labels, Tensor):
+        raise ValueError(f"{name} must hold the tensors 'boxes' and 'labels'")
+    if boxes.numel() == 0 and labels.numel() == 0:
+        return boxes.reshape(0, 4), labels.reshape(0)
+    if labels.dim() != 1 or boxes.shape != (len(labels), 4) or labels.is_floating_point():
+        raise ValueError(
+            f"{name} must hold boxes [G, 4] and integer labels [G], "
+            f"not {list(boxes.shape)} and {labels.dtype} {list(labels.shape)}"
+        )
+    _require((labels >= 1) & (labels <= class_count), f"{name}['labels'] must run from 1 to {class_count}")
+    sizes = sizes_of(boxes)
+    _require(sizes.isfinite() & (sizes >= 0), f"{name}['boxes'] must be finite x1, y1, x2, y2 with x1 <= x2, y1 <= y2")
+    return boxes, labels
+
+
+def _require(condition: Tensor, message: str) -> None:
+    if not condition.is_cpu:
+        torch._assert_async(condition.all(), message)  # the device checks, so that the host need not wait
+    elif not condition.all():
+        raise ValueError(message)

@@ -1,0 +1,31 @@
+"""Drawing a fixed number of training samples from matched boxes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from detector.ops._reference import BACKGROUND
+
+
+class Samples(NamedTuple):
+    """[B, S] each. Positives come first, then negatives, then slots that nothing was left to fill."""
+
+    index: Tensor
+    gt_index: Tensor  # 0 where not positive
+    positive: Tensor
+    valid: Tensor
+    total: Tensor  # a scalar: the valid slots of all images, at least 1
+
+
+def sample(matches: Tensor, size: int, positive_fraction: float) -> Samples:
+    """Random positives up to their quota, and random negatives for the rest, by top-k of random keys."""
+    keys = torch.rand(matches.shape, device=matches.device)
+    quota = min(int(size * positive_fraction), matches.shape[1])
+    drawn_keys, drawn = keys.where(matches >= 0, -1).topk(quota, sorted=False)
+    # Drawn positives rank above 2, negatives from 0 to 1, and everything else is -1.
+    ranks = keys.where(matches == BACKGROUND, -1)
+    ranks = ranks.scatter_reduce(1, drawn, torch.where(drawn_keys >= 0, drawn_keys + 2, -1), "amax")
+    ranks, index = ranks.topk(min(size, matches.shape[1]))
+    valid = ranks >= 0
+    return Samples(index, matches.gather(1, index).clamp(min=0), ranks >= 2, valid, valid.sum().clamp(min=1))
