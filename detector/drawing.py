@@ -24,7 +24,7 @@ def draw_boxes(
     picture = Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())
     draw = ImageDraw.Draw(picture)
     scale = (picture.width * picture.height) ** 0.5
-    line, typeface = max(1, round(scale / 300)), font(max(9, round(scale / 45)))
+    line, typeface = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))
     corners = _array(boxes).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
     numbers = _array(labels).astype(int).tolist()
     confidences = None if scores is None else _array(scores)
@@ -32,26 +32,24 @@ def draw_boxes(
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
     for index in drawable:
         draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
-    for index in drawable:  # after all the outlines, so that none crosses a name
+    taken, tags = np.zeros((picture.height, picture.width), bool), []
+    for index in reversed(drawable):  # the best chooses its place first
         label = numbers[index]
         text = printable(classes[label - 1], label) if 1 <= label <= len(classes) else str(label)
         text += "" if confidences is None else f" {confidences[index]:.2f}"
-        width, height = typeface.getlength(text) + 2 * line, round(typeface.size * 1.2)
-        left, top, _, bottom = corners[index].tolist()
-        left = max(0, min(left, picture.width - width))
-        if top >= height:
-            top -= height
-        elif bottom - top < 4 * height:  # below the box, where inside it the name would hide the object
-            top = min(bottom, picture.height - height)
-        draw.rectangle((left, top, left + width, top + height), fill=class_colour(label))
-        draw.text((round(left + line), round(top + height / 2)), text, fill="black", font=typeface, anchor="lm")
+        size = round(typeface.getlength(text)) + 2 * line, round(typeface.size * 1.2)
+        tags.append((_place_tag(corners[index], *size, taken), text, label))
+    for (left, top, right, bottom), text, label in reversed(tags):  # after the outlines, so that none crosses a name
+        draw.rectangle((left, top, right, bottom), fill=class_colour(label))
+        draw.text((left + line, (top + bottom + 1) // 2), text, fill="black", font=typeface, anchor="lm")
     return picture
 
 
 def class_colour(label: int) -> tuple[int, ...]:
     """Hues a golden angle apart, so that neighbours differ, and all light enough to carry black text."""
-    rgb = colorsys.hls_to_rgb((label * 0.381966) % 1, (0.72, 0.55, 0.64)[label % 3], 0.9)
-    return tuple(round(255 * channel) for channel in rgb)
+    rgb = colorsys.hsv_to_rgb((label * 0.381966) % 1, (0.6, 0.9, 0.75)[label % 3], 1)
+    darkness = 1 - colorsys.rgb_to_yiq(*rgb)[0]
+    return tuple(round(255 * (1 - (1 - channel) * min(1, 0.38 / darkness))) for channel in rgb)
 
 
 def printable(name: str, label: int) -> str:
@@ -64,6 +62,18 @@ def printable(name: str, label: int) -> str:
 @lru_cache(maxsize=16)
 def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(_font_file(), size)
+
+
+def _place_tag(box: np.ndarray, width: int, height: int, taken: np.ndarray) -> tuple[int, int, int, int]:
+    """Above, below or inside the box, wherever the least is `taken`; then marks that place."""
+    left, top, _, bottom = box.astype(int).tolist()
+    left = max(0, min(left, taken.shape[1] - width))
+    # Inside comes last for a small box, where the name would hide the object.
+    rows = (top - height, bottom, top) if bottom - top < 4 * height else (top - height, top, bottom)
+    fitting = [row for row in rows if 0 <= row <= taken.shape[0] - height] or [0]
+    top = min(fitting, key=lambda row: taken[row : row + height, left : left + width].sum())
+    taken[top : top + height, left : left + width] = True
+    return left, top, left + width, top + height
 
 
 @lru_cache(maxsize=1)

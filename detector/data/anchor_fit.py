@@ -50,7 +50,9 @@ def suggest(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -
         current = replace(current, min_size=min_size, max_size=max_size)
 
     count = len(current.anchor_ratios)  # kept, so that a pretrained RPN still fits
-    ratios = np.quantile(box_sides[:, 0] / box_sides[:, 1], np.linspace(0.1, 0.9, count) if count > 1 else [0.5])
+    low, high = np.quantile(np.log2(box_sides[:, 0] / box_sides[:, 1]), [0.1, 0.9])
+    steps = np.linspace(-1, 1, count) if count > 1 else np.zeros(1)
+    ratios = 2 ** ((low + high) / 2 + steps * max(1, (high - low) / 2))
     candidates = [
         replace(current, anchor_sizes=sizes, anchor_ratios=shapes)
         for sizes in [current.anchor_sizes]

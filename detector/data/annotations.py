@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from detector.errors import UserError
 MAX_BOXES_PER_IMAGE = 100_000
 MAX_NAME_LENGTH = 1024
 
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
 Id = int | str
 
 
@@ -35,10 +38,9 @@ class Annotations:
     source: Path
     categories: tuple[Category, ...]  # the file's own, in the order of their ids
     classes: tuple[str, ...]  # the model's: label k is classes[k - 1]
-    labelled: bool  # false for a bare list of images
 
     image_ids: np.ndarray  # [N] int64, or each id's JSON as bytes
-    paths: np.ndarray  # [N] bytes
+    paths: np.ndarray  # [N] UTF-8
     sizes: np.ndarray  # [N, 2] height and width; 0 until known
     upright: np.ndarray  # [N] whether the EXIF rotation is applied
     starts: np.ndarray  # [N + 1] image i owns the boxes starts[i]:starts[i + 1]
@@ -50,6 +52,11 @@ class Annotations:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def labelled(self) -> bool:
+        """False for a bare list of images."""
+        return len(self.boxes) > 0
 
     @cached_property
     def category_ids(self) -> tuple[Id | None, ...]:
@@ -120,10 +127,8 @@ def collect(
     box_images = np.asarray(box_images, np.int64)
     counts = np.bincount(box_images, minlength=len(paths))
     if counts.max() > MAX_BOXES_PER_IMAGE:
-        raise UserError(
-            f"{source}: {paths[int(counts.argmax())]} has {counts.max():,} boxes; the limit is {MAX_BOXES_PER_IMAGE:,}.\n"
-            "Cut the image into tiles."
-        )
+        fault = f"{paths[int(counts.argmax())]} has {counts.max():,} boxes"
+        raise UserError(f"{source}: {fault}; the limit is {MAX_BOXES_PER_IMAGE:,}.\nCut the image into tiles.")
     if all(type(value) is int and abs(value) < 2**63 for value in image_ids):
         ids = np.array(image_ids, np.int64)
     else:
@@ -134,7 +139,6 @@ def collect(
         source=source,
         categories=tuple(categories),
         classes=tuple(category.name for category in categories),
-        labelled=len(boxes) > 0,
         image_ids=ids,
         paths=pack_names(paths, source),
         sizes=np.asarray(sizes, np.float64).clip(0, 2**31).round().astype(np.int64),
@@ -152,14 +156,14 @@ def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
     if len(longest) > MAX_NAME_LENGTH:
         raise UserError(f"{source}: the name or id {longest[:60]}... is over {MAX_NAME_LENGTH} characters long.")
     try:
-        return np.array(list(map(os.fsencode, names)), np.bytes_)
+        return np.array([name.encode(errors="surrogateescape") for name in names], np.bytes_)
     except UnicodeEncodeError as error:
-        raise UserError(f"{source}: {error.object!a} cannot be a file name on this system.") from error
+        raise UserError(f"{source}: {error.object!a} cannot be a file name.") from error
 
 
 def clean_name(name: str) -> str:
-    """One spelling for names that look the same: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", " ".join(name.split()))
+    """One printable spelling for names that look the same: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\ufffd", " ".join(name.split())))
 
 
 def corners(xywh: np.ndarray) -> np.ndarray:

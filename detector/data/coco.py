@@ -1,13 +1,15 @@
 """COCO JSON. Each field is converted as a whole column; only a column with a fault is gone through by record."""
 
+import json
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 from pycocotools import mask as masks
 
@@ -17,6 +19,22 @@ from detector.data.problems import Problems, some
 from detector.errors import UserError
 
 _FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+
+
+class _Annotation(TypedDict, total=False):
+    id: Any
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    area: Any
+    iscrowd: Any
+    segmentation: msgspec.Raw  # polygons are most of a file, so they stay unparsed until a box is missing
+
+
+class _File(TypedDict, total=False):
+    images: Any
+    categories: Any
+    annotations: list[_Annotation]
 
 
 class Records:
@@ -82,11 +100,11 @@ class Records:
 
     def _box(self, index: int, row: dict) -> list[float]:
         box = row.get("bbox")
-        if not box and row.get("segmentation"):
+        if not box and "segmentation" in row:
             try:
                 box = _outline_box(row["segmentation"])
-            except (ValueError, TypeError, KeyError, OverflowError) as error:
-                raise self.error(index, "has no bbox, and its segmentation is neither polygons nor a mask.") from error
+            except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+                raise self.error(index, "has no bbox, nor a segmentation that is polygons or a mask.") from error
             self.problems.add("annotations with only a segmentation, given the box around it", self.describe(index))
         if not isinstance(box, list) or len(box) != 4:
             raise self.error(index, f"needs a bbox of [x, y, width, height], not {reprlib.repr(box)}.")
@@ -104,7 +122,7 @@ class Records:
 @paused_collector()
 def read_coco(path: Path, problems: Problems) -> Annotations:
     """The file's content, with image names and sizes as it declares them."""
-    content = read_json(path, _drop_spare_outline)
+    content = read_json(path, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
             f"{path} is not a COCO annotation file: it has no 'images' list.\n"
@@ -196,14 +214,9 @@ def _file_name(images: Records, index: int) -> str:
     return str(name)
 
 
-def _drop_spare_outline(record: dict) -> dict:
-    """Polygons are most of a file. Freeing each as soon as it is parsed saves that memory, and time."""
-    if record.get("bbox"):
-        record.pop("segmentation", None)
-    return record
-
-
 def _outline_box(outline: Any) -> list[float]:
+    if isinstance(outline, msgspec.Raw):
+        outline = json.loads(bytes(outline))
     if isinstance(outline, dict):
         height, width = (int(to_number(side)) for side in outline["size"])
         if not 0 < height * width < 2**32 or height < 0:

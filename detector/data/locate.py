@@ -1,15 +1,14 @@
 """Finding the files that an export names, after it was moved from another machine."""
 
 # ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
-# os.path is several times faster than pathlib over 100,000 names, and answers "no" where pathlib raises.
+# os.path is several times faster than pathlib over 100,000 names.
 
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
-
-from detector.data.annotations import clean_name
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
@@ -125,4 +124,5 @@ def _leads_back(folder: Path) -> bool:
 
 
 def _fold(name: str) -> str:
-    return clean_name(name).casefold()
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")  # a listing in an ASCII locale
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()

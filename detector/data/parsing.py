@@ -6,12 +6,13 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import msgspec
 import yaml
 
 from detector.data.annotations import Id
@@ -53,14 +54,18 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
-def read_json(path: Path, object_hook: Callable[[dict], object] | None = None) -> Any:
+def read_json(path: Path, layout: Any = Any) -> Any:
+    """`layout` is a type that names the keys worth parsing. A file that does not fit it comes back whole."""
     text = read_text(path)
     try:
-        return json.loads(text, object_hook=object_hook)
+        with suppress(msgspec.DecodeError):  # the slower parser takes NaN, and names the line of an error
+            return msgspec.json.decode(text, type=layout)
+        return json.loads(text)
     except RecursionError:
         raise _too_deep(path) from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.\nCorrect that place, or export the file again.") from error
+        fault = error if text.strip() else "it is empty"
+        raise UserError(f"{path} is not valid JSON: {fault}.\nCorrect it, or export it again.") from error
 
 
 def read_xml(path: Path) -> ElementTree.Element:
@@ -129,6 +134,12 @@ def id_key(value: object) -> Id | None:
     return value if type(value) is int else None
 
 
+def ids_from_stems(files: Sequence[Path]) -> Sequence[Id]:
+    """Image ids for the formats that have none: the files' names, or numbers from 1 if two names are alike."""
+    stems = [file.stem for file in files]
+    return stems if len(set(map(id_key, stems)) - {None}) == len(stems) else range(1, len(stems) + 1)
+
+
 def id_order(value: object) -> tuple[bool, Id | None]:
     """A sort key: numbers by value, then text."""
     key = id_key(value)
@@ -137,7 +148,7 @@ def id_order(value: object) -> tuple[bool, Id | None]:
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """Parsed JSON has no cycles, yet the garbage collector would spend as long on it as the parser does."""
+    """Parsed JSON has no cycles, yet the garbage collector would spend longer on it than the parser does."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,13 +1,14 @@
 """Recognising the format of a file or an export's folder, and finding the export's splits."""
 
-import os
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.locate import SPLIT_NAMES, TRAIN_WORD, FileFinder, files_in, folders_in, split_of
+from detector.data.parsing import read_text
 from detector.data.problems import some
-from detector.data.yolo import CLASS_LISTS, read_settings, split_entries
+from detector.data.yolo import CLASS_LISTS, has_split
 from detector.errors import UserError
 
 _YAML = (".yaml", ".yml")
@@ -21,7 +22,7 @@ class Source(NamedTuple):
 
 def find_source(path: Path, split: str) -> Source:
     """What `data.<split>=path` means."""
-    if not os.path.exists(path):  # noqa: PTH110 (pathlib's raises on names that are too long)
+    if not path.exists():
         raise UserError(f"data.{split}: {path} does not exist.\nName an annotation file or an export's folder.")
     source = _in_folder(path, split) if path.is_dir() else _by_suffix(path)
     if source is None:
@@ -36,8 +37,15 @@ def find_source(path: Path, split: str) -> Source:
 def find_own_validation(train: Source) -> Source | None:
     """The validation split that came with a training split."""
     if train.format == "yolo" and train.folder is None:
-        return train if split_entries(read_settings(train.path), "val") else None
-    for twin in validation_twins(train.folder or train.path):
+        if has_split(train.path, "val"):
+            return train
+        homes = (train.path.parent, train.path.parent / "images")
+        folders = [child for home in homes for child in folders_in(home) if split_of(child.name) == "val"]
+        return train._replace(folder=folders[0]) if folders else None
+    path = train.folder or train.path
+    for twin in validation_twins(path) + (
+        validation_twins(path.parent) if split_of(path.parent.name) == "train" else []
+    ):
         if source := _in_folder(twin, "val") if twin.is_dir() else _by_suffix(twin):
             return source
     return None
@@ -45,7 +53,7 @@ def find_own_validation(train: Source) -> Source | None:
 
 def validation_twins(path: Path) -> list[Path]:
     """Existing paths that say val where the last few parts of `path` say train."""
-    parts = path.parts if len(path.parts) > 3 else Path(os.path.abspath(path)).parts  # noqa: PTH100 (keeps links)
+    parts = path.parts
     twins = []
     for depth in range(1, min(4, len(parts))):
         for name in SPLIT_NAMES["val"]:
@@ -99,7 +107,7 @@ def _in_folder(folder: Path, split: str, depth: int = 0) -> Source | None:
 def _yolo_settings(folder: Path) -> Path | None:
     files = sorted(files_in(folder, _YAML), key=lambda file: file.stem not in ("data", "dataset"))
     for file in files:
-        if file.stem in ("data", "dataset") or b"names" in file.read_bytes():
+        if file.stem in ("data", "dataset") or re.search(r"^names\s*:", read_text(file), re.MULTILINE):
             return file
     return None
 

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,15 @@ class Splits:
     problems: list[str]
 
 
+@contextmanager
+def _naming_unreadable_paths() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+@_naming_unreadable_paths()
 def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end."""
     train_source = _source(config, "train")
@@ -40,9 +50,8 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
 
     folders = [val_folder] if val_folder else []
     if folder and not val_folder and val_source.format != "yolo":
-        twins = validation_twins(folder)
-        folders = [folder, *twins] if config.val else [*twins, folder]
-        folders += image_folders(val_source.path)
+        twins = [] if val_source == train_source else validation_twins(folder)
+        folders = [*twins, folder, *image_folders(val_source.path)]
     val, val_problems = _load(val_source, "val", config, folders, decode)
     if not val.labelled:
         raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
@@ -56,6 +65,7 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
     return Splits(train, _match_classes(val, train.classes, problems), problems)
 
 
+@_naming_unreadable_paths()
 def load_val(config: DataConfig, classes: Sequence[str] | None) -> tuple[Annotations, list[str]]:
     """Read `data.val` for a model with these classes. None means a results file is scored, which needs no images."""
     source = _source(config, "val")
@@ -104,13 +114,13 @@ def _source(config: DataConfig, split: str) -> Source:
 
 def _folder(config: DataConfig, key: str) -> Path | None:
     value = getattr(config, key)
-    if value and not os.path.isdir(_resolve(config, value)):  # noqa: PTH112 (pathlib's raises on long names)
+    if value and not _resolve(config, value).is_dir():
         raise UserError(f"data.{key}: {_resolve(config, value)} is not a folder.\nName the folder of the images.")
     return _resolve(config, value) if value else None
 
 
 def _resolve(config: DataConfig, value: str) -> Path:
-    return Path(*(os.path.expanduser(part) for part in (config.root or "", value))).absolute()  # noqa: PTH111
+    return Path(*map(os.path.expanduser, (config.root or "", value))).absolute()
 
 
 def _require_boxes(train: Annotations, problems: list[str]) -> None:
@@ -121,8 +131,11 @@ def _require_boxes(train: Annotations, problems: list[str]) -> None:
 
 def _hold_out(annotations: Annotations, seed: int) -> tuple[Annotations, Annotations, str]:
     """A seeded tenth. Roboflow's augmented copies of a picture, NAME.rf.HASH.jpg, stay on one side."""
-    _, groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)
-    with_boxes = np.unique(groups[annotations.box_images()[annotations.all_targets()[2]]])
+    boxed_images = annotations.box_images()[annotations.all_targets()[2]]
+    groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)[1]
+    if len(set(groups[boxed_images])) < 2:  # such as frames that were all uploaded under one name
+        groups = np.arange(len(annotations))
+    with_boxes = np.unique(groups[boxed_images])
     if len(with_boxes) < 2:
         return annotations, annotations, "val: too few images to hold any out, so the score is of the training images"
     order = np.random.default_rng(seed % 2**64).permutation(groups.max() + 1)

@@ -1,6 +1,7 @@
 """Holding annotations against the image files before any work: are they there, whole, and of the declared size?"""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +13,7 @@ from tqdm import tqdm
 from detector.data.annotations import Annotations, corners, pack_names
 from detector.data.config import DataConfig
 from detector.data.images import IMAGE_SUFFIXES, probe_image
-from detector.data.locate import FileFinder
+from detector.data.locate import FileFinder, path_parts
 from detector.data.problems import Problems, some
 from detector.errors import UserError
 
@@ -39,21 +40,28 @@ def find_images(
         path = finder.find(folder, name)
         if other_names:  # VOC's <filename> is often stale, so it counts only after the XML file's own name
             declared = finder.find(folder, other_names[index])
-            path = declared if path is None else path
+            if path and other_names[index] and declared != path:
+                problems.add("XML files that name another image, paired with the one of their own name", name)
+            path = path or declared
         elif path not in (None, written):
             problems.add("image names that lead nowhere as written, found all the same", f"{name} is {path}")
-        if path and first_names.setdefault(path, name) != name:
+        if path and path_parts(first_names.setdefault(path, name)) != path_parts(name):
             raise UserError(
                 f"{annotations.source}: {first_names[path]} and {name} both lead to {path}.\n"
                 f"Restore the missing image, or set {key} to the folder that the names start from."
             )
         paths.append(path or written)
-    return replace(annotations, paths=pack_names(paths, annotations.source))
+    found = replace(annotations, paths=pack_names(paths, annotations.source))
+    repeated = np.ones(len(found), bool)
+    repeated[np.unique(found.paths, return_index=True)[1]] = False
+    problems.add_where("images listed again under another id, kept apart", repeated, names.__getitem__)
+    problems.add_where("images without a size, measured", found.sizes.min(1) == 0, names.__getitem__)
+    return found
 
 
 def verify_images(annotations: Annotations, config: DataConfig, decode: bool, problems: Problems) -> Annotations:
     """Fill in each image's real size and whether to turn it. Stop at bad images, or leave them out if allowed."""
-    headers, faults = _probe_all(annotations, decode)
+    headers, faults = _probe_all(annotations, decode or config.skip_unreadable)  # none may fail later
     readable = headers[:, 0] > 0
     stored, orientations, declared = headers[:, :2], headers[:, 2], annotations.sizes
     sideways = (orientations >= 5) & (stored[:, 0] != stored[:, 1])
@@ -71,10 +79,8 @@ def verify_images(annotations: Annotations, config: DataConfig, decode: bool, pr
         problems.add_where("turned images that may be labelled as stored too (see data.exif)", unsettled, name)
 
     known = (declared > 0).all(1)
-    if annotations.sizes.any() or annotations.source.suffix.lower() in (".json", ".xml"):
-        problems.add_where("images without a size, measured", readable & ~known, name)
     differs = readable & known & (declared != sizes).any(1) & ~(sideways & (declared == sizes[:, ::-1]).all(1))
-    # Either the size is wrong, or the image was resized and the boxes with it were not. Only boxes can tell.
+    # Either the size is wrong, or the image was resized without its boxes. It is the size if only the image holds them.
     misfits = [_past_edge(annotations, frame, 1) & differs[annotations.box_images()] for frame in (declared, sizes)]
     doubtful = differs & (np.abs(declared - sizes).max(1) > 1) & (np.diff(annotations.starts) > 0)
     doubtful &= not misfits[0].any() or misfits[1].any()
@@ -154,9 +160,12 @@ def _probe_all(annotations: Annotations, decode: bool) -> tuple[np.ndarray, dict
                 faults[index] = str(error)
         return len(indices)
 
-    everything = range(len(annotations))
-    bar = tqdm(desc="Checking images", total=len(annotations), unit="image", delay=2, leave=False, disable=None)
-    with bar, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for count in pool.map(probe, (everything[start : start + 64] for start in everything[::64])):
+    first, *rest = (range(start, min(start + 64, len(annotations))) for start in range(0, len(annotations), 64))
+    began, done = time.perf_counter(), probe(first)
+    # Threads pay while the disk or a decoder is the wait. On cached headers they only fight for the interpreter.
+    threads = 8 if time.perf_counter() - began > done * 3e-4 else 1
+    bar = tqdm(desc="Checking images", initial=done, total=len(annotations), delay=2, leave=False, disable=None)
+    with bar, ThreadPoolExecutor(threads) as pool:
+        for count in pool.map(probe, rest):
             bar.update(count)
     return headers, dict(sorted(faults.items()))

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 from detector.data.annotations import Annotations, Category, clean_name, collect
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.locate import FileFinder, files_in
-from detector.data.parsing import read_lines, read_xml, to_number
+from detector.data.parsing import ids_from_stems, read_lines, read_xml, to_number
 from detector.data.problems import Problems, some
 from detector.errors import UserError
 
@@ -15,9 +15,9 @@ from detector.errors import UserError
 def read_voc(path: Path, problems: Problems) -> tuple[Annotations, list[str]]:
     """Read a folder of XML, one XML file or a split list. Also returns the image name that each file declares."""
     if path.is_dir():
-        files = files_in(path, (".xml",))
+        folder, files = path, files_in(path, (".xml",))
     else:
-        files = [path] if path.suffix.lower() == ".xml" else _listed_files(path, problems)
+        folder, files = (path.parent, [path]) if path.suffix.lower() == ".xml" else _listed_files(path, problems)
     sizes, declared_names, box_images, boxes, names = [], [], [], [], []
     for index, file in enumerate(files):
         root = read_xml(file)
@@ -40,8 +40,10 @@ def read_voc(path: Path, problems: Problems) -> tuple[Annotations, list[str]]:
     annotations = collect(
         path,
         [Category(index + 1, name) for name, index in positions.items()],
-        image_ids=[file.stem for file in files],
-        paths=[file.stem for file in files],
+        image_ids=ids_from_stems(files),
+        paths=[
+            str(file.relative_to(folder).with_suffix("")) if folder in file.parents else file.stem for file in files
+        ],
         sizes=sizes,
         box_images=box_images,
         boxes=boxes,
@@ -50,7 +52,7 @@ def read_voc(path: Path, problems: Problems) -> tuple[Annotations, list[str]]:
     return annotations, declared_names
 
 
-def _listed_files(path: Path, problems: Problems) -> list[Path]:
+def _listed_files(path: Path, problems: Problems) -> tuple[Path, list[Path]]:
     finder = FileFinder((".xml",))
     homes = [finder.folder(parent, "Annotations") for parent in path.absolute().parents[:3]]
     folder = next(filter(None, homes), path.parent)
@@ -73,7 +75,7 @@ def _listed_files(path: Path, problems: Problems) -> list[Path]:
             + some(missing, "\n  ")
             + "\nRestore the files or remove those lines. For a YOLO set, name its data.yaml."
         )
-    return list(map(Path, files))
+    return folder, list(map(Path, files))
 
 
 def _text(element: Element, tag: str) -> str:

@@ -1,7 +1,6 @@
 """YOLO: a data.yaml, and per image a text file of `class cx cy w h` rows in fractions of the image's size."""
 
 import re
-from os.path import exists
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from detector.data.annotations import Annotations, Category, clean_name, collect
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.locate import SPLIT_NAMES, FileFinder, files_in, path_parts, split_of
-from detector.data.parsing import id_key, read_lines, read_yaml, to_number
+from detector.data.parsing import id_key, ids_from_stems, read_lines, read_yaml, to_number
 from detector.data.problems import Problems
 from detector.errors import UserError
 
@@ -19,11 +18,10 @@ CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
 def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -> Annotations:
     """Read one split of the data.yaml or class list `path`, or the images in `folder`. Boxes stay in fractions."""
-    settings = read_settings(path)
+    settings = _read_settings(path)
     categories, class_indices = _categories(path, settings, problems)
     images = _images_in(folder) if folder else _split_images(path, settings, split, problems)
-    finder = FileFinder((".txt",))
-    label_files = [_label_file(image, finder) for image in images]
+    label_files = _label_files(images)
     box_images, boxes, box_categories = [], [], []
     for index, file in enumerate(label_files):
         for number, line in read_lines(file) if file else []:
@@ -37,13 +35,12 @@ def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -
             boxes.append(box)
             box_categories.append(class_indices[label])
     # A list picks some of a folder's images, so there labels are left over by design.
-    if folder or not any(entry.lower().endswith(".txt") for entry in split_entries(settings, split)):
+    if folder or not any(entry.lower().endswith(".txt") for entry in _entries(path, settings, split)[1]):
         _note_spare_labels(set(filter(None, label_files)), problems)
-    stems = [image.stem for image in images]
     return collect(
         path,
         categories,
-        image_ids=stems if len(set(map(id_key, stems))) == len(stems) else range(1, len(stems) + 1),
+        image_ids=ids_from_stems(images),
         paths=list(map(str, images)),
         sizes=np.zeros((len(images), 2)),
         box_images=box_images,
@@ -52,7 +49,7 @@ def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -
     )
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def _read_settings(path: Path) -> dict[str, Any]:
     if path.name in CLASS_LISTS:
         return {"names": [line for _, line in read_lines(path)]}
     settings = read_yaml(path)
@@ -61,17 +58,27 @@ def read_settings(path: Path) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in settings.items() if value not in ("", "~", "null", "None")}
 
 
-def split_entries(settings: dict[str, Any], split: str) -> list[Any]:
-    entries: Any = next((settings[name] for name in SPLIT_NAMES[split] if name in settings), [])
-    return entries if isinstance(entries, list) else [entries]
+def has_split(path: Path, split: str) -> bool:
+    """Exports name a validation folder even where they have none."""
+    homes, entries = _entries(path, _read_settings(path), split)
+    return any(_find_entry(homes, entry, Problems()) for entry in entries)
+
+
+def _entries(path: Path, settings: dict[str, Any], split: str) -> tuple[list[Path], list[str]]:
+    """The folders that a split's entries may start from, and those entries."""
+    value: Any = next((settings[name] for name in SPLIT_NAMES[split] if name in settings), [])
+    texts = [settings.get("path", "."), *(value if isinstance(value, list) else [value])]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"{path}: 'path' must be a folder, and '{split}' a folder, an image list or a list of those.")
+    root, *entries = (text.strip().replace("\\", "/") for text in texts)
+    return [path.parent / root, path.parent], entries
 
 
 def _categories(path: Path, settings: dict[str, Any], problems: Problems) -> tuple[list[Category], dict[float, int]]:
     """The classes, and for each class number its index among them."""
     names, count = settings.get("names"), id_key(settings.get("nc"))
     if names is None and isinstance(count, int) and 0 < count <= 100_000:
-        names = list(map(str, range(count)))
-        problems.add("classes without a name, named by their number", path.name, count)
+        names = [""] * count
     pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])
     numbered = {key: name for number, name in pairs if isinstance(key := id_key(number), int) and isinstance(name, str)}
     if not pairs or len(numbered) != len(pairs):
@@ -80,6 +87,8 @@ def _categories(path: Path, settings: dict[str, Any], problems: Problems) -> tup
         raise UserError(f"{path}: nc is {count}, but 'names' lists {len(numbered)} classes. Correct one of them.")
     numbers: dict[str, list[int]] = {}
     for number, name in sorted(numbered.items()):
+        if not clean_name(name):
+            problems.add("classes without a name, named by their number", number)
         numbers.setdefault(clean_name(name) or str(number), []).append(number)
     categories = [Category(first, name, tuple(rest)) for name, (first, *rest) in numbers.items()]
     for category in categories:
@@ -89,10 +98,9 @@ def _categories(path: Path, settings: dict[str, Any], problems: Problems) -> tup
 
 
 def _split_images(path: Path, settings: dict[str, Any], split: str, problems: Problems) -> list[Path]:
-    entries, root = split_entries(settings, split), settings.get("path", ".")
-    if not entries or not all(isinstance(entry, str) for entry in [root, *entries]):
+    homes, entries = _entries(path, settings, split)
+    if not entries:
         raise UserError(f"{path} needs a '{split}' key that names an image folder or a list of images.")
-    homes = [path.parent / root.replace("\\", "/"), path.parent]
     images: list[Path] = []
     for entry in entries:
         found = _find_entry(homes, entry, problems)
@@ -112,11 +120,11 @@ def _find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | Non
     """Where the entry says, or else its longest ending that lies beside the file."""
     parts = path_parts(entry)
     for home in homes:
-        if exists(written := home / entry.replace("\\", "/")):  # noqa: PTH110
-            return written
+        if (home / entry).exists():
+            return home / entry
     for start in range(len(parts)):
         for home in homes:
-            if exists(moved := home.joinpath(*parts[start:])):  # noqa: PTH110
+            if (moved := home.joinpath(*parts[start:])).exists():
                 problems.add("paths in the YAML file that lead nowhere, found beside it", f"{entry} is {moved}")
                 return moved
         if start >= len(parts) - 2 and split_of(parts[start]):
@@ -128,14 +136,24 @@ def _images_in(folder: Path) -> list[Path]:
     return files_in(FileFinder(()).folder(folder, "images") or folder, IMAGE_SUFFIXES, recursive=True)
 
 
-def _label_file(image: Path, finder: FileFinder) -> Path | None:
-    parts = image.parent.parts
-    last = max((index for index, part in enumerate(parts) if part.lower() == "images"), default=len(parts))
-    mirror = finder.folder(Path(*parts[:last]), "labels")
-    for folder in filter(None, [mirror and mirror.joinpath(*parts[last + 1 :]), image.parent]):
-        if name := finder.entry(str(folder), f"{image.stem}.txt"):
-            return folder / name
-    return None
+def _label_files(images: list[Path]) -> list[Path | None]:
+    finder = FileFinder(())
+    homes = {folder: _label_folders(folder, finder) for folder in {image.parent for image in images}}
+    return [
+        next(
+            (home / name for home in homes[image.parent] if (name := finder.entry(str(home), f"{image.stem}.txt"))),
+            None,
+        )
+        for image in images
+    ]
+
+
+def _label_folders(folder: Path, finder: FileFinder) -> list[Path]:
+    """With "labels" in place of the last "images"; else among the images, or in a "labels" beside them."""
+    for index, part in reversed(list(enumerate(folder.parts))):
+        if part.lower() == "images" and (mirror := finder.folder(Path(*folder.parts[:index]), "labels")):
+            return [mirror.joinpath(*folder.parts[index + 1 :]), folder]
+    return [folder, *filter(None, (finder.folder(home, "labels") for home in (folder, folder.parent)))]
 
 
 def _note_spare_labels(used: set[Path], problems: Problems) -> None:
@@ -146,7 +164,7 @@ def _note_spare_labels(used: set[Path], problems: Problems) -> None:
 
 
 def _row(line: str, keypoints: bool, where: str, problems: Problems) -> tuple[float, list[float]]:
-    line = line.partition("#")[0].strip(" \t,;")
+    line = line.partition("#")[0].replace('"', "").strip(" \t,;")
     words = re.split(r"[,;]?\s+|;", line)
     label, *values = map(to_number, words if len(words) > 1 else line.split(","))
     if len(values) == 5 and not keypoints:

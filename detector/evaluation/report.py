@@ -31,7 +31,7 @@ def format_scores(scores: Scores, per_class: bool) -> str:
         # Rounded down, or the printed threshold would cut off the detection that it comes from.
         lines.append(
             f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) "
-            f"with model.score_threshold={np.ceil(threshold * 1e4 - 1) / 1e4:g}"
+            f"with model.score_threshold={max(0, np.ceil(threshold * 1e4 - 1) / 1e4):g}"
         )
     return "\n".join(lines)
 

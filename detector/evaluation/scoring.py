@@ -51,7 +51,10 @@ def read_results(path: str | Path, annotations: Annotations) -> list[dict]:
     content = read_json(Path(path))
     if isinstance(content, dict):  # some tools write their detections as an annotation file
         content = content.get("annotations", content)
-    images, categories, boxes, scores = _columns(Records(Path(path), "results", content, Problems()), annotations)
+    records = Records(Path(path), "results", content, Problems())
+    images, categories, boxes, scores = _columns(records, annotations)
+    if (backwards := boxes[:, 2:].min(1) < 0).any():  # pycocotools would not count these as false
+        raise records.error(int(backwards.argmax()), "has a negative size. A bbox is [x, y, width, height].")
     return [
         {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
         | {"bbox": box, "score": value}

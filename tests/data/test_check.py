@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from detector.data.anchor_fit import Geometry, suggest
+from detector.data.check import check_data
+from detector.data.config import DataConfig
+from detector.errors import UserError
+
+USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
+
+
+def check(path, **keys):
+    return check_data(DataConfig(train=str(path), val=str(path)), 0, path.parent / "out", **vars(USUAL), **keys)
+
+
+def test_the_report(coco, load_coco, tmp_path):
+    coco["categories"] += [{"id": 3, "name": "$猫^$"}]
+    coco["annotations"][1]["bbox"] = [5, 5, 0, 0]
+    text = check(load_coco(coco)[0].source, max_detections=1)
+    report = json.loads((tmp_path / "out/check.json").read_text(encoding="utf-8"))
+    for split in (report["train"], report["val"]):
+        assert (split["images"], split["boxes"], split["classes"]) == (2, 2, ["cat", "dog", "$猫^$"])
+        assert split["per_class"] == {"cat": 1, "dog": 1, "$猫^$": 0}
+    assert report["overrides"] and all(line in text for line in report["problems"] + report["overrides"])
+    for words in ("not trained on: 1", "cannot be learnt: $猫^$", "model.max_detections=100"):
+        assert words in text
+    for name in ("box_sizes.png", "samples.jpg"):
+        with Image.open(tmp_path / "out" / name) as picture:
+            assert np.asarray(picture).std() > 10
+
+
+def test_damage_inside_a_file_is_found(coco, load_coco, write_image):
+    path = write_image("c.png")
+    path.write_bytes(path.read_bytes()[:500] + bytes(500) + path.read_bytes()[1000:])
+    coco["images"][0]["file_name"] = "c.png"
+    source = load_coco(coco)[0].source  # its header and end are whole
+    assert len(load_coco(coco, skip_unreadable=True)[0]) == 1
+    with pytest.raises(UserError, match=r"c\.png"):
+        check(source, max_detections=100)
+
+
+def boxes(low, high, ratio, image):
+    sizes = np.exp(np.random.default_rng(0).uniform(np.log(low), np.log(high), (500, 1)))
+    return sizes * [ratio**0.5, ratio**-0.5], np.tile(image, (500, 1))
+
+
+def test_anchors_that_suit_are_left_alone():
+    assert suggest(USUAL, *boxes(32, 500, 1, (800, 1200))) == USUAL
+
+
+@pytest.mark.parametrize(
+    ("sides", "key", "expected"),
+    [
+        (boxes(10, 40, 1, (800, 1200)), "anchor_sizes", (12, 24, 48, 96, 192)),
+        (boxes(40, 200, 8, (800, 1200)), "anchor_ratios", (4, 8, 16)),
+        (boxes(20, 60, 1, (3000, 4000)), "min_size", 1216),
+        (boxes(40, 100, 1, (128, 128)), "min_size", 128),
+    ],
+)
+def test_suggestions_cover_the_boxes(sides, key, expected):
+    better = suggest(USUAL, *sides)
+    assert getattr(better, key) == expected
+    assert (better.best_ious(*sides) >= 0.5).mean() > 0.9

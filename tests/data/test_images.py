@@ -1,0 +1,86 @@
+import contextlib
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from detector.data.images import probe_image, read_image
+from detector.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "rgb"),
+    [
+        ("1", 1, "png", [255] * 3),
+        ("L", 77, "png", [77] * 3),
+        ("LA", (77, 255), "png", [77] * 3),
+        ("P", (200, 100, 50), "gif", [200, 100, 50]),
+        ("RGBA", (200, 100, 50, 255), "png", [200, 100, 50]),
+        ("RGBA", (200, 100, 50, 0), "png", [255] * 3),
+        ("CMYK", (255, 0, 255, 0), "jpg", [0, 255, 0]),
+        ("I;16", 100 * 257, "png", [100] * 3),
+        ("I;16B", 100 * 257, "tif", [100] * 3),
+        ("I", 100 * 257, "tif", [100] * 3),
+        ("F", 0.2, "tif", [51] * 3),
+    ],
+)
+def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, rgb):
+    Image.new(mode, (16, 8), colour).save(tmp_path / f"a.{suffix}")
+    image = read_image(tmp_path / f"a.{suffix}")
+    assert (image.dtype, image.shape, image[:, 4, 4].tolist()) == (torch.uint8, (3, 8, 16), rgb)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 10))
+def test_images_are_turned_as_a_viewer_turns_them(write_image, suffix, orientation):
+    path = write_image(f"a.{suffix}", (10, 6), orientation)
+    with Image.open(path) as image:
+        expected = np.asarray(ImageOps.exif_transpose(image))
+    assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
+    assert probe_image(path)[:2] == read_image(path, "ignore").shape[1:]
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "bmp", "gif"])
+def test_a_truncated_file_is_named_by_the_quick_check(write_image, suffix):
+    path = write_image(f"a.{suffix}")
+    whole = path.read_bytes()
+    for length in (0, 10, len(whole) // 2):
+        path.write_bytes(whole[:length])
+        for reader in (probe_image, read_image):
+            with pytest.raises(UserError, match=f"a.{suffix}"):
+                reader(path)
+
+
+def test_bytes_after_the_end_are_no_damage(write_image):
+    path = write_image("a.jpg")
+    path.write_bytes(path.read_bytes() + b"a phone's trailer")
+    assert probe_image(path) == (60, 100, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "bmp", "gif"])
+def test_a_damaged_file_is_read_or_named(write_image, suffix, monkeypatch):
+    monkeypatch.setattr("detector.data.images.MAX_PIXELS", 10_000)
+    path = write_image(f"a.{suffix}", (10, 6), 6)
+    whole, random = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0)
+    for _ in range(100):
+        damaged = whole.copy()
+        damaged[random.integers(0, min(200, len(whole)), 3)] = random.integers(0, 256, 3)
+        path.write_bytes(damaged.tobytes())
+        with contextlib.suppress(UserError):
+            assert read_image(path).shape[0] == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("side", [14_200, 20_000, 100_000])
+def test_the_limit_on_pixels_is_above_a_phone_and_read_from_the_header(write_image, side):
+    path = write_image("a.png")
+    data = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
+    with contextlib.nullcontext() if side == 14_200 else pytest.raises(UserError, match="300,000,000 pixels"):
+        assert probe_image(path)[0] == side

@@ -1,0 +1,28 @@
+from detector.data.config import DataConfig
+from detector.data.shapes import generate_shapes
+from detector.data.splits import load_splits
+
+
+def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
+    train, val = generate_shapes(tmp_path, train=20, val=4)
+    splits = load_splits(DataConfig(train=str(train), val=str(val)), 0)
+    assert (len(splits.train), len(splits.val), splits.problems) == (20, 4, [])
+    assert splits.train.classes == ("circle", "square", "triangle")
+    for index in range(20):
+        bright, (boxes, labels) = splits.train.read_image(index).amax(0) > 160, splits.train.targets(index)
+        assert 1 <= len(boxes) <= 4
+        outside = bright.clone()
+        for (left, top, right, bottom), label in zip(boxes.int().tolist(), labels):
+            assert abs(bright[top:bottom, left:right].float().mean() - (0.785, 1, 0.5)[label - 1]) < 0.11
+            outside[top:bottom, left:right] = False
+        assert not outside.any()
+
+
+def test_the_seed_decides(tmp_path):
+    def content(name, seed):
+        generate_shapes(tmp_path / name, train=2, val=2, seed=seed)
+        return [path.read_bytes() for path in sorted((tmp_path / name).rglob("*.*"))]
+
+    first = content("a", 0)
+    assert first == content("b", 0) != content("c", 1)
+    assert len(set(first)) == 6

@@ -1,0 +1,103 @@
+import pytest
+
+from detector.data.config import DataConfig
+from detector.data.splits import load_splits, load_val
+from detector.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("files", "images", "val"),
+    [
+        ("{}/_annotations.coco.json", "{}", "valid"),
+        ("{}/labels.json", "{}/data", "validation"),
+        ("annotations/instances_{}2017.json", "{}2017", "val"),
+        ("annotations/{}.json", "images/{}", "val"),
+        ("{}.json", "{}/images", "val"),
+    ],
+)
+@pytest.mark.parametrize("named", ["folder", "file", "file and images"])
+def test_an_exports_own_validation_split(coco, write, write_image, load, tmp_path, files, images, val, named):
+    for split in ("train", val):  # the images of both have the same names
+        write(files.format(split), coco)
+        write_image(f"{images.format(split)}/a.jpg"), write_image(f"{images.format(split)}/b.jpg")
+    write("annotations/captions_train2017.json" if "2017" in files else "README.txt", {})
+    keys = {"images": images.format("train")} if "images" in named else {}
+    splits = load("." if named == "folder" else files.format("train"), **keys)
+    assert splits.train.path(0).samefile(tmp_path / images.format("train") / "a.jpg")
+    assert splits.val.path(0).samefile(tmp_path / images.format(val) / "a.jpg")
+    assert len(splits.problems) == 1 and "own split" in splits.problems[0]
+    assert load_val(DataConfig(val=str(tmp_path)), ["dog"])[0].source == splits.val.source
+
+
+def test_a_seeded_tenth_keeps_augmented_copies_together_and_has_boxes(coco, write, write_image, load):
+    names = [f"{picture}_jpg.rf.{copy}.jpg" for picture in range(20) for copy in "ab"]
+    coco["images"] = [{"id": i, "file_name": write_image(name).name} for i, name in enumerate(names)]
+    write("set.json", coco)  # only images 1 and 2 have boxes
+    held = []
+    for seed in (0, 0, 1, 2):
+        splits = load("set.json", seed)
+        train, val = ({side.image_id(i) // 2 for i in range(len(side))} for side in (splits.train, splits.val))
+        assert (len(splits.train), len(splits.val), train & val) == (36, 4, set())
+        assert splits.train.labelled and splits.val.labelled
+        assert f"held out by seed {seed}: 4 images" in splits.problems[-1]
+        held.append(val)
+    assert held[0] == held[1] != held[2]
+
+
+def test_classes_are_matched_by_name(coco, load_coco, write, load):
+    load_coco(coco)
+    coco["categories"] = [{"id": 1, "name": "dog"}, {"id": 2, "name": "fox"}]
+    write("other.json", coco)
+    splits = load("set.json", val="other.json")
+    assert (splits.val.classes, splits.val.category_ids) == (("cat", "dog"), (None, 1))
+    assert splits.val.targets(0)[1].tolist() == [2]
+    assert "fox (2 boxes)" in splits.problems[-1] and "in train too" in splits.problems[-2]
+    with pytest.raises(UserError, match="matched by name"):
+        load_val(DataConfig(val=str(splits.val.source)), ["ant"])
+
+
+def test_a_list_of_images_and_a_results_file_need_less(coco, write, write_image):
+    config = DataConfig(val=str(write("annotations/image_info_test-dev2017.json", coco)))
+    assert load_val(config, None)[0].classes == ("cat", "dog")  # with no image on disk
+    write_image("test2017/a.jpg"), write_image("test2017/b.jpg")
+    for keys, ids in ((("images", "categories"), (2, None)), (("images",), (1, 2))):
+        write(config.val, {key: coco[key] for key in keys})
+        val, _ = load_val(config, ["dog", "N/A"])
+        assert (val.labelled, len(val), val.category_ids) == (False, 2, ids)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"train": None}, "No data: set data.train"),
+        ({"train": "lost.json"}, "data.train: .*lost.json does not exist"),
+        ({"train": "set.json", "val": "lost"}, "data.val: .*lost does not exist"),
+        ({"train": "set.json", "images": "lost"}, "data.images: .*lost is not a folder"),
+        ({"train": "a.jpg"}, "data.train: .*not in a known format"),
+        ({"train": "empty"}, "data.train: .*holds no annotations"),
+        ({"train": "."}, "could mean any of .*bare.json, .*set.json"),
+        ({"train": "bare.json"}, "data.train: .*no boxes to train on"),
+        ({"train": "set.json", "val": "bare.json"}, "data.val: .*no boxes to score"),
+        ({"train": "x" * 300}, "x{300}"),
+    ],
+)
+def test_mistakes_name_the_key(coco, load_coco, write, load, keys, message):
+    load_coco(coco), write("empty/notes.md", ""), write("bare.json", coco | {"annotations": []})
+    with pytest.raises(UserError, match=message):
+        load(**keys)
+
+
+@pytest.mark.parametrize(
+    ("path", "images", "boxes", "classes"),
+    [
+        ("bccd/voc", (205, 87), 2804 + 1137, 3),
+        ("coco_sample", (50, 50), 465 + 377, 80),
+        ("chess_roboflow", (26, 3), 376, 13),
+        ("aquarium_yolo", (8, 4), 76 + 63 - 2, 7),
+    ],
+)
+def test_real_exports_are_read_as_they_lie(real_data, path, images, boxes, classes):
+    splits = load_splits(DataConfig(train=str(real_data / path)), 0)
+    assert (len(splits.train), len(splits.val), len(splits.train.classes)) == (*images, classes)
+    assert sum(side.all_targets()[2].sum() for side in (splits.train, splits.val)) == boxes
+    assert list(splits.val.read_image(0).shape[1:]) == splits.val.sizes[0].tolist()

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import torch
+
+from detector.drawing import class_colour, draw_boxes, printable
+
+
+@pytest.mark.parametrize(("side", "line"), [(128, 1), (2400, 10)])
+def test_outlines_lie_on_the_box_and_grow_with_the_image(side, line):
+    image = torch.zeros(3, side, side, dtype=torch.uint8)
+    box = torch.tensor([[1, 1, 3, 3]]) * side / 4
+    pixels = np.asarray(draw_boxes(image, box, torch.tensor([2]), ["cat", "dog"], torch.tensor([0.9]).bfloat16()))
+    start = side // 4
+    drawn = np.flatnonzero(pixels[side // 2, : side // 2].any(1))
+    assert drawn.tolist() == list(range(start, start + line))
+    assert tuple(pixels[side // 2, start]) == class_colour(2)
+    assert pixels[:start].any() and not image.any()
+
+
+def test_awkward_boxes_and_names_are_survived():
+    image = torch.zeros(3, 40, 40, dtype=torch.uint8)
+    boxes = [[-1e9, -5, 1e9, 90], [5, 5, 5, 5], [9, 9, 2, 2], [float("nan")] * 4, [0, 0, 39, 3]]
+    assert np.asarray(draw_boxes(image, boxes, [1, 2, 3, 1, 9], ["猫\n🐈", "x" * 5000, "\ud800"])).any()
+    assert not np.asarray(draw_boxes(image, [], [], [], [])).any()
+
+
+def test_names_that_the_font_lacks_stay_apart():
+    names = ["кошка", "$a_b$", "猫", "犬", "red 狐"]
+    assert [printable(name, i) for i, name in enumerate(names, 1)] == ["кошка", "$a_b$", "#3", "#4", "red #5"]
+
+
+def test_colours_differ_and_carry_black_text():
+    colours = np.array([class_colour(label) for label in range(1, 92)])
+    assert len(np.unique(colours, axis=0)) == 91
+    assert (colours @ [0.3, 0.59, 0.11] > 150).all()
