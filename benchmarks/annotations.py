@@ -51,7 +51,7 @@ def write_annotations(path: Path, images: int, boxes: int, points: int, size: tu
 
 
 def load(reader: str, path: Path) -> tuple[float, str]:
-    start, kept = time.perf_counter(), ""
+    start, before, kept = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF), ""
     if reader == "pycocotools":
         with contextlib.redirect_stdout(io.StringIO()):
             loaded = COCO(str(path))
@@ -60,8 +60,9 @@ def load(reader: str, path: Path) -> tuple[float, str]:
         kept = f", keeps {sum(getattr(value, 'nbytes', 0) for value in vars(loaded).values()) / 2**20:,.0f} MiB"
     else:
         loaded = load_splits(DataConfig(train=str(path)), seed=0)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    return seconds, f"{reader}: {seconds:.1f} s, peak {peak:,.0f} MiB{kept}"
+    seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
+    kernel, peak = after.ru_stime - before.ru_stime, after.ru_maxrss / 2**10
+    return seconds, f"{reader}: {seconds:.1f} s ({kernel:.1f} s in the kernel), peak {peak:,.0f} MiB{kept}"
 
 
 def in_new_process(function, *arguments):

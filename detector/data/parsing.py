@@ -33,10 +33,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))([eE]
 
 def read_text(path: Path) -> str:
     """UTF-8, -16 or -32; failing that, the encoding that an XML file declares, or else Windows-1252."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    data = _read_bytes(path)
     encodings = [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
     if not encodings and 0 in data[:2]:
         encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
@@ -56,11 +53,11 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 def read_json(path: Path, layout: Any = Any) -> Any:
     """`layout` is a type that names the keys worth parsing. A file that does not fit it comes back whole."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.json.decode(_read_bytes(path), type=layout)
     text = read_text(path)
     try:
-        with suppress(msgspec.DecodeError):  # the slower parser takes NaN, and names the line of an error
-            return msgspec.json.decode(text, type=layout)
-        return json.loads(text)
+        return json.loads(text)  # slower, but it takes NaN and other encodings, and names the line of an error
     except RecursionError:
         raise _too_deep(path) from None
     except ValueError as error:
@@ -156,6 +153,13 @@ def paused_collector() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def _too_deep(path: Path) -> UserError:

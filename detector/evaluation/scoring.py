@@ -48,7 +48,7 @@ def to_results(
 
 def read_results(path: str | Path, annotations: Annotations) -> list[dict]:
     """A user's results file, checked against the annotations and with their spelling of the ids."""
-    content = read_json(Path(path))
+    content = read_json(Path(path).expanduser())
     if isinstance(content, dict):  # some tools write their detections as an annotation file
         content = content.get("annotations", content)
     records = Records(Path(path), "results", content, Problems())
