@@ -46,8 +46,15 @@ def nvrtc_version() -> tuple[int, int]:
     try:
         major, minor = _call("nvrtcVersion")
     except Exception as error:  # cuda-bindings has its own error for a library that it cannot find
-        raise BuildError(f"NVRTC is missing ({error}); pip install 'amp-detector[cuda]' brings it") from error
+        major = (torch.version.cuda or "13").partition(".")[0]
+        nvrtc = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"nvidia-cuda-nvrtc=={major}.*"
+        raise BuildError(f'NVRTC is missing ({error}); pip install "cuda-bindings=={major}.*" "{nvrtc}"') from error
     return major, minor
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    return divmod(_call("cuDriverGetVersion") // 10, 100)
 
 
 def defines(dtype: torch.dtype, pack: int) -> list[str]:
