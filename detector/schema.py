@@ -34,6 +34,20 @@ def to_dict(config: Any) -> dict[str, Any]:
     )
 
 
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with the nested `changes` laid over it."""
+    nested = {key: overlay(base.get(key, {}), value) for key, value in changes.items() if isinstance(value, Mapping)}
+    return {**base, **changes, **nested}
+
+
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
     known = list(known)
     same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]

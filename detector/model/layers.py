@@ -106,3 +106,9 @@ def fold_norms(norms: list[nn.Module], dtype: torch.dtype) -> list[Fold | None]:
 
 def conv_norm(conv: nn.Module, norm: nn.Module, input: Tensor, fold: Fold | None) -> Tensor:
     return conv(input, fold) if fold else norm(conv(input))
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """The buffers that a forward pass in training mode changes."""
+    trained = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm)]
+    return [buffer for module in trained for buffer in module.buffers()]

@@ -1,0 +1,3 @@
+# Takes the keys of train, so that a training command line can be checked as it is.
+defaults:
+  - train

@@ -1,0 +1,1 @@
+# Takes device alone.

@@ -1,0 +1,1 @@
+# Needs checkpoint. `detector export --help` lists every key.

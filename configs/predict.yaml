@@ -1,0 +1,1 @@
+# Needs checkpoint and source. `detector predict --help` lists every key.

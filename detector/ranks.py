@@ -1,0 +1,86 @@
+"""The processes of one torchrun job. Without torchrun there is one, and all of this is trivial.
+
+They talk over gloo, on the host, so that agreeing on something never waits for a GPU. Only gradients use NCCL.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from detector.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    store, index, size = next(distributed.rendezvous("env://"))
+    # torchrun's store outlives a restart, with the addresses of the ranks that died.
+    attempt = distributed.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    distributed.init_process_group("gloo", store=attempt, rank=index, world_size=size)
+    yield
+    # Not after an error: that would wait for ranks which may never come.
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def count() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def index() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def say(text: str) -> None:
+    """Print once per job."""
+    if index() == 0:
+        print(text, flush=True)
+
+
+def on_first(work: Callable[[], Value]) -> Value:
+    """Run `work` on rank 0 alone. Every rank gets its result, or its UserError."""
+    if count() == 1:
+        return work()
+    outcome: list[Any] = [None]
+    if index() == 0:
+        try:
+            outcome[0] = work()
+        except UserError as error:
+            outcome[0] = error
+    distributed.broadcast_object_list(outcome)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def gather(value: Value) -> list[Value]:
+    """Every rank's value on rank 0, and an empty list on the others."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count() if index() == 0 else []
+    distributed.gather_object(value, values or None)
+    return values
+
+
+def highest(value: int) -> int:
+    if count() == 1:
+        return value
+    shared = torch.tensor(value)
+    distributed.all_reduce(shared, distributed.ReduceOp.MAX)
+    return int(shared)
+
+
+def mean(values: list[float]) -> list[float]:
+    if count() == 1:
+        return values
+    shared = torch.tensor(values, dtype=torch.float64)
+    distributed.all_reduce(shared)
+    return (shared / count()).tolist()

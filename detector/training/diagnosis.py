@@ -1,0 +1,76 @@
+"""Finding out why steps keep being skipped."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from detector import ranks
+from detector.batch import Batch
+from detector.data.loader import TrainingBatches
+from detector.devices import autocast
+from detector.errors import TrainingFailed
+from detector.training.step import Reading, Stepper
+
+_MOST_SKIPS_IN_A_ROW = 16
+_LOWEST_LOSS_SCALE = 1 / 16
+
+
+def require_healthy(stepper: Stepper, reading: Reading, batches: TrainingBatches) -> None:
+    """Raise TrainingFailed, after running the last skipped step again. All ranks call it together."""
+    if stepper.config.precision == "fp16":
+        failing = reading.loss_scale < _LOWEST_LOSS_SCALE  # every skip halves it
+    else:
+        failing = reading.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW
+    if not failing:
+        return
+    step = reading.last_skipped
+    stepper.seed_samplers(step)
+    findings = []
+    for indices, batch in zip(batches.indices(step), batches.read(step)):
+        if faults := _faults(stepper, batch.to(stepper.device), reading.loss_scale):
+            findings.append([*faults, "Images: " + ", ".join(str(batches.annotations.path(i)) for i in indices)])
+    found = [finding for part in ranks.gather(findings) for finding in part]
+    lines = ranks.on_first(lambda: found[0] if found else ["Nothing overflowed this time."])
+    advice = "precision=bf16, whose range is fp32's, " if stepper.config.precision == "fp16" else ""
+    raise TrainingFailed(
+        f"Stopped at step {stepper.steps}: gradients are not finite ({reading.skipped} steps skipped, "
+        f"{reading.skipped_in_a_row} in a row, loss scale {reading.loss_scale:g}). Step {step + 1}, run again:\n"
+        + "".join(f"  {line}\n" for line in lines)
+        + f"Try {advice}a lower train.lr or more train.warmup_steps, and look at these images' boxes with "
+        "`detector check-data`.\nThe saved checkpoints are unchanged."
+    )
+
+
+def _faults(stepper: Stepper, batch: Batch, loss_scale: float) -> list[str]:
+    overflows: list[str] = []
+
+    def check(where: str, tensor: Tensor) -> None:
+        if not tensor.isfinite().all():
+            overflows.append(where)
+
+    def watch(name: str) -> Callable[..., None]:
+        def after_forward(module: object, inputs: object, output: object) -> None:
+            if isinstance(output, Tensor):
+                check(f"{name}, in its output", output)
+                if output.requires_grad:
+                    output.register_hook(partial(check, f"{name}, in the gradient of its output"))
+
+        return after_forward
+
+    model = stepper.model
+    handles = [module.register_forward_hook(watch(name)) for name, module in model.named_modules()]
+    with autocast(stepper.device, stepper.config.precision):
+        losses = model.losses(batch)
+    model.zero_grad()
+    (torch.stack(list(losses.values())).sum() * loss_scale).backward()
+    for handle in handles:
+        handle.remove()
+    for name, parameter in reversed(list(model.named_parameters())):
+        if parameter.grad is not None:
+            check(f"{name}, in its gradient", parameter.grad)
+    terms = ", ".join(name for name, loss in losses.items() if not loss.isfinite())
+    if not overflows and not terms:
+        return []
+    return [f"Loss terms that are not finite: {terms or 'none'}", f"First overflow: {[*overflows, 'in the loss'][0]}"]

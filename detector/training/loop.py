@@ -1,0 +1,175 @@
+"""The training loop: steps, and at intervals a log line, a checkpoint and an evaluation."""
+
+import math
+import shlex
+import time
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from detector import ranks
+from detector.data.annotations import Annotations
+from detector.data.loader import TrainingBatches, prefetch
+from detector.devices import peak_memory_mib
+from detector.errors import Interrupted
+from detector.evaluation.report import format_scores
+from detector.files import write_json
+from detector.model.checkpoint import Checkpoint
+from detector.progress import ProgressBar
+from detector.training.board import Board
+from detector.training.diagnosis import require_healthy
+from detector.training.folder import BEST, LAST, METRICS, stored_config
+from detector.training.signals import caught_signals
+from detector.training.step import Stepper
+from detector.training.validation import validate
+
+_FEWEST_STEPS_BETWEEN_EVALUATIONS = 50
+
+
+@dataclass
+class History:
+    """What last.pt remembers besides the Stepper."""
+
+    seconds: float = 0.0  # spent on steps, without evaluations and saves
+    evaluated_step: int = 0
+    best_step: int = 0
+    best_ap: float = -1.0
+    evaluations_since_best: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+class Loop:
+    """All ranks run it in step, and rank 0 writes."""
+
+    def __init__(
+        self, stepper: Stepper, batches: TrainingBatches, val: Annotations, folder: Path, history: History, total: int
+    ) -> None:
+        self.stepper, self.batches, self.val, self.folder, self.history = stepper, batches, val, folder, history
+        self.config, self.total, epoch = stepper.config.train, total, batches.steps_per_epoch
+        every = self.config.eval_every
+        self.eval_every = epoch * math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch) if every is None else every
+        self.board = Board(folder if ranks.index() == 0 else None, stepper.steps)
+        self.bar = ProgressBar("step", self.total, stepper.steps, visible=ranks.index() == 0)
+        self._logged_step, self._clock = stepper.steps, time.monotonic()
+
+    def run(self) -> None:
+        stepper, steps = self.stepper, range(self.stepper.steps, self.total)
+        loading = prefetch(self.batches.read, steps, stepper.config.data.workers, pin=stepper.device.type == "cuda")
+        try:
+            with closing(self.board), closing(self.bar), caught_signals() as signals, loading as loader:
+                if self._evaluation_is_due():  # the run was stopped during one
+                    self._evaluate()
+                while stepper.steps < self.total and not self._out_of_patience():
+                    signals.deferred = True
+                    stepper.step(next(loader), self.config.learning_rate(stepper.steps, self.total))
+                    self.bar.advance()
+                    signal = ranks.highest(signals.received)
+                    save = signal or self._evaluation_is_due() or stepper.steps % self.config.checkpoint_every == 0
+                    if save or stepper.steps % self.config.log_every == 0 or stepper.steps == steps.start + 1:
+                        self._log()
+                    if save:
+                        self._save_last()
+                        signals.deferred = False  # nothing is unsaved now
+                        if signal := ranks.highest(signals.received):
+                            raise Interrupted(signal)
+                    if self._evaluation_is_due():
+                        self._evaluate()
+        except Interrupted as error:
+            advice = f"Go on with: detector train resume={shlex.quote(str(self.folder))}"
+            raise Interrupted(error.signal, f"Interrupted at step {stepper.steps}. {advice}") from None
+        self._summarise()
+
+    def _evaluation_is_due(self) -> bool:
+        step = self.stepper.steps
+        return step > self.history.evaluated_step and (
+            step == self.total or step % (self.eval_every or self.total) == 0
+        )
+
+    def _out_of_patience(self) -> bool:
+        return self.history.evaluations_since_best >= (self.config.patience or math.inf)
+
+    def _log(self) -> None:
+        reading, step = self.stepper.read(), self.stepper.steps
+        seconds = time.monotonic() - self._clock
+        speed = (step - self._logged_step) * self.config.batch_size / seconds
+        self.history.seconds += seconds
+        loss = sum(reading.losses.values()) if reading.losses else math.nan
+        skipped = f", {reading.skipped} skipped" if reading.skipped else ""
+        self.bar.show(f"loss {loss:.3f}, {speed:.1f} images/s{skipped}")
+        scalars = {
+            "loss": loss,
+            **reading.losses,
+            "lr": self.config.learning_rate(step - 1, self.total),
+            "loss_scale": reading.loss_scale,
+            "skipped_steps": reading.skipped,
+            "images_per_second": speed,
+            "peak_memory_mib": peak_memory_mib(self.stepper.device),
+        }
+        ranks.on_first(lambda: self.board.write(step, {f"train/{name}": value for name, value in scalars.items()}))
+        require_healthy(self.stepper, reading, self.batches)
+        self._logged_step, self._clock = step, time.monotonic()
+
+    def _evaluate(self) -> None:
+        stepper, history, step = self.stepper, self.history, self.stepper.steps
+        validation = validate(stepper.scored_model(), self.val, stepper.config, stepper.device)
+        metrics, reading = dict(validation.scores.metrics), stepper.read()
+        if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
+            metrics["loss"] = loss
+        ap = metrics["AP"] or 0.0
+        improved = ap > history.best_ap
+        history.evaluated_step = step
+        history.evaluations_since_best = 0 if improved else history.evaluations_since_best + 1
+        if improved:
+            history.best_ap, history.best_step = ap, step
+        history.metrics = {
+            **metrics,
+            "step": step,
+            "best_AP": history.best_ap,
+            "best_step": history.best_step,
+            "precision": stepper.config.precision,
+            "skipped_steps": reading.skipped,
+            "lowest_loss_scale": reading.lowest_loss_scale,
+            "images_per_second": step * self.config.batch_size / history.seconds,
+            "peak_memory_mib": peak_memory_mib(stepper.device),
+        }
+
+        def write() -> None:
+            if improved:
+                self._checkpoint().save(self.folder / BEST)
+            write_json(self.folder / METRICS, history.metrics)
+            scalars = {f"val/{name}": value for name, value in {**metrics, **validation.losses}.items()}
+            scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
+            self.board.write(step, scalars, validation.pictures)
+
+        ranks.on_first(write)
+        self._save_last()
+        if step == self.total or self._out_of_patience():
+            self.bar.close()
+            self.bar.write(format_scores(validation.scores, per_class=len(self.val.classes) <= 20))
+        else:
+            shown = [f"{name} {metrics[name]:.3f}" for name in ("AP", "AP50", "loss") if metrics.get(name) is not None]
+            self.bar.write(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint.of(self.stepper.scored_model(), self.stepper.config.precision)
+
+    def _save_last(self) -> None:
+        def write() -> None:
+            training = {
+                "config": stored_config(self.stepper.config),
+                "stepper": self.stepper.state_dict(),
+                "history": asdict(self.history),
+            }
+            replace(self._checkpoint(), training=training).save(self.folder / LAST)
+
+        ranks.on_first(write)
+        self._clock = time.monotonic()
+
+    def _summarise(self) -> None:
+        history = self.history
+        if self.stepper.steps < self.total:
+            ranks.say(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
+        if skipped := history.metrics["skipped_steps"]:
+            ranks.say(f"{skipped} of {self.stepper.steps} steps were skipped because their gradients were not finite.")
+        ranks.say(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.folder / BEST}")

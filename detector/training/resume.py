@@ -1,0 +1,74 @@
+"""What a run starts from: the user's keys alone, or those over a stored run's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detector.errors import UserError
+from detector.model.checkpoint import Checkpoint
+from detector.schema import flatten, from_dict, overlay, to_dict
+from detector.training.config import RunConfig
+from detector.training.folder import holds_run, read_run, require_free
+
+# Another value would make the stored optimiser or the place in the data mean something else.
+_FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")
+_FREE_MODEL_KEYS = ("min_size", "max_size", "score_threshold", "nms_iou", "max_detections")
+
+
+@dataclass(frozen=True)
+class Start:
+    config: RunConfig
+    chosen_model: Mapping[str, Any]  # the `model.*` keys that were set
+    checkpoint: Checkpoint | None = None
+    in_place: bool = False  # it goes on in the folder that it comes from
+
+
+def find_start(chosen: Mapping[str, Any]) -> Start:
+    """`chosen` holds only the keys that the command line or its config files set."""
+    chosen = _with_absolute_paths(chosen)
+    config = from_dict(RunConfig, chosen)
+    output = Path(config.output).expanduser() if config.output else None
+    if config.resume == "auto":
+        if output is None:
+            raise UserError("resume=auto looks for a run in output, so set output=FOLDER too.")
+        folder = output if holds_run(output) else None
+    else:
+        folder = Path(config.resume).expanduser() if config.resume else None
+    in_place = folder is not None and (output is None or output.resolve() == folder.resolve())
+    if output and not in_place:
+        require_free(output)
+    if folder is None:
+        return Start(config, chosen.get("model", {}))
+
+    stored, checkpoint = read_run(folder)
+    model = {key: value for key, value in chosen.get("model", {}).items() if value is not None}
+    values = overlay(stored, {**chosen, "model": model, "output": str(output or folder)})
+    if "epochs" in chosen.get("train", {}) and "steps" not in chosen["train"]:
+        values["train"]["steps"] = None  # or the stored steps would win over the new epochs
+    config = from_dict(RunConfig, values)
+    _refuse_changes(from_dict(RunConfig, stored), config, folder)
+    return Start(config, values["model"], checkpoint, in_place)
+
+
+def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
+    before, after = flatten(to_dict(stored)), flatten(to_dict(config))
+    fixed = [key for key in before if key.startswith("model.") and key.removeprefix("model.") not in _FREE_MODEL_KEYS]
+    changes = [
+        f"  {key} was {before[key]}, not {after[key]}" for key in [*fixed, *_FIXED_KEYS] if before[key] != after[key]
+    ]
+    if changes:
+        advice = f"Leave these keys out, or start a new run from its weights with weights={folder / 'last.pt'}."
+        raise UserError("\n".join([f"resume: the run in {folder} was set up differently.", *changes[:5], advice]))
+
+
+def _with_absolute_paths(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the stored config holds from any working directory."""
+    data = dict(chosen.get("data", {}))
+    for key in ["root"] if data.get("root") else ["train", "val", "images", "val_images"]:
+        if data.get(key):
+            data[key] = str(Path(data[key]).expanduser().absolute())
+    values = {**chosen, "data": data}
+    if values.get("weights") and Path(values["weights"]).is_file():
+        values["weights"] = str(Path(values["weights"]).absolute())
+    return values

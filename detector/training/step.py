@@ -1,0 +1,135 @@
+"""One optimiser step. Nothing here reads a value from the device, except where a method says so."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detector import ranks
+from detector.batch import Batch
+from detector.devices import autocast
+from detector.model.faster_rcnn import FasterRCNN
+from detector.model.layers import running_statistics
+from detector.training.config import RunConfig
+from detector.training.ema import MovingAverage
+from detector.training.objective import make_objective
+from detector.training.optimizer import make_optimizer
+
+_STEPS_TO_DOUBLE_SCALE = 500
+
+
+@dataclass(frozen=True)
+class Reading:
+    losses: dict[str, float]  # means since the last reading, over the steps that were taken; empty if none was
+    loss_scale: float
+    lowest_loss_scale: float
+    skipped: int
+    skipped_in_a_row: int
+    last_skipped: int  # that step's number, from 0
+
+
+class Stepper:
+    def __init__(self, model: FasterRCNN, config: RunConfig, device: torch.device) -> None:
+        self.model, self.config, self.device = model.to(device).train(), config, device
+        self.ema = None if config.train.ema_decay is None else MovingAverage(model, config.train.ema_decay)
+        self._objective = make_objective(model, device, config.compile_backend if config.compile else None)
+        self._statistics = running_statistics(model)
+        self.optimizer = make_optimizer(model, config.train)
+        self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        # A disabled scaler would skip nothing, so bf16 and fp32 keep it on at a scale of 1.
+        scale = float(config.train.loss_scale) if config.precision == "fp16" else 1.0
+        self.scaler = torch.amp.GradScaler(device.type, scale, growth_interval=_STEPS_TO_DOUBLE_SCALE)
+        self.steps = 0  # skipped ones too
+        self._one = torch.ones((), device=device)
+        self._counters = {name: self._one.new_zeros((), dtype=torch.int64) for name in ("skipped", "in_a_row", "last")}
+        self._lowest_scale = self._one * scale
+        self._window: list[Tensor] = []  # per step since the last reading: its losses, then whether it was skipped
+        self._loss_names: list[str] = []
+
+    def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
+        """The batches are this rank's share of the step, one per forward pass."""
+        statistics = [tensor.clone() for tensor in self._statistics]
+        losses = self._accumulate_gradients(batches)
+        self.scaler.unscale_(self.optimizer)
+        if self.config.train.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.config.train.clip_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        # The gradients are the ranks' average by now, so they all skip together.
+        skipped = self.scaler._found_inf_per_device(self.optimizer)[self.device] > 0
+        self.scaler.step(self.optimizer)
+        self.scaler.update(None if self.config.precision == "fp16" else 1.0)
+        self.optimizer.zero_grad()
+
+        for tensor, before in zip(self._statistics, statistics):
+            tensor.copy_(before.where(skipped, tensor))
+        counters = self._counters
+        if self.ema:
+            self.ema.update(self.steps - counters["skipped"], skipped)
+        counters["skipped"] += skipped
+        counters["in_a_row"] = (counters["in_a_row"] + 1) * skipped
+        counters["last"] = counters["last"].masked_fill(skipped, self.steps)
+        self._lowest_scale = self._lowest_scale.minimum(self.scaler.scale(self._one))
+        self._window.append(torch.cat([losses, skipped[None]]))
+        self.steps += 1
+
+    def seed_samplers(self, step: int) -> None:
+        """The model's random state follows from the step's number, so resuming and diagnosis meet it again."""
+        seed = int(np.random.SeedSequence([self.config.seed, 2, step, ranks.index()]).generate_state(1)[0])
+        seed_device = torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed
+        seed_device(seed)
+
+    def _accumulate_gradients(self, batches: Sequence[Batch]) -> Tensor:
+        self.seed_samplers(self.steps)
+        images, total = sum(len(batch.images) for batch in batches), self._one * 0
+        for batch in batches:
+            no_sync = getattr(self._objective, "no_sync", nullcontext)
+            with nullcontext() if batch is batches[-1] else no_sync():
+                with autocast(self.device, self.config.precision):
+                    losses = self._objective(batch.to(self.device))
+                terms = torch.stack(list(losses.values())) * (len(batch.images) / images)
+                self.scaler.scale(terms.sum()).backward()
+            total, self._loss_names = total + terms.detach(), list(losses)
+        return total
+
+    def read(self) -> Reading:
+        """Waits for the device. All ranks call it together."""
+        rows = torch.stack(self._window).tolist() if self._window else []
+        taken = [row[:-1] for row in rows if not row[-1]]
+        self._window.clear()
+        losses = dict(zip(self._loss_names, ranks.mean(np.mean(taken, 0).tolist()))) if taken else {}
+        return Reading(losses, self.scaler.get_scale(), float(self._lowest_scale), *map(int, self._counters.values()))
+
+    def scored_model(self) -> FasterRCNN:
+        return self.ema.model if self.ema else self.model
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights of `scored_model`. Waits for the device."""
+        return {
+            "steps": self.steps,
+            "raw_weights": _on_cpu(self.model.state_dict()) if self.ema else None,
+            "optimizer": {index: _on_cpu(state) for index, state in self.optimizer.state_dict()["state"].items()},
+            "scaler": self.scaler.state_dict() if self.config.precision == "fp16" else None,
+            "counters": {name: int(counter) for name, counter in self._counters.items()},
+            "lowest_loss_scale": float(self._lowest_scale),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """For a Stepper that was made from the stored weights. Rates and decays stay those of the config."""
+        self.steps = state["steps"]
+        if state["raw_weights"] is not None:
+            self.model.load_state_dict(state["raw_weights"])
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
+        for name, value in state["counters"].items():
+            self._counters[name].fill_(value)
+        if state["scaler"] is not None and self.config.precision == "fp16":
+            self.scaler.load_state_dict(state["scaler"])
+            self._lowest_scale.fill_(state["lowest_loss_scale"])
+
+
+def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
