@@ -5,7 +5,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from detector.schema import from_dict, to_dict
 
 Weights = dict[str, Tensor]
 _METADATA_KEY = "detector"
+_COUNTER = "num_batches_tracked"  # only a BatchNorm that trains has one, and its value changes nothing
+_MAX_COMPRESSION = 20  # torch.save does not compress, and weights that someone has zipped shrink far less
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Checkpoint:
     def to_model(self, source: object, overrides: Mapping[str, Any] | None = None) -> FasterRCNN:
         """In eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
         config = from_dict(ModelConfig, {**to_dict(self.config), **(overrides or {})}, "model.")
+        _require_fit(_outline(config, self.classes), self.weights, source)
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = FasterRCNN(config, self.classes)
         model.category_ids = list(self.category_ids)
@@ -73,8 +76,12 @@ def read_file(path: Path) -> Checkpoint | Weights:
     if not path.is_file():
         hint = " Name a file in it, such as best.pt." if path.is_dir() else ""
         raise UserError(f"{path} is not a file.{hint}")
+    if path.suffix == ".onnx":
+        raise UserError(f"{path} is for an ONNX runtime. Name the .pt or .safetensors file that it was exported from.")
     try:
         content = _read_safetensors(path) if _is_safetensors(path) else _read_torch(path)
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is damaged, is no checkpoint, or holds Python objects, which are never unpickled.\n"
@@ -94,24 +101,35 @@ def read_file(path: Path) -> Checkpoint | Weights:
 def load_weights(module: torch.nn.Module, weights: Weights, source: object) -> None:
     """Strictly, with a short error."""
     own = module.state_dict()
-    # Only a BatchNorm that trains counts its batches, and the count changes nothing.
-    counters = {name: weights.get(name, own[name]) for name in own if name.endswith("num_batches_tracked")}
-    weights = {name: tensor for name, tensor in weights.items() if not name.endswith("num_batches_tracked")} | counters
+    _require_fit(own, weights, source)
+    module.load_state_dict({name: weights.get(name, tensor) for name, tensor in own.items()})
+
+
+def _outline(config: ModelConfig, classes: list[str]) -> Weights:
+    """The model's tensors without their memory, of which a wrong config may ask for terabytes."""
+    with torch.device("meta"):
+        return FasterRCNN(config, classes).state_dict()
+
+
+def _require_fit(own: Weights, weights: Weights, source: object, advice: str = "Check model= and model.*.") -> None:
+    shared = [(name, weights[name], tensor) for name, tensor in own.items() if name in weights]
     faults = {
-        "missing": [name for name in own if name not in weights],
-        "not in the model": [name for name in weights if name not in own],
+        "missing": [name for name in own if name not in weights and not name.endswith(_COUNTER)],
+        "not in the model": [name for name in weights if name not in own and not name.endswith(_COUNTER)],
         "of another shape": [
-            f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
-            for name, tensor in own.items()
-            if name in weights and weights[name].shape != tensor.shape
+            f"{name} is {list(found.shape)}, not {list(wanted.shape)}"
+            for name, found, wanted in shared
+            if found.shape != wanted.shape
+        ],
+        "not floating-point": [
+            f"{name} is {found.dtype}"
+            for name, found, wanted in shared
+            if wanted.is_floating_point() and not found.is_floating_point()
         ],
     }
     lines = [f"  {len(names)} {fault}: {'; '.join(names[:2])}" for fault, names in faults.items() if names]
     if lines:
-        raise UserError(
-            "\n".join([f"The weights in {source} do not fit the model.", *lines, "Check model= and model.*."])
-        )
-    module.load_state_dict(weights)
+        raise UserError("\n".join([f"The weights in {source} do not fit the model.", *lines, advice]))
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -128,33 +146,56 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 def _read_torch(path: Path) -> object:
     if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:  # torch.load does not look at the checksums
-            if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+        with zipfile.ZipFile(path) as archive:
+            entries = archive.infolist()
+            if sum(entry.file_size for entry in entries) > _MAX_COMPRESSION * path.stat().st_size:
+                raise ValueError(f"it unpacks to over {_MAX_COMPRESSION} times its size")
+            # torch.load does not look at the checksums, and torch.save can be told to leave them out.
+            if any(entry.CRC for entry in entries) and (damaged := archive.testzip()):
                 raise ValueError(f"wrong checksum in {damaged}")
-    return torch.load(path, map_location="cpu", weights_only=True)
+    with path.open("rb") as file:  # given a path, torch.load would go by its suffix
+        return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
-    require_known_format(content["format_version"], path)
-    classes, ids = content.get("classes"), content.get("category_ids")
+    header = {key: value for key, value in content.items() if _is_plain(value, depth=2)}
+    require_known_format(header.get("format_version"), path)
+    classes, ids, training = header.get("classes"), header.get("category_ids"), content.get("training")
     try:
-        config = from_dict(ModelConfig, content.get("model"), "model.")
+        if not isinstance(header.get("model"), dict):
+            raise UserError("model must be a group of keys that hold numbers, text or lists of them.")
+        config = from_dict(ModelConfig, header["model"], "model.")
         if not (isinstance(classes, list) and classes and all(isinstance(name, str) for name in classes)):
             raise UserError("classes must be a list of names.")
-        if not (isinstance(ids, list) and len(ids) == len(classes)):
-            raise UserError("category_ids must hold one id per class.")
-        if content.get("precision") not in ("fp16", "bf16", "fp32"):
+        if not (isinstance(ids, list) and len(ids) == len(classes) and all(type(id) in (int, str) for id in ids)):
+            raise UserError("category_ids must hold one whole number or text per class.")
+        if header.get("precision") not in ("fp16", "bf16", "fp32"):
             raise UserError("precision must be fp16, bf16 or fp32.")
+        if not isinstance(training, dict | None):
+            raise UserError("training must be a group of keys.")
     except UserError as error:
         raise UserError(f"{path} is not a valid checkpoint: {error}") from error
-    checkpoint = Checkpoint(config, classes, ids, _named_tensors(content.get("weights"), path), content["precision"])
-    return replace(checkpoint, training=content.get("training"))
+    weights = _named_tensors(content.get("weights"), path)
+    _require_fit(_outline(config, classes), weights, path, "Its own config describes another one. Use another copy.")
+    return Checkpoint(config, classes, ids, weights, header["precision"], training)
+
+
+def _is_plain(value: object, depth: int) -> bool:
+    """Numbers and text, at most `depth` containers down. A few pickled lists that nest can print as gigabytes."""
+    if isinstance(value, list | tuple | dict):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
+    return isinstance(value, int | float | str | None)
 
 
 def _named_tensors(content: object, path: Path) -> Weights:
     """Without the prefixes that DistributedDataParallel and torch.compile add."""
     if not isinstance(content, dict) or not content or not all(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no weights: expected a checkpoint or a state dict.")
+    dense = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in content.values())
+    # An expanded tensor has any size at no cost to the file, and the model is built to that size.
+    if not dense or sum(tensor.numel() for tensor in content.values()) > _MAX_COMPRESSION * path.stat().st_size:
+        raise UserError(f"{path} does not hold the values of its tensors: they are sparse, expanded or meta tensors.")
     return {
         ".".join(part for part in str(name).split(".") if part not in ("module", "_orig_mod")): tensor
         for name, tensor in content.items()
