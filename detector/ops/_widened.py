@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from detector.ops import _winograd
 from detector.ops._tensors import compute_dtype, pair
 
 
@@ -26,9 +27,12 @@ def conv2d(
     """A convolution in autocast's dtype, or else in that of `input`."""
     dtype = compute_dtype(input)
     input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    geometry = pair(stride), pair(padding), pair(dilation)
+    if geometry == ((1, 1),) * 3 and _winograd.pays(input, weight):
+        return _winograd.Winograd.apply(input, weight, bias)
     widen = input.device.type == "cpu" and dtype.itemsize == 2
     run: Any = _WidenedConvolution.apply if widen else functional.conv2d
-    return run(input, weight, bias, pair(stride), pair(padding), pair(dilation))
+    return run(input, weight, bias, *geometry)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
