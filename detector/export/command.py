@@ -43,7 +43,7 @@ def export(config: ExportConfig, model_overrides: dict[str, Any]) -> Path:
         advice = "Set dtype=fp32." if dtype == torch.float16 else "If the checkpoint itself works, please report this."
         raise UserError(f"The export does not match {source}: {error}.\n{path} was not written. {advice}") from error
     print(f"Wrote {path} ({config.dtype}, {len(content) / 1e6:.1f} MB).")
-    print(f"Compared with the checkpoint on two images: {result}.")
+    print(f"Compared with the checkpoint on two synthetic images: {result}.")
     print(f"It needs {_runtime(model, config.format)}.")
     return path
 

@@ -141,7 +141,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         header = (file.metadata() or {}).get(_METADATA_KEY)
-    return {**json.loads(header), "weights": weights} if header else weights
+    return weights if header is None else {**json.loads(header), "weights": weights}
 
 
 def _read_torch(path: Path) -> object:
@@ -174,7 +174,8 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
         if not isinstance(training, dict | None):
             raise UserError("training must be a group of keys.")
     except UserError as error:
-        raise UserError(f"{path} is not a valid checkpoint: {error}") from error
+        advice = "If a later release wrote it, upgrade amp-detector."  # a new model key keeps the format version
+        raise UserError(f"{path} is not a valid checkpoint: {error}\n{advice}") from error
     weights = _named_tensors(content.get("weights"), path)
     _require_fit(_outline(config, classes), weights, path, "Its own config describes another one. Use another copy.")
     return Checkpoint(config, classes, ids, weights, header["precision"], training)

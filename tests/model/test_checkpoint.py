@@ -195,6 +195,7 @@ def test_a_newer_format_is_refused_before_anything_else_is_read(tmp_path, suffix
         ("format_version", True, "format version"),
         ("model", None, "model must be"),
         ("model", {"nms_iou": float("nan")}, "model.nms_iou"),
+        ("model", {"key_of_a_later_release": 1}, "upgrade"),
         ("classes", "abc", "classes"),
         ("classes", [], "classes"),
         ("classes", [1, 2, 3], "classes"),
@@ -235,7 +236,7 @@ def test_a_file_of_another_kind(tmp_path, data):
     assert "no checkpoint" in refusal(tmp_path / "best.pt")
 
 
-@pytest.mark.parametrize("header", ["{", "[1]", "[" * 100_000], ids=["cut", "list", "deep"])
+@pytest.mark.parametrize("header", ["", "{", "[1]", "[" * 100_000], ids=["empty", "cut", "list", "deep"])
 def test_damaged_safetensors_metadata(tmp_path, header):
     safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "a.safetensors", {"detector": header})
     assert "damaged" in refusal(tmp_path / "a.safetensors")
