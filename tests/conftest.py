@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from detector.cli import main
+from detector.data.shapes import generate_shapes
+
 
 @pytest.fixture(scope="session")
 def real_data():
@@ -11,3 +14,58 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("no real data sets: set DETECTOR_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def hub_weights():
+    """A function from a model's name on the Hugging Face hub to its file."""
+    from detector import UserError
+    from detector.model.download import from_hub
+
+    def fetch(name):
+        try:
+            return from_hub(name)
+        except UserError:
+            pytest.skip(f"cannot download {name}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """A small DCN detector of the demo's shapes, stored in format 1."""
+    return Path(__file__).parent / "fixtures" / "v1" / "best.pt"
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder with train.json (22 images) and val.json (7)."""
+    folder = tmp_path_factory.mktemp("shapes")
+    generate_shapes(folder, train=22, val=7)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick(shapes):
+    """The arguments of a training run whose steps take milliseconds."""
+    model = "model=tiny model.stem_channels=4 model.fpn_channels=8 model.head_channels=16 model.min_size=64"
+    rest = "model.test_proposals=20 data.workers=0 train.batch_size=4 train.steps=6 train.lr=1e-3 train.warmup_steps=2"
+    return ["train", "device=cpu", f"data.train={shapes / 'train.json'}", *model.split(), *rest.split()]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Run the command line in tmp_path, check its exit status and return all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        try:
+            main([str(argument) for argument in arguments])
+            found = 0
+        except SystemExit as exit:
+            found = exit.code
+        printed = "".join(capsys.readouterr())
+        assert found == status, printed
+        return printed
+
+    return run

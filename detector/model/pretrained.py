@@ -41,7 +41,7 @@ def initial_model(
         inherited = {key: getattr(source.config, key) for key in _CONVENTIONS}
     else:
         has_statistics = any(name.endswith("running_var") for name in source)
-        inherited = {"norm": "frozen_bn" if has_statistics else "gn", "frozen_stages": 2}
+        inherited = {"norm": "frozen_bn", "frozen_stages": 2} if has_statistics else {"norm": "gn", "frozen_stages": 0}
     values = {**inherited, **{key: value for key, value in chosen.items() if value is not None}}
     model = FasterRCNN(from_dict(ModelConfig, values, "model."), classes)
 

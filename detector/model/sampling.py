@@ -11,7 +11,7 @@ from detector.ops._reference import BACKGROUND
 class Samples(NamedTuple):
     """[B, S] each. Positives come first, then negatives, then slots that nothing was left to fill."""
 
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # hides tuple.index
     gt_index: Tensor  # 0 where not positive
     positive: Tensor
     valid: Tensor

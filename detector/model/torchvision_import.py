@@ -44,9 +44,8 @@ def convert_weights(weights: Weights, source: object) -> Weights:
         for kind in ("weight", "bias"):
             logits, deltas = ours.pop(f"rpn.cls_logits.{kind}"), ours.pop(f"rpn.bbox_pred.{kind}")
             ours[f"rpn.predictor.{kind}"] = torch.cat([logits[:, None], deltas.unflatten(0, (-1, 4))], 1).flatten(0, 1)
-            ours[f"box_head.regressor.{kind}"] = ours[f"box_head.regressor.{kind}"][
-                4:
-            ]  # background's box is never used
+            regressor = f"box_head.regressor.{kind}"
+            ours[regressor] = ours[regressor][4:]  # the background's box is never used
         by_channel = ours["box_head.fc1.weight"].unflatten(1, (len(ours["rpn.conv.weight"]), -1))
     except KeyError as error:
         raise UserError(f"{source} is not a whole Faster R-CNN with FPN: it has nothing for {error}.") from error

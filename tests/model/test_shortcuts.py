@@ -1,0 +1,74 @@
+"""Each saving in the step gives what its plain form gives."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import detector
+from detector.model.config import ModelConfig
+from detector.model.layers import FrozenBatchNorm
+from detector.model.resnet import ResNet
+from detector.model.sampling import sample
+from detector.ops._reference import BACKGROUND, IGNORED
+
+
+def gradients(outputs, inputs):
+    generator = torch.Generator().manual_seed(0)
+    return torch.autograd.grad(outputs, inputs, [torch.randn(x.shape, generator=generator).to(x) for x in outputs])
+
+
+def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch):
+    config = ModelConfig("resnet50", stem_channels=2, dcn_stages=(4,), norm="frozen_bn", train_norm_affine=True)
+    backbone, pixels = ResNet(config).double(), torch.randn(2, 3, 64, 96, dtype=torch.float64)
+    for name, tensor in backbone.state_dict().items():
+        if tensor.dim() == 1 or "offset" in name:
+            tensor.uniform_(*((0.5, 1) if tensor.dim() == 1 and name.endswith(("weight", "var")) else (-0.1, 0.1)))
+    parameters = list(backbone.parameters())
+    folded = backbone(pixels)
+
+    def plain(norm, x):
+        mean, variance, weight, bias = (
+            y.view(-1, 1, 1) for y in (norm.running_mean, norm.running_var, norm.weight, norm.bias)
+        )
+        return (x - mean) / (variance + norm.eps).sqrt() * weight + bias
+
+    monkeypatch.setattr("detector.model.resnet.fold_norms", lambda norms, dtype: [None] * len(norms))
+    monkeypatch.setattr(FrozenBatchNorm, "forward", plain)
+    expected = backbone(pixels)
+    torch.testing.assert_close(folded, expected, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(gradients(folded, parameters), gradients(expected, parameters), rtol=1e-8, atol=1e-8)
+
+
+def test_sparse_rpn_gives_the_dense_gradients():
+    model = detector.build("tiny", ["a"]).double()
+    sizes = (16, 24), (8, 12), (4, 6), (2, 3), (1, 2)
+    levels = [torch.randn(2, 32, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
+    anchors = model.anchors(levels, 64, 96, torch.float64)
+    index = torch.stack([torch.randperm(len(anchors.boxes)) for _ in range(2)])[:, :1200]  # borders and all levels
+    dense = torch.cat([model.rpn.predict_all(level) for level in levels], 1)
+    expected = dense.gather(1, index[..., None].expand(-1, -1, 5))
+    found = model.rpn.predict_at(levels, anchors, index)
+    inputs = [*levels, *model.rpn.parameters()]
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
+    torch.testing.assert_close(gradients([found], inputs), gradients([expected], inputs), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "positives, negatives, drawn",
+    [(100, 500, (16, 48)), (5, 500, (5, 59)), (0, 500, (0, 64)), (100, 10, (16, 10)), (3, 4, (3, 4)), (0, 0, (0, 0))],
+)
+def test_sampler_keeps_the_quotas(positives, negatives, drawn):
+    matches = torch.cat([torch.arange(positives), torch.tensor([BACKGROUND] * negatives + [IGNORED] * 30)]).long()
+    matches = torch.stack([matches[torch.randperm(len(matches))] for _ in range(3)])
+    samples = sample(matches, 64, 0.25)
+    assert samples.total == max(1, 3 * sum(drawn))
+    for row, index, gt_index, positive, valid in zip(matches, *samples[:4]):
+        assert len(index[valid].unique()) == valid.sum() == sum(drawn)
+        assert positive.sum() == drawn[0] and torch.equal(row[index[positive]], gt_index[positive])
+        assert (row[index[valid & ~positive]] == BACKGROUND).all()
+
+
+def test_sampler_draws_evenly():
+    matches = torch.tensor([0] * 8 + [BACKGROUND] * 24).expand(4000, -1)
+    shares = functional.one_hot(sample(matches, 8, 0.25).index).sum(1).double().mean(0)
+    assert ((shares - 0.25).abs() < 0.03).all()
