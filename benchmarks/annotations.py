@@ -1,8 +1,8 @@
 """Time and memory to load a generated annotation file of COCO train's size, against pycocotools.
 
-python benchmarks/annotations.py                   # 118,000 images and 860,000 boxes, each with a polygon
-python benchmarks/annotations.py --scale 10 --no-pycocotools
-python benchmarks/annotations.py --images FILE.jpg # also the whole start-up, with every image a link to that file
+python -m benchmarks.annotations                   # 118,000 images and 860,000 boxes, each with a polygon
+python -m benchmarks.annotations --scale 10 --no-pycocotools
+python -m benchmarks.annotations --images FILE.jpg # also the whole start-up, with every image a link to that file
 """
 
 import argparse
