@@ -14,6 +14,7 @@ from detector.ops._sources import DTYPES, KERNELS, BuildError
 BLOCK = 256  # threads per block, in every kernel
 TEAM = 8  # threads that share one item; see device.h
 _MAX_BLOCKS = 2**31 - 1
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2  # CU_LAUNCH_PARAM_* in cuda.h
 _lock = threading.Lock()
 
 
@@ -28,11 +29,13 @@ def launch(
         raise ValueError(f"{op}: the input is too large for one launch ({threads} threads). Split it.")
     ordinal, stream = current_stream(device)
     struct = ctypes.create_string_buffer(arguments, len(arguments))
-    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(struct))
+    size = ctypes.c_size_t(len(arguments))
+    # Unlike a list of parameters, this form tells the driver how long the struct is.
+    extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, ctypes.addressof(struct), _BUFFER_SIZE, ctypes.addressof(size), None)
     with _context(ordinal):
         with _lock:
             function = _function(op, kernel, dtype, pack, ordinal)
-        _call("cuLaunchKernel", function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, ctypes.addressof(parameters), 0)
+        _call("cuLaunchKernel", function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, 0, ctypes.addressof(extra))
 
 
 def current_stream(device: torch.device) -> tuple[int, int]:

@@ -1,0 +1,51 @@
+// The part of CUDA C++ that the kernels use, for a host compiler. It is included ahead of an unchanged .cu file.
+#pragma once
+#include <string.h>
+
+#include "scheduler.h"
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(threads)
+// All threads of a block are fibres of one host thread. This makes the module's TLS segment its shared memory,
+// which the driver can measure, and spoil before each block.
+#define __shared__ static thread_local
+
+#define __syncthreads() block_barrier(__LINE__)
+
+inline void __syncwarp(unsigned mask) { warp_barrier(mask, 0, -1); }
+
+template <class X> X __shfl_xor_sync(unsigned mask, X value, int distance) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = warp_barrier(mask, bits, int(threadIdx.x % 32) ^ distance);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) { return warp_barrier(mask, vote, -1); }
+
+inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
+
+// Fibres switch only at barriers, so these are atomic as they stand.
+template <class X> X atomicAdd(X* to, X value) {
+  X old = *to;
+  *to = old + value;
+  return old;
+}
+
+template <class X> X atomicMax(X* to, X value) {
+  X old = *to;
+  *to = old < value ? value : old;
+  return old;
+}
+
+// The loader allocates a host thread's TLS segment on first use.
+extern "C" void allocate_shared_memory() {
+  static thread_local volatile char anchor;
+  anchor = 0;
+}
+
+#define EXPORT_KERNEL(name, Args)                                                                    \
+  extern "C" const Kernel name##_kernel = {[](const void* a) { name(*static_cast<const Args*>(a)); }, \
+                                           sizeof(Args), BLOCK};
