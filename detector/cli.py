@@ -1,6 +1,7 @@
 """The command line. torch is imported only once the arguments are known to be right."""
 
 import argparse
+import logging
 import os
 import re
 import sys
@@ -44,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = _command_parser().parse_args(arguments[:1] or ["--help"]).command
     options = _options_parser(command).parse_intermixed_args(arguments[1:])
-    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it reports on its own cache, and does without one
     for stream in (sys.stdout, sys.stderr):  # class and file names may not fit the terminal's encoding
         getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
     try:
@@ -80,7 +82,7 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
     schema = _COMMANDS[command][0]
     composer = Composer(schema, command, options.config_dir, options.config_name)
     jobs = composer.jobs(options.overrides, options.multirun)
-    configs = [from_dict(schema, chosen) for chosen, _ in jobs]  # all of a sweep, before its first job
+    configs: list[Any] = [from_dict(schema, chosen) for chosen, _ in jobs]  # all of a sweep, before its first job
     if options.cfg:
         print(yaml.safe_dump_all(map(to_dict, configs), sort_keys=False, allow_unicode=True), end="")
         return
@@ -120,7 +122,7 @@ def _run(command: str, config: Any, chosen: dict[str, Any]) -> None:
 
         keys = ("min_size", "max_size", "anchor_sizes", "anchor_ratios", "max_detections")
         model = {key: getattr(config.model, key) for key in keys}
-        print(check_data(config.data, config.seed, output_folder(config.output), **model))
+        print(check_data(config.data, config.seed, config.output, **model))
     else:
         from detector.devices import select_device
         from detector.doctor import run_doctor
@@ -157,7 +159,7 @@ def _options_parser(command: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("-m", "--multirun", action="store_true", help="one job for each value of key=a,b")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="your own configs, searched first")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
     parser.add_argument(
         "-cn", "--config-name", metavar="NAME", help=f"the file to start from, instead of {command}.yaml"
     )

@@ -6,6 +6,7 @@ exactly what the user chose, which is what a resumed run or a checkpoint's own v
 
 import dataclasses
 import itertools
+import os
 import re
 import typing
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,13 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from detector.errors import UserError
 from detector.files import require_known_format
 from detector.paths import shipped_folder
-from detector.schema import to_dict, unknown_key
+from detector.schema import flatten, to_dict, unknown_key
 
 
 class Composer:
@@ -33,6 +34,8 @@ class Composer:
             raise UserError(f"--config-dir: {config_dir} is not a folder.")
         self.schema, self.name = schema, config_name or command
         self.folders = [folder.absolute() for folder in (config_dir, shipped_folder("configs")) if folder]
+        # Hydra looks for the file to start from in the first folder only.
+        self.folders.sort(key=lambda folder: not (folder / f"{self.name.removesuffix('.yaml')}.yaml").is_file())
         self.hints = dict(_leaf_hints(schema))
 
     def jobs(self, arguments: Sequence[str], sweep: bool) -> list[tuple[dict[str, Any], list[str]]]:
@@ -75,13 +78,15 @@ class Composer:
         return [f"{name}={value}" for value in values]
 
     def _compose(self, overrides: Sequence[str]) -> dict[str, Any]:
-        shipped = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+        others = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
         with _short_errors("Cannot compose the config"):
             with hydra.initialize_config_dir(str(self.folders[0]), version_base=None):
-                composed = hydra.compose(self.name, [*shipped, *overrides])
+                composed = hydra.compose(self.name, [*others, *overrides])
             chosen = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
             if "format_version" in chosen:  # a run's own config.yaml
                 require_known_format(chosen.pop("format_version"), self.folders[0] / self.name)
+            if missing := [key for key, value in flatten(chosen).items() if value == MISSING]:
+                raise UserError(f"{missing[0]} is not set. Add {missing[0]}=VALUE.")
             # Interpolations may name keys that have their default value.
             return _resolved(chosen, OmegaConf.merge(to_dict(self.schema()), chosen))
 
@@ -91,6 +96,8 @@ def _resolved(chosen: dict[str, Any], full: Any) -> dict[str, Any]:
     for key, value in chosen.items():
         if isinstance(value, dict) and isinstance(full[key], DictConfig):
             resolved[key] = _resolved(value, full[key])
+        elif _only_looks_interpolated(value):
+            resolved[key] = value
         else:
             item = full[key]
             resolved[key] = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
@@ -101,9 +108,13 @@ def _quoted(text: str) -> str:
     """Paths hold commas, brackets and letters that Hydra's grammar does not, and may look like numbers."""
     if text in ("null", ""):
         return "null"
-    if "${" in text and Path(text).exists():
+    if _only_looks_interpolated(text):
         text = text.replace("${", "\\${")
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _only_looks_interpolated(value: object) -> bool:
+    return isinstance(value, str) and "${" in value and os.path.exists(value)  # noqa: PTH110
 
 
 def _leaf_hints(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -118,8 +129,6 @@ def _leaf_hints(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _short_errors(title: str) -> Iterator[None]:
     try:
         yield
-    except MissingMandatoryValue as error:
-        raise UserError(f"{error.full_key} is not set. Add {error.full_key}=VALUE.") from error
     except UserError:
         raise
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, TypeError) as error:

@@ -23,7 +23,7 @@ def augment(
     """Every choice comes from `random`, so it does not matter which process runs this."""
     height, width = image.shape[1:]
     window = resized_size(height, width, min_size * random.choice(config.scales), max_size)
-    zoom = random.uniform(*config.jitter) if config.jitter else 1
+    zoom = random.uniform(config.jitter[0], config.jitter[1]) if config.jitter else 1
     size = [max(1, round(side * zoom)) for side in window]
     image = functional.resize(image, size, antialias=False)  # as the model resizes at inference
     boxes = boxes * torch.tensor([size[1] / width, size[0] / height] * 2)

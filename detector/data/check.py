@@ -18,6 +18,7 @@ from detector.data.splits import load_splits
 from detector.data.verify import crowding_warning
 from detector.drawing import draw_boxes, font, printable
 from detector.files import atomic_write, write_json
+from detector.paths import output_folder
 
 _SAMPLE = 20_000  # boxes that are plotted and fitted
 _TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
@@ -26,7 +27,7 @@ _TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
 def check_data(
     config: DataConfig,
     seed: int,
-    output: Path,
+    chosen_output: str | None,
     *,
     min_size: int,
     max_size: int,
@@ -34,7 +35,7 @@ def check_data(
     anchor_ratios: Sequence[float],
     max_detections: int,
 ) -> str:
-    """Write check.json, box_sizes.png and samples.jpg into `output`, and return the report to print."""
+    """Write check.json, box_sizes.png and samples.jpg into the output folder, and return the report to print."""
     loaded = load_splits(config, seed, decode=True)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
@@ -61,6 +62,7 @@ def check_data(
     ]
     geometries = {"As configured": current} | ({"With the overrides": better} if overrides else {})
 
+    output = output_folder(chosen_output)
     write_json(output / "check.json", {**counts, "problems": problems, "overrides": overrides})
     _plot_box_sizes(geometries, *sides, output / "box_sizes.png")
     _draw_sheet(splits, random, output / "samples.jpg")

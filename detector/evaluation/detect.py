@@ -58,7 +58,7 @@ def detect_all(
     model: FasterRCNN, annotations: Annotations, data: DataConfig, device: torch.device, precision: str
 ) -> list[dict[str, Any]]:
     """COCO results in the order of the images, on rank 0. All ranks call it together."""
-    found = {}
+    found: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
     with read_groups(model, annotations, data, device, "val") as groups:
         for indices, images in groups:
             found.update(zip(indices, detect_images(model, images, device, precision)))

@@ -32,7 +32,7 @@ class FasterRCNN(nn.Module):
         self.anchors = AnchorGrid(config)
         self.rpn = RegionProposalNetwork(config)
         self.box_head = BoxHead(config, len(classes))
-        self.to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).train()
 
     def forward(
         self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None

@@ -13,7 +13,7 @@ USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
 
 
 def check(path, **keys):
-    return check_data(DataConfig(train=str(path), val=str(path)), 0, path.parent / "out", **vars(USUAL), **keys)
+    return check_data(DataConfig(train=str(path), val=str(path)), 0, str(path.parent / "out"), **vars(USUAL), **keys)
 
 
 def test_the_report(coco, load_coco, tmp_path):

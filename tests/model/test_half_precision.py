@@ -84,9 +84,9 @@ def test_hand_written_loop_trains_and_every_parameter_gets_a_gradient(samples, d
 def test_autocast_saves_half_activations(images, targets, small_torchvision, dtype):
     model, saved = detector.from_torchvision(small_torchvision()), []
     weights = {parameter.data_ptr() for parameter in model.parameters()}
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        with torch.autocast("cpu", dtype):
-            model(images, targets)
+    recording = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x)
+    with recording, torch.autocast("cpu", dtype):
+        model(images, targets)
     maps = [x for x in saved if x.dim() == 4 and len(x) == 2 and x.is_floating_point() and x.data_ptr() not in weights]
     assert len(maps) > 20
     assert {x.dtype for x in maps if x.shape[-1] > 5} == {dtype}

@@ -1,0 +1,88 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from detector.data.augment import augment
+from detector.data.config import AugmentConfig, DataConfig
+from detector.data.loader import TrainingBatches
+from detector.data.splits import load_splits
+
+STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5))
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """40 images of many sizes, about half of them tall."""
+    folder, random = tmp_path_factory.mktemp("mixed"), np.random.default_rng(0)
+    images, boxes = [], []
+    for number, (width, height) in enumerate(random.integers(40, 100, (40, 2)).tolist()):
+        Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8)).save(folder / f"{number}.png")
+        images.append({"id": number, "file_name": f"{number}.png"})
+        boxes.append({"id": number, "image_id": number, "category_id": 1, "bbox": [5, 5, 20, 30]})
+    path = folder / "all.json"
+    path.write_text(json.dumps({"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "a"}]}))
+    return load_splits(DataConfig(train=str(path), val=str(path)), seed=0).train
+
+
+@pytest.mark.parametrize("config", [AugmentConfig(), AugmentConfig(flip=1.0), AugmentConfig(jitter=(0.3, 4.0))])
+def test_boxes_follow_their_objects_and_vanish_with_them(config):
+    boxes, dropped = torch.tensor([[2.0, 4, 22, 30], [70, 10, 110, 40], [90, 60, 118, 78]]), 0
+    image = torch.zeros(3, 80, 120, dtype=torch.uint8)
+    for plane, (left, top, right, bottom) in zip(image, boxes.int().tolist()):
+        plane[top:bottom, left:right] = 255
+    for seed in range(40):
+        pixels, moved, labels = augment(image, boxes, torch.arange(3), config, 160, 300, np.random.default_rng(seed))
+        assert pixels.dtype == torch.uint8 and (moved[:, 2:] > moved[:, :2]).all()
+        found = dict(zip(labels.tolist(), moved))
+        for label, plane in enumerate(pixels):
+            y, x = (plane > 127).nonzero().T
+            if label in found and len(x):
+                drawn = torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1])
+                assert ((found[label] - drawn).abs() <= 1).all(), seed
+            elif label in found:  # too thin to show
+                assert (found[label][2:] - found[label][:2]).min() < 2, seed
+            else:
+                assert min(len(x.unique()), len(y.unique())) <= 1, seed
+                dropped += 1
+    assert (dropped > 0) == (config.jitter is not None)
+
+
+def test_colour_changes_pixels_and_no_boxes(mixed):
+    plain, coloured = (TrainingBatches(mixed, AugmentConfig(color=c), 64, 128, 0, 4).read(0)[0] for c in (0.0, 0.4))
+    assert torch.equal(plain.gt_boxes, coloured.gt_boxes) and not torch.equal(plain.images, coloured.images)
+
+
+def test_an_epoch_has_every_image_once_grouped_by_shape(mixed):
+    batches = TrainingBatches(mixed, AugmentConfig(), 64, 128, seed=0, batch_size=4)
+    first, second = ([batches.indices(10 * epoch + step)[0] for step in range(10)] for epoch in (0, 1))
+    assert first != second
+    for epoch in (first, second):
+        assert sorted(np.ravel(epoch)) == list(range(40))
+        tall = (mixed.sizes[:, 0] > mixed.sizes[:, 1])[np.array(epoch)]
+        assert (tall.any(1) & ~tall.all(1)).sum() <= 1
+
+
+def test_batches_are_uint8_in_few_shapes(mixed):
+    batches = TrainingBatches(mixed, AugmentConfig(), 800, 1333, seed=0, batch_size=2)
+    read = [batches.read(step)[0] for step in range(40)]
+    assert {batch.images.dtype for batch in read} == {torch.uint8}
+    sides = {side for batch in read for side in batch.images.shape[2:]}
+    assert sides == {672, 736, 800, 832, 960, 1088, 1216, 1344}  # of 23 multiples of 32 from 640 on
+    assert all((batch.sizes.flip(1) <= torch.tensor(batch.images.shape[2:])).all() for batch in read)
+
+
+def test_ranks_and_micro_batches_share_the_same_augmented_images(mixed):
+    def pictures(**share):
+        batches = TrainingBatches(mixed, STRONG, 64, 128, seed=3, batch_size=8, **share).read(7)
+        return [x[:, :h, :w] for batch in batches for x, (w, h) in zip(batch.images, batch.sizes.tolist())]
+
+    shared = [picture for rank in (0, 1) for picture in pictures(rank=rank, ranks=2, micro_batch=3)]
+    torch.testing.assert_close(shared, pictures(), rtol=0, atol=0)
+
+
+def test_fewer_images_than_a_batch(mixed):
+    batches = TrainingBatches(mixed, AugmentConfig(), 64, 128, seed=0, batch_size=64)
+    assert batches.steps_per_epoch == 1 and len(batches.indices(5)[0]) == 64
