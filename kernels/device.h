@@ -16,6 +16,16 @@ template <int N, class X> INLINE Vector<X, N> load_vector(const X* from) {
   return *reinterpret_cast<const Vector<X, N>*>(from);
 }
 
+// A plain assignment would do, but after a branch the compiler splits it into one store per element.
+template <int N, class X> INLINE void store_vector(X* to, const Vector<X, N>& vector) {
+  if constexpr (sizeof vector >= 16) {
+    auto words = bit_cast<Vector<uint4, sizeof vector / 16>>(vector);
+    UNROLL for (int i = 0; i < int(sizeof vector / 16); ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words.at[i]);
+  } else {
+    *reinterpret_cast<Vector<X, N>*>(to) = vector;
+  }
+}
+
 template <int N, class X> INLINE Pack<N> load(const X* from) {
   Vector<X, N> stored = load_vector<N>(from);
   Pack<N> pack;
@@ -26,7 +36,7 @@ template <int N, class X> INLINE Pack<N> load(const X* from) {
 template <int N, class X> INLINE void store(X* to, const Pack<N>& pack) {
   Vector<X, N> rounded;
   UNROLL for (int i = 0; i < N; ++i) round_into(rounded.at[i], pack.at[i]);
-  *reinterpret_cast<Vector<X, N>*>(to) = rounded;
+  store_vector(to, rounded);
 }
 
 INLINE i64 thread_index() { return i64(blockIdx.x) * BLOCK + threadIdx.x; }

@@ -14,6 +14,18 @@
 
 using Column = A;  // the CPU multiplies matrices in fp32 anyway
 
+template <class X, int N> struct Vector { X at[N]; };
+
+template <int N, class X> INLINE Vector<X, N> load_vector(const X* from) {
+  Vector<X, N> vector;
+  memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <int N, class X> INLINE void store_vector(X* to, const Vector<X, N>& vector) {
+  memcpy(to, &vector, sizeof vector);
+}
+
 template <int N, class X> INLINE Pack<N> load(const X* from) {
   Pack<N> pack;
   int i = 0;

@@ -64,7 +64,7 @@ INLINE f64 widen(f64 x) { return x; }
 INLINE void round_into(f32& out, f32 x) { out = x; }
 INLINE void round_into(f64& out, f64 x) { out = x; }
 
-// For small tensors whose dtype is independent of T. The order is that of DTYPES in sources.py.
+// For small tensors whose dtype is independent of T. The order is that of DTYPES in _sources.py.
 enum Dtype { F16, BF16, F32, F64 };
 
 INLINE A load_as(i64 dtype, const void* data, i64 index) {

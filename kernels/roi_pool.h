@@ -46,8 +46,8 @@ INLINE Bin read_bin(const RoiPoolArgs& a, i64 index) {
 template <int N> INLINE void pool_bin(const RoiPoolArgs& a, const Bin& bin, i64 index, i64 channel) {
   bool empty = bin.y.begin >= bin.y.end || bin.x.begin >= bin.x.end;
   Pack<N> best = filled<N>(empty ? 0 : bit_cast<f32>(0xff800000u));  // minus infinity
-  int winners[N];
-  UNROLL for (int i = 0; i < N; ++i) winners[i] = empty ? -1 : bin.y.begin * int(a.width) + bin.x.begin;
+  Vector<int, N> winners;
+  UNROLL for (int i = 0; i < N; ++i) winners.at[i] = empty ? -1 : bin.y.begin * int(a.width) + bin.x.begin;
   for (int y = bin.y.begin; y < bin.y.end; ++y)
     for (int x = bin.x.begin; x < bin.x.end; ++x) {
       int pixel = y * int(a.width) + x;
@@ -55,18 +55,19 @@ template <int N> INLINE void pool_bin(const RoiPoolArgs& a, const Bin& bin, i64 
       UNROLL for (int i = 0; i < N; ++i) {
         bool wins = (values.at[i] > best.at[i]) | (values.at[i] != values.at[i]);
         best.at[i] = wins ? values.at[i] : best.at[i];
-        winners[i] = wins ? pixel : winners[i];
+        winners.at[i] = wins ? pixel : winners.at[i];
       }
     }
   store(a.pooled + index * a.channels + channel, best);
-  UNROLL for (int i = 0; i < N; ++i) a.winners[index * a.channels + channel + i] = winners[i];
+  store_vector(a.winners + index * a.channels + channel, winners);
 }
 
 // Calls add(address, gradient) for the pixel that won in each of N channels.
 template <int N, class Add> INLINE void unpool_bin(const RoiPoolArgs& a, const Bin& bin, i64 index, i64 channel, Add add) {
   Pack<N> grad = load<N>(a.pooled + index * a.channels + channel);
+  Vector<int, N> winners = load_vector<N>(a.winners + index * a.channels + channel);
   UNROLL for (int i = 0; i < N; ++i) {
-    int pixel = a.winners[index * a.channels + channel + i];
+    int pixel = winners.at[i];
     if (pixel >= 0) add(a.grad_map + bin.image_offset + pixel * a.channels + channel + i, grad.at[i]);
   }
 }

@@ -76,7 +76,7 @@ def _launch(kernel: str, features: Tensor, pooled: Tensor, winners: Tensor, rois
         "bins_x": bins_x,
         "scale": scale,
     }
-    launch_teams("roi_pool", kernel, [pooled, features], fields, count * bins_y * bins_x, channels)
+    launch_teams("roi_pool", kernel, [pooled, features, winners], fields, count * bins_y * bins_x, channels)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -25,6 +25,10 @@ template <class X> X __shfl_xor_sync(unsigned mask, X value, int distance) {
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return warp_barrier(mask, vote, -1); }
 
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 
 // Fibres switch only at barriers, so these are atomic as they stand.
