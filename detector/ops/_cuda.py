@@ -55,6 +55,12 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
+def only_old_cards() -> bool:
+    """Before Volta there is no `__grid_constant__`, and a warp's teams cannot synchronise on their own."""
+    majors = [torch.cuda.get_device_capability(ordinal)[0] for ordinal in range(torch.cuda.device_count())]
+    return max(majors, default=7) < 7
+
+
 def driver_version() -> tuple[int, int]:
     """The newest CUDA that the driver runs."""
     return divmod(_call("cuDriverGetVersion") // 10, 100)

@@ -100,9 +100,8 @@ class _Columns:
         self.groups, self.taps = input.shape[1] // weight.shape[1], weight.shape[2] * weight.shape[3]
         self.offset_groups = offset.shape[1] // (2 * self.taps)
         self.positions = offset.shape[0] * offset.shape[2] * offset.shape[3]
-        self.weight = (
-            _rows(weight).view(self.groups, weight.shape[0] // self.groups, -1).to(self.dtype)
-        )  # [G, O/G, KC/G]
+        # [G, O/G, KC/G]
+        self.weight = _rows(weight).view(self.groups, weight.shape[0] // self.groups, -1).to(self.dtype)
         self.fields = {
             "input": self.input,
             "offset": offset,
@@ -159,7 +158,11 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     """A product whose sums come back unrounded, so that chunks add up in fp32."""
     dtype = wide_dtype(left.dtype)
-    if left.is_cuda and left.dtype != dtype:
+    # PyTorch has this form on CUDA only, and for bf16 only from compute capability 8.0.
+    if left.is_cuda and (
+        left.dtype == torch.float16
+        or (left.dtype == torch.bfloat16 and torch.cuda.get_device_capability(left.device)[0] >= 8)
+    ):
         return torch.bmm(left, right, out_dtype=dtype)
     return torch.bmm(left.to(dtype), right.to(dtype))
 

@@ -35,6 +35,8 @@ def missing_reason(op: str, device_type: str, dtype: torch.dtype) -> str | None:
             _cpu.library(op, dtype)
         elif device_type == "cuda" and not torch.version.hip:
             _cuda.nvrtc_version()
+            if _cuda.only_old_cards():
+                return "the CUDA kernels need compute capability 7.0 or higher"
         elif device_type != "meta":
             return "there are kernels for the CPU and for NVIDIA GPUs only"
     except BuildError as error:

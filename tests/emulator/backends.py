@@ -35,6 +35,7 @@ def emulated():
         for module, name, replacement in [
             (_launch, "missing_reason", lambda op, _, dtype: missing_reason(op, "cuda", dtype)),
             (_cuda, "current_stream", lambda _: (0, STREAM_BASE)),
+            (_cuda, "only_old_cards", lambda: False),
             (_cuda, "compile_kernels", compile_for_both),
             (_cpu, "launch", None),  # so that no test passes on a CPU kernel
         ]:
