@@ -45,6 +45,7 @@ INLINE Axis make_axis(const RoiAlignArgs& a, A from, A to, A scale, i64 bins, i6
   A length = (to * scale - shift) - start;
   A bin_size = (a.aligned ? length : greater<A>(length, 1)) / A(bins);
   int samples = a.sampling_ratio > 0 ? int(a.sampling_ratio) : int(clamp<A>(ceil(bin_size), 0, FAR));
+  if (length - length != 0) samples = 0;  // NaN or infinite
   return {start, bin_size, bin_size / A(greater(samples, 1)), samples, int(size)};
 }
 

@@ -23,15 +23,21 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     order = _by_score("batched_nms", boxes, scores)
     check_shape("batched_nms", "idxs", idxs, boxes.shape[0])
     check_device("batched_nms", boxes=boxes, idxs=idxs)
-    groups, grouped = (idxs.unique(return_inverse=True)[1] if idxs.is_floating_point() else idxs)[order].sort(
-        stable=True
-    )
-    keep = keep_mask(boxes[order[grouped]][None], None, groups.long()[None], iou_threshold, order.shape[0])[0]
+    classes = idxs.unique(return_inverse=True)[1] if idxs.is_floating_point() else idxs.long()
+    groups, grouped = classes[order].sort(stable=True)
+    keep = keep_mask(boxes[order[grouped]][None], None, groups[None], iou_threshold, order.shape[0])[0]
     return order[torch.empty_like(keep).scatter_(0, grouped, keep)]
 
 
 def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
     """NMS with a result of fixed size: [S, N] bool for [S, N, 4] boxes, best first. nms.h explains the rest."""
+    check_shape("nms", "boxes", boxes, "S", "N", 4)
+    check_floats("nms", boxes=boxes)
+    check_device("nms", boxes=boxes, valid=valid, groups=groups)
+    for name, tensor in (("valid", valid), ("groups", groups)):
+        if tensor is not None:
+            check_shape("nms", name, tensor, *boxes.shape[:2])
+    valid, groups = None if valid is None else valid.bool(), None if groups is None else groups.long()
     run = _keep_mask if has_kernel("nms", boxes.device.type, boxes.dtype) else _reference.keep_mask
     return run(boxes.detach(), valid, groups, threshold, limit)
 

@@ -32,7 +32,7 @@ def pyramid_roi_align(
 ) -> Tensor:
     pooled = rois.new_zeros(len(rois), *bins, maps[0].shape[1])
     for level, (features, scale) in enumerate(zip(maps, scales)):
-        batch, _, height, width = features.shape
+        batch, channels, height, width = features.shape
         rows = _pixel_rows(features)
         pooled = pooled + rows[-1]  # zero, but it gives a map without RoIs a gradient too
         corners = rois[:, [2, 1, 4, 3]] * scale - (0.5 if aligned else 0)
@@ -40,6 +40,7 @@ def pyramid_roi_align(
         bin_sizes = (lengths if aligned else lengths.clamp(min=1)) / rois.new_tensor(bins)
         grids = torch.full_like(starts, sampling_ratio) if sampling_ratio > 0 else bin_sizes.ceil().clamp(0, _FAR)
         chosen = (rois[:, 0] >= 0) & (rois[:, 0] < batch) & lengths.isfinite().all(1) & (grids > 0).all(1)
+        chosen &= channels > 0  # embedding_bag fails on empty rows
         if levels is not None:
             chosen &= levels == level
         for grid in {tuple(grid) for grid in grids[chosen].tolist()}:

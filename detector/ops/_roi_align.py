@@ -8,7 +8,19 @@ from torch import Tensor, nn
 
 from detector.ops import _reference
 from detector.ops._launch import alert_atomics, has_kernel, launch_teams, uses_cuda
-from detector.ops._tensors import channels_last, checked_rois, empty_channels_last, in_layout_of, pair, wide_dtype
+from detector.ops._tensors import (
+    channels_last,
+    check_device,
+    check_map,
+    check_shape,
+    checked_rois,
+    empty_channels_last,
+    in_layout_of,
+    pair,
+    wide_dtype,
+)
+
+_MAX_LEVELS = 8  # as in roi_align.h
 
 
 def roi_align(
@@ -52,10 +64,27 @@ def pyramid_roi_align(
     aligned: bool,
 ) -> Tensor:
     """Pool RoI k from `maps[levels[k]]`. The up to eight maps share dtype, B and C. The result is channels-last."""
-    rois = rois.to(wide_dtype(maps[0].dtype))
+    _check_pyramid(maps, scales, rois, levels)
+    rois, levels = rois.to(wide_dtype(maps[0].dtype)), None if levels is None else levels.long()
     if not has_kernel("roi_align", rois.device.type, maps[0].dtype):
         return _reference.pyramid_roi_align(maps, scales, rois, levels, bins, sampling_ratio, aligned)
     return _forward(maps, scales, rois, levels, bins, sampling_ratio, aligned)
+
+
+def _check_pyramid(maps: list[Tensor], scales: list[float], rois: Tensor, levels: Tensor | None) -> None:
+    """The kernel reads every map as it reads the first."""
+    op = "roi_align"
+    if not 1 <= len(maps) == len(scales) <= _MAX_LEVELS:
+        raise ValueError(f"{op}: need 1 to {_MAX_LEVELS} maps and as many scales, not {len(maps)} and {len(scales)}")
+    check_shape(op, "rois", rois, "K", 5)
+    if levels is not None:
+        check_shape(op, "levels", levels, rois.shape[0])
+    for index, level in enumerate(maps):
+        check_map(op, level)
+        check_shape(op, f"maps[{index}]", level, *maps[0].shape[:2], "H", "W")
+        check_device(op, map=level, rois=rois, levels=levels)
+        if level.dtype != maps[0].dtype:
+            raise TypeError(f"{op}: the maps must share a dtype, but found {maps[0].dtype} and {level.dtype}")
 
 
 @torch.library.custom_op("detector::roi_align", mutates_args=())
