@@ -43,9 +43,9 @@ const void* arguments;
 }
 
 // Unlike swapcontext, these make no system call, and AddressSanitizer does not intercept them.
-__attribute__((noinline)) void jump(Registers to) { __builtin_longjmp(to, 1); }
+__attribute__((noipa)) void jump(Registers to) { __builtin_longjmp(to, 1); }
 
-__attribute__((noinline)) void switch_stacks(Registers from, Registers to) {
+__attribute__((noipa)) void switch_stacks(Registers from, Registers to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
@@ -60,7 +60,7 @@ void fibre_main() {
   }
 }
 
-__attribute__((noinline)) void start_fibre() {
+__attribute__((noipa)) void start_fibre() {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from detector.ops import _launch
 from detector.ops._sources import DTYPES
 from tests.emulator import build, sandbox
 from tests.ops.support import BACKENDS
@@ -13,7 +14,10 @@ _SANDBOXED = ("sanitized", "emulated")
 
 
 @pytest.fixture(params=BACKENDS.values(), ids=BACKENDS)
-def device(request):
+def device(request, monkeypatch):
+    if request.param == "reference":
+        monkeypatch.setattr(_launch, "missing_reason", lambda *_: "this is a test of the reference")
+        monkeypatch.setattr(_launch, "_warned_devices", {"cpu"})
     if request.param in _SANDBOXED:
         request.getfixturevalue("builds_ahead")
     return torch.device("cuda" if request.param == "cuda" else "cpu")

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-BACKENDS = {name: name for name in ("cpu", "sanitized", "emulated")} | {"cuda": pytest.param("cuda", marks=NEEDS_GPU)}
+BACKENDS = {name: name for name in ("cpu", "reference", "sanitized", "emulated")}
+BACKENDS["cuda"] = pytest.param("cuda", marks=NEEDS_GPU)
 HALVES = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-10}
 WILD = [math.nan, math.inf, -math.inf, 3e38, -3e38, 2.0**31, -(2.0**31), 1e9, -1e9, 7e4]

@@ -1,0 +1,84 @@
+"""The rules that the ops register with PyTorch: schemas, fake tensors and gradients."""
+
+import pytest
+import torch
+
+from detector.ops import deform_conv2d, roi_pool
+from detector.ops._roi_align import pyramid_roi_align
+from tests.ops.support import on, random_boxes, random_rois, wide
+
+GEOMETRY = (1, 2), (1, 1), (1, 1)
+
+
+def calls(op, device, dtype):
+    """Pairs of a registered op's name and its arguments."""
+    torch.manual_seed(0)
+
+    def features(*shape):
+        return torch.randn(shape).to(device, dtype).requires_grad_()
+
+    rois, levels = random_rois(3, 2, 6).to(device, wide(dtype)), torch.tensor([0, 1, 0], device=device)
+    boxes, valid = random_boxes(2, 9).to(device, dtype), (torch.rand(2, 9) < 0.8).to(device)
+    grad = features(3, 8, 2, 3).detach()
+    if op == "roi_align":
+        yield op, ([features(2, 8, 6, 7), features(2, 8, 3, 4)], [1.0, 0.5], rois, levels, (2, 3), 2, True)
+        yield f"{op}_backward", (grad, (2, 8, 6, 7, 2, 8, 3, 4), [1.0, 0.5], rois, levels, 2, True)
+    elif op == "roi_pool":
+        yield op, (features(2, 8, 6, 7), rois, (2, 3), 1.0)
+        yield f"{op}_backward", (grad, (2, 8, 6, 7), torch.ones_like(grad, dtype=torch.int32), rois, 1.0)
+    elif op == "deform_conv2d":
+        tensors = features(3, 4, 2, 5), features(3, 18, 2, 3), features(8, 4, 3, 3)
+        mask = features(3, 9, 2, 3)
+        yield op, (*tensors, features(8), mask, *GEOMETRY)
+        yield f"{op}_backward", (grad, *(x.detach() for x in (*tensors, mask)), *GEOMETRY, True)
+        yield f"{op}_backward", (grad, *(x.detach() for x in tensors), None, *GEOMETRY, False)
+    elif op == "nms":
+        yield op, (boxes, valid, None, 0.3, 5)
+    else:
+        yield op, (boxes[0], boxes, valid, 0.3, 0.7, True)
+
+
+OPS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_conv2d", "nms", "match_boxes"])
+
+
+@OPS
+@on("cpu", "emulated", "cuda")
+def test_schema_fake_and_autograd_rules(device, dtype, op):
+    for name, arguments in calls(op, device, dtype):
+        checks = "test_schema", "test_autograd_registration", "test_faketensor"
+        torch.library.opcheck(getattr(torch.ops.detector, name).default, arguments, test_utils=checks)
+
+
+@OPS
+@on("cpu", "cuda")
+def test_ops_trace_with_dynamic_shapes(device, op):
+    name, arguments = next(calls(op, device, torch.float32))
+    torch.library.opcheck(getattr(torch.ops.detector, name).default, arguments, test_utils="test_aot_dispatch_dynamic")
+
+
+def gradcheck(function, device, *shapes):
+    leaves = [torch.randn(shape, dtype=torch.float64).to(device).requires_grad_() for shape in shapes]
+    assert torch.autograd.gradcheck(function, leaves, atol=1e-7, rtol=1e-6, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize(("ratio", "aligned"), [(2, True), (-1, False)])
+def test_gradcheck_roi_align(device, ratio, aligned):
+    torch.manual_seed(0)
+    rois, levels = random_rois(3, 1, 4).to(device), torch.tensor([0, 1, 0], device=device)
+
+    def pool(*maps):
+        return pyramid_roi_align(list(maps), [1, 0.5], rois, levels, (2, 1), ratio, aligned)
+
+    gradcheck(pool, device, (1, 2, 3, 4), (1, 2, 2, 2))
+
+
+def test_gradcheck_roi_pool(device):
+    torch.manual_seed(0)
+    rois = random_rois(3, 1, 4).to(device)
+    gradcheck(lambda x: roi_pool(x, rois, (2, 1)), device, (1, 2, 3, 4))
+
+
+def test_gradcheck_deform_conv2d(device):
+    torch.manual_seed(0)
+    shapes = (1, 2, 2, 3), (1, 4, 2, 2), (2, 2, 1, 2), (2,), (1, 2, 2, 2)
+    gradcheck(lambda *tensors: deform_conv2d(*tensors[:4], mask=tensors[4]), device, *shapes)
