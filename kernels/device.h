@@ -5,8 +5,9 @@
 #pragma once
 #include "numeric.h"
 
+// Two blocks leave a thread 128 registers. Without a number, the assembler spills to fit one more block.
 #define KERNEL(name, Args) \
-  extern "C" __global__ void __launch_bounds__(BLOCK) name(const __grid_constant__ Args a)
+  extern "C" __global__ void __launch_bounds__(BLOCK, 2) name(const __grid_constant__ Args a)
 
 using Column = T;  // matrix products in the storage dtype reach the tensor cores
 

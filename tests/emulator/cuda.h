@@ -6,7 +6,7 @@
 
 #define __global__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 // All threads of a block are fibres of one host thread. This makes the module's TLS segment its shared memory,
 // which the driver can measure, and spoil before each block.
 #define __shared__ static thread_local
