@@ -197,7 +197,7 @@ def _deform_conv(generator: torch.Generator) -> Iterator[_Problem]:
     for channels in _CHANNELS:
         shapes = (2, 2 * channels, 9, 11), (2, 36, 9, 11), (8, 2 * channels, 3, 3), (8,), (2, 18, 9, 11)
         yield _Problem(
-            lambda *tensors: deform_conv2d(*tensors[:4], 1, 1, 1, tensors[4]),
+            lambda input, offset, weight, bias, mask: deform_conv2d(input, offset, weight, bias, 1, 1, 1, mask),
             partial(_reference.deform_conv2d, stride=(1, 1), padding=(1, 1), dilation=(1, 1)),
             [torch.randn(shape, generator=generator) for shape in shapes],
             [],

@@ -23,7 +23,7 @@ def emulated():
     uses_cuda, missing_reason, compile_kernels = _launch.uses_cuda, _launch.missing_reason, _cuda.compile_kernels
 
     def compile_for_both(op, dtype, pack, target):
-        image, log = compile_kernels(op, dtype, pack, target, ["--no-cache"])  # NVRTC's cache calls into the driver
+        image, log = compile_kernels(op, dtype, pack, target, build.uncached())
         add_image(image, int(target.partition("_")[2]), build.emulated_kernels(op, dtype, pack, _cuda.KERNELS))
         return image, log
 

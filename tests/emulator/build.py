@@ -35,6 +35,11 @@ def sanitizer_runtime():
     return paths if all(Path(path).is_absolute() for path in paths) else None
 
 
+def uncached():
+    """Options that turn off NVRTC's own cache, which calls into the driver and gives no report on a hit."""
+    return ["--no-cache"] if _cuda.nvrtc_version() >= (12, 9) else []
+
+
 def driver():
     sources = "".join(f'#include "{name}"\n' for name in ("scheduler.cpp", "driver.cpp"))
     return _compiled("libcuda.so.1", sources, ["-O2", "-fcf-protection=none", "-Wl,-soname,libcuda.so.1", "-ldl"], HERE)

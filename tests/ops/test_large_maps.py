@@ -16,7 +16,8 @@ from tests.ops.support import assert_close, assert_equal, gradient_for, on, with
 
 CHANNELS, WIDTH, TAIL = 64, 1024, 8  # 2^15 rows make 2^31 elements
 HALF = torch.float16
-SHAPES = pytest.mark.parametrize(("batch", "height"), [(1, 2**15 + TAIL), (65, 512)], ids=["tall", "many"])
+TALL, MANY = (1, 2**15 + TAIL), (65, 512)
+SHAPES = pytest.mark.parametrize(("batch", "height"), [TALL, MANY], ids=["tall", "many"])
 KERNELS = on("cpu", "emulated", "cuda")
 
 

@@ -1,0 +1,98 @@
+"""The stand-in driver refuses what a GPU refuses, and the real launcher satisfies it on any device and thread."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from detector.ops import _cuda, roi_align
+from detector.ops._sources import pack_arguments
+from tests.emulator import backends, sandbox
+from tests.ops import test_match
+from tests.ops.support import assert_close, random_rois, with_gradients
+
+REFUSALS = {
+    "empty_grid": ({"grid": (0, 1, 1)}, "INVALID_VALUE"),
+    "grid_y": ({"grid": (1, 65536, 1)}, "INVALID_VALUE"),
+    "grid_z": ({"grid": (1, 1, 65536)}, "INVALID_VALUE"),
+    "threads": ({"threads": 1025}, "INVALID_VALUE"),
+    "launch_bounds": ({"threads": 2 * _cuda.BLOCK}, "LAUNCH_OUT_OF_RESOURCES"),
+    "shared_memory": ({"shared": 48 * 1024 + 1}, "INVALID_VALUE"),
+    "struct_size": ({"missing_bytes": 8}, "INVALID_VALUE"),
+    "no_context": ({"ordinal": None}, "INVALID_CONTEXT"),
+    "another_context": ({"ordinal": 1}, "INVALID_HANDLE"),
+    "another_devices_stream": ({"stream": backends.STREAM_BASE + 1}, "INVALID_HANDLE"),
+}
+
+
+def launch_by_hand(grid=(1, 1, 1), threads=_cuda.BLOCK, shared=0, missing_bytes=0, ordinal=0, stream=0):
+    with _cuda._context(0):
+        function = _cuda._function("match", "match_assign", torch.float32, 1, 0)
+    arguments = pack_arguments("match", {})
+    struct, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments) - missing_bytes)
+    extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(struct), 2, ctypes.addressof(size), None)
+    call = "cuLaunchKernel", function, *grid, threads, 1, 1, shared, stream, 0, ctypes.addressof(extra)
+    if ordinal is None:
+        _cuda._call(*call)
+    else:
+        with _cuda._context(ordinal):
+            _cuda._call(*call)
+
+
+@pytest.mark.parametrize(("mistake", "status"), REFUSALS.values(), ids=REFUSALS)
+def test_the_driver_refuses(mistake, status):
+    sandbox.run("emulated", launch_by_hand)
+    with pytest.raises(sandbox.Failed, match=f"cuLaunchKernel failed: CUDA_ERROR_{status}"):
+        sandbox.run("emulated", launch_by_hand, **mistake)
+
+
+def match_on(ordinal):
+    with patch.object(_cuda, "current_stream", lambda _: (ordinal, backends.STREAM_BASE + ordinal)):
+        test_match.test_thresholds_ties_and_rescue(torch.device("cpu"), torch.float32)
+    return _cuda._target(ordinal)
+
+
+def test_each_card_gets_its_own_machine_code_and_an_unknown_one_gets_ptx():
+    targets = [sandbox.run("emulated", match_on, ordinal=ordinal) for ordinal in range(3)]
+    assert targets[:2] == ["sm_90", "sm_75"] and targets[2].startswith("compute_")
+
+
+def pool(seed=0):
+    torch.manual_seed(0)
+    rois = random_rois(40, 1, 3)
+    backends.stand_in().emulator_seed(seed)
+    return with_gradients(lambda x: roi_align(x, rois, 3), torch.randn(1, 4, 3, 3))
+
+
+def pool_with_and_without_a_context():
+    def on_a_new_thread():
+        assert int(_cuda._call("cuCtxGetCurrent")) == 0
+        found = pool()
+        assert int(_cuda._call("cuCtxGetCurrent")) == 0
+        return found
+
+    with _cuda._context(1), ThreadPoolExecutor(1) as threads:
+        expected = pool()
+        assert int(_cuda._call("cuCtxGetCurrent")) == int(_cuda._primary_context(1))
+        assert all(map(torch.equal, threads.submit(on_a_new_thread).result(), expected))
+
+
+def test_the_launcher_brings_its_context_and_leaves_the_threads_own_as_it_was():
+    sandbox.run("emulated", pool_with_and_without_a_context)
+
+
+def pool_in_two_orders():
+    (pooled, grad), (pooled_again, grad_again) = pool(seed=1), pool(seed=2)
+    assert torch.equal(pooled, pooled_again) and not torch.equal(grad, grad_again)
+    assert_close(grad, grad_again, torch.float32)
+
+
+def test_threads_run_in_shuffled_order_which_only_the_last_bits_of_atomic_sums_show():
+    sandbox.run("emulated", pool_in_two_orders)
+
+
+def test_a_grid_beyond_the_limit_is_refused_before_the_driver_sees_it():
+    with pytest.raises(ValueError, match="too large for one launch"):
+        _cuda.launch("match", "match_assign", torch.float32, b"", torch.device("cuda"), 2**31 * _cuda.BLOCK, 1)
