@@ -24,7 +24,7 @@ def select_device(name: str) -> torch.device:
         )
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError(f"device={name} would put all ranks on one GPU. Choose GPUs with CUDA_VISIBLE_DEVICES.")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UserError(f"device: there is no GPU {index}; this machine shows {torch.cuda.device_count()}.")
     torch.cuda.set_device(index)

@@ -1,5 +1,6 @@
 """Progress on the screen: a bar in a terminal, and plain lines in a log file."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -38,15 +39,27 @@ class ProgressBar:
         elif self.visible:
             left = (time.monotonic() - self._start) / max(1, self.done - self._first) * (self.total - self.done)
             parts = [f"{self.title} {self.done}/{self.total}", status, f"{tqdm.format_interval(left)} left"]
-            print(", ".join(filter(None, parts)), flush=True)
+            self.write(", ".join(filter(None, parts)))
 
     def write(self, text: str) -> None:
-        if self.visible:
+        if not self.visible:
+            return
+        try:
             tqdm.write(text)
             sys.stdout.flush()
+        except OSError:  # Ctrl-C also ends a `tee` that reads this, and the run has yet to save
+            _discard_output()
 
     def close(self) -> None:
         self._bar.close()
+
+
+def _discard_output() -> None:
+    """From now on stdout goes nowhere, and stderr too if it is the same pipe or file."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2) if os.path.sameopenfile(1, 2) else (1,):
+        os.dup2(nowhere, stream)
+    os.close(nowhere)
 
 
 def track(items: Sequence[Item], title: str, visible: bool = True) -> Iterator[Item]:

@@ -4,6 +4,7 @@ They talk over gloo, on the host, so that agreeing on something never waits for 
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from detector.errors import UserError
+from detector.errors import TrainingFailed, UserError
 
 Value = TypeVar("Value")
 
@@ -25,7 +26,12 @@ def joined() -> Iterator[None]:
     # torchrun's store outlives a restart, with the addresses of the ranks that died.
     attempt = distributed.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     distributed.init_process_group("gloo", store=attempt, rank=index, world_size=size)
-    yield
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+            raise
+        raise TrainingFailed("Stopped because another rank has ended. The saved checkpoints are unchanged.") from error
     # Not after an error: that would wait for ranks which may never come.
     distributed.barrier()
     distributed.destroy_process_group()

@@ -17,13 +17,15 @@ from detector.devices import require_precision, select_device
 from detector.doctor import ensure_kernels_checked
 from detector.errors import UserError
 from detector.evaluation.scoring import crowding_warning
+from detector.files import atomic_write
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.pretrained import best_weights_for, initial_model
 from detector.paths import output_folder
 from detector.training.config import RunConfig
-from detector.training.folder import BEST, locked, require_free, write_config
-from detector.training.loop import History, Loop
+from detector.training.folder import BEST, LAST, locked, require_free, stored_config, write_config
+from detector.training.loop import Loop
 from detector.training.resume import Start, find_start
+from detector.training.state import History, restore
 from detector.training.step import Stepper
 
 
@@ -58,12 +60,10 @@ def train(chosen: Mapping[str, Any]) -> None:
 
         stepper, history = Stepper(model, config, device), History()
         if start.checkpoint and start.checkpoint.training:
-            stepper.load_state_dict(start.checkpoint.training["stepper"])
-            history = History(**start.checkpoint.training["history"])
-        start = replace(start, checkpoint=None)  # frees its tensors
-        sizes = config.model.min_size, config.model.max_size
+            history = restore(stepper, start.checkpoint.training, start.origin / LAST)
+        min_size, max_size = config.model.min_size, config.model.max_size
         shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
-        batches = TrainingBatches(splits.train, config.augment, *sizes, config.seed, *shares)
+        batches = TrainingBatches(splits.train, config.augment, min_size, max_size, config.seed, *shares)
         total = config.train.steps or config.train.epochs * batches.steps_per_epoch
         if stepper.steps > total:
             raise UserError(
@@ -72,6 +72,7 @@ def train(chosen: Mapping[str, Any]) -> None:
 
         run_folder = folder or ranks.on_first(claim_folder)
         ranks.on_first(lambda: _prepare_folder(run_folder, config, start))
+        start = replace(start, checkpoint=None)  # frees its tensors
         ranks.say(_describe(stepper, splits, run_folder, total))
         Loop(stepper, batches, splits.val, run_folder, history, total).run()
 
@@ -99,15 +100,18 @@ def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRC
             f"resume: the run's classes are {start.checkpoint.classes}, but data.train has {classes}.\n"
             "To fine-tune on other classes, start a new run with weights= set to its last.pt."
         )
-    return start.checkpoint.to_model("the run's last.pt", start.chosen_model)
+    return start.checkpoint.to_model(start.origin / LAST, start.chosen_model)
 
 
 def _prepare_folder(folder: Path, config: RunConfig, start: Start) -> None:
+    last = start.checkpoint
+    if last and last.training and not start.in_place:
+        # From here on the new folder can be resumed by itself.
+        replace(last, training={**last.training, "config": stored_config(config)}).save(folder / LAST)
+        if (start.origin / BEST).is_file():
+            with atomic_write(folder / BEST) as partial:
+                shutil.copyfile(start.origin / BEST, partial)
     write_config(folder, config)
-    if config.resume not in (None, "auto") and not start.in_place:
-        best = Path(config.resume or "").expanduser() / BEST
-        if best.is_file():
-            shutil.copyfile(best, folder / BEST)  # the history goes on from it
 
 
 def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:

@@ -12,7 +12,7 @@ import yaml
 from detector.errors import UserError
 from detector.files import FORMAT_VERSION, atomic_write, require_known_format
 from detector.model.checkpoint import Checkpoint, read_file
-from detector.schema import to_dict
+from detector.schema import from_dict, to_dict
 from detector.training.config import RunConfig
 
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"
@@ -72,6 +72,10 @@ def read_run(folder: Path) -> tuple[Mapping[str, Any], Checkpoint | None]:
             raise UserError(f"{error}\nweights={folder / BEST} starts a new run from the best weights.") from error
         if not isinstance(checkpoint, Checkpoint) or not checkpoint.training:
             raise UserError(f"resume: {folder / LAST} holds no training state. Start from it with weights=.")
+        try:
+            from_dict(RunConfig, checkpoint.training.get("config"), "config.")
+        except UserError as error:
+            raise invalid_state(folder / LAST, error) from error
         return checkpoint.training["config"], checkpoint
     if (folder / BEST).exists():
         raise UserError(
@@ -85,4 +89,15 @@ def read_run(folder: Path) -> tuple[Mapping[str, Any], Checkpoint | None]:
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
         raise UserError(f"resume: {path} is damaged. Start a new run.") from error
     require_known_format(values.pop("format_version", None), path)
+    try:
+        from_dict(RunConfig, values)
+    except UserError as error:
+        raise UserError(f"resume: {path} is not a valid config: {error}") from error
     return values, None
+
+
+def invalid_state(path: Path, reason: UserError) -> UserError:
+    return UserError(
+        f"resume: the training state in {path} is not valid: {reason}\n"
+        f"weights={path} starts a new run from its weights."
+    )

@@ -4,9 +4,8 @@ import math
 import shlex
 import time
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from detector import ranks
 from detector.data.annotations import Annotations
@@ -19,24 +18,13 @@ from detector.model.checkpoint import Checkpoint
 from detector.progress import ProgressBar
 from detector.training.board import Board
 from detector.training.diagnosis import require_healthy
-from detector.training.folder import BEST, LAST, METRICS, stored_config
+from detector.training.folder import BEST, LAST, METRICS
 from detector.training.signals import caught_signals
+from detector.training.state import History, training_state
 from detector.training.step import Stepper
 from detector.training.validation import validate
 
 _FEWEST_STEPS_BETWEEN_EVALUATIONS = 50
-
-
-@dataclass
-class History:
-    """What last.pt remembers besides the Stepper."""
-
-    seconds: float = 0.0  # spent on steps, without evaluations and saves
-    evaluated_step: int = 0
-    best_step: int = 0
-    best_ap: float = -1.0
-    evaluations_since_best: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)
 
 
 class Loop:
@@ -49,15 +37,16 @@ class Loop:
         self.config, self.total, epoch = stepper.config.train, total, batches.steps_per_epoch
         every = self.config.eval_every
         self.eval_every = epoch * math.ceil(_FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch) if every is None else every
-        self.board = Board(folder if ranks.index() == 0 else None, stepper.steps)
+        self.board = Board(folder)
         self.bar = ProgressBar("step", self.total, stepper.steps, visible=ranks.index() == 0)
-        self._logged_step, self._clock = stepper.steps, time.monotonic()
+        self._logged_step, self._saved_step, self._clock = stepper.steps, stepper.steps, time.monotonic()
 
     def run(self) -> None:
         stepper, steps = self.stepper, range(self.stepper.steps, self.total)
         loading = prefetch(self.batches.read, steps, stepper.config.data.workers, pin=stepper.device.type == "cuda")
+        ranks.on_first(lambda: self.board.start(stepper.steps))
         try:
-            with closing(self.board), closing(self.bar), caught_signals() as signals, loading as loader:
+            with closing(self.bar), caught_signals() as signals, loading as loader:
                 if self._evaluation_is_due():  # the run was stopped during one
                     self._evaluate()
                 while stepper.steps < self.total and not self._out_of_patience():
@@ -77,7 +66,7 @@ class Loop:
                         self._evaluate()
         except Interrupted as error:
             advice = f"Go on with: detector train resume={shlex.quote(str(self.folder))}"
-            raise Interrupted(error.signal, f"Interrupted at step {stepper.steps}. {advice}") from None
+            raise Interrupted(error.signal, f"Interrupted at step {self._saved_step}. {advice}") from None
         self._summarise()
 
     def _evaluation_is_due(self) -> bool:
@@ -156,20 +145,15 @@ class Loop:
 
     def _save_last(self) -> None:
         def write() -> None:
-            training = {
-                "config": stored_config(self.stepper.config),
-                "stepper": self.stepper.state_dict(),
-                "history": asdict(self.history),
-            }
-            replace(self._checkpoint(), training=training).save(self.folder / LAST)
+            replace(self._checkpoint(), training=training_state(self.stepper, self.history)).save(self.folder / LAST)
 
         ranks.on_first(write)
-        self._clock = time.monotonic()
+        self._saved_step, self._clock = self.stepper.steps, time.monotonic()
 
     def _summarise(self) -> None:
         history = self.history
         if self.stepper.steps < self.total:
             ranks.say(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
-        if skipped := history.metrics["skipped_steps"]:
+        if skipped := self.stepper.read().skipped:
             ranks.say(f"{skipped} of {self.stepper.steps} steps were skipped because their gradients were not finite.")
         ranks.say(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.folder / BEST}")

@@ -20,6 +20,7 @@ _FREE_MODEL_KEYS = ("min_size", "max_size", "score_threshold", "nms_iou", "max_d
 class Start:
     config: RunConfig
     chosen_model: Mapping[str, Any]  # the `model.*` keys that were set
+    origin: Path = Path()  # the folder of the run that is resumed
     checkpoint: Checkpoint | None = None
     in_place: bool = False  # it goes on in the folder that it comes from
 
@@ -48,7 +49,7 @@ def find_start(chosen: Mapping[str, Any]) -> Start:
         values["train"]["steps"] = None  # or the stored steps would win over the new epochs
     config = from_dict(RunConfig, values)
     _refuse_changes(from_dict(RunConfig, stored), config, folder)
-    return Start(config, values["model"], checkpoint, in_place)
+    return Start(config, values["model"], folder, checkpoint, in_place)
 
 
 def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:

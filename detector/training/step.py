@@ -60,7 +60,7 @@ class Stepper:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         # The gradients are the ranks' average by now, so they all skip together.
-        skipped = self.scaler._found_inf_per_device(self.optimizer)[self.device] > 0
+        skipped = torch.stack([*self.scaler._found_inf_per_device(self.optimizer).values()]).any()
         self.scaler.step(self.optimizer)
         self.scaler.update(None if self.config.precision == "fp16" else 1.0)
         self.optimizer.zero_grad()
@@ -116,6 +116,21 @@ class Stepper:
             "scaler": self.scaler.state_dict() if self.config.precision == "fp16" else None,
             "counters": {name: int(counter) for name, counter in self._counters.items()},
             "lowest_loss_scale": float(self._lowest_scale),
+        }
+
+    def state_outline(self) -> dict[str, Any]:
+        """The keys, types and shapes that `load_state_dict` takes."""
+        adamw = self.config.train.optimizer == "adamw"
+        return {
+            "steps": 0,
+            "raw_weights": self.model.state_dict(),
+            "optimizer": {
+                index: {"step": self._one, "exp_avg": like, "exp_avg_sq": like} if adamw else {"momentum_buffer": like}
+                for index, like in enumerate(self._parameters)
+            },
+            "scaler": self.scaler.state_dict(),
+            "counters": dict.fromkeys(self._counters, 0),
+            "lowest_loss_scale": 1.0,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
