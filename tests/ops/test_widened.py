@@ -40,9 +40,10 @@ def test_linear(dtype):
     assert_same_with_gradients(_widened.linear, functional.linear, operands(dtype, (9, 20), (7, 20), (7,)))
 
 
+@pytest.mark.parametrize("device", ["cpu", "sanitized"], indirect=True)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", [(1, 64, 16, 16), (3, 80, 13, 15), (1, 64, 1, 201), (2, 64, 70, 67)])
-def test_winograd(dtype, shape):
+def test_winograd(device, dtype, shape):
     """Whole and cut tiles, a single row, and several chunks."""
     tensors = operands(dtype, shape, (96, shape[1], 3, 3), (96,))
     found = assert_same_with_gradients(
