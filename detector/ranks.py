@@ -5,6 +5,8 @@ They talk over gloo, on the host, so that agreeing on something never waits for 
 
 import os
 import re
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -23,8 +25,7 @@ def joined() -> Iterator[None]:
         yield
         return
     store, index, size = next(distributed.rendezvous("env://"))
-    # torchrun's store outlives a restart, with the addresses of the ranks that died.
-    attempt = distributed.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    attempt = distributed.PrefixStore(_name_attempt(store, index, size), store)
     distributed.init_process_group("gloo", store=attempt, rank=index, world_size=size)
     try:
         yield
@@ -35,6 +36,24 @@ def joined() -> Iterator[None]:
     # Not after an error: that would wait for ranks which may never come.
     distributed.barrier()
     distributed.destroy_process_group()
+
+
+def _name_attempt(store: distributed.Store, index: int, size: int) -> str:
+    """A new name, from rank 0. torchrun's store outlives a restart, with the addresses of the ranks that died.
+
+    Its count of restarts cannot serve, because each node keeps its own.
+    """
+    own = uuid.uuid4().hex
+    if index > 0:
+        store.set(f"waiting/{index}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.add(f"arrived/{name}", 1)
+        return name
+    while store.add(f"arrived/{own}", 0) < size - 1:
+        for other in range(1, size):  # until it has started, this answers the rank that it replaces
+            store.set("answer/" + store.get(f"waiting/{other}").decode(), own)
+        time.sleep(0.05)
+    return own
 
 
 def count() -> int:

@@ -1,5 +1,7 @@
 """The model's losses as a module of their own, compiled and spread over ranks where the run asks for that."""
 
+import warnings
+
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -28,6 +30,7 @@ def make_objective(model: FasterRCNN, device: torch.device, compile_backend: str
     if compile_backend is not None:
         if compile_backend not in torch.compiler.list_backends(exclude_tags=()):
             raise UserError(f"compile_backend: torch.compile has no backend '{compile_backend}'.")
+        torch.compiler.reset()  # the graphs of a sweep's earlier jobs would count towards the limit on recompiles
         torch._dynamo.config.optimize_ddp = False  # it would cut the graph into pieces
     objective = _Objective(model, compile_backend)
     if ranks.count() == 1:
@@ -35,9 +38,10 @@ def make_objective(model: FasterRCNN, device: torch.device, compile_backend: str
     group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
     if group is not None:
         nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
-    parallel = DistributedDataParallel(
-        objective, process_group=group, broadcast_buffers=False, gradient_as_bucket_view=True
-    )
+    parallel = DistributedDataParallel(objective, process_group=group, gradient_as_bucket_view=True)
+    parallel.broadcast_buffers = False  # as an argument, its name depends on PyTorch's version
+    # They differ only along the unit axes of 1x1 kernels, where a stride means nothing.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     if group is None:
         parallel.register_comm_hook(None, _average_in_rank_order)
     return parallel

@@ -18,7 +18,6 @@ import torch
 from detector.batch import Batch
 from detector.cli import main
 from detector.data import loader
-from detector.model.checkpoint import Checkpoint
 from detector.training import loop, validation
 from detector.training.step import Stepper
 
@@ -149,13 +148,15 @@ def keep_weights(path):
     original = Stepper.read
 
     def read(stepper):
-        Checkpoint.of(stepper.model).save(Path(path))
+        torch.save(dict(stepper.model.named_parameters()), path)
         return original(stepper)
 
     Stepper.read = read
 
 
 def start(fault, arguments):
+    if arguments[0] == "torchrun":
+        os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments[1:]])
     torch.set_num_threads(1)
     exec(fault)
     main(arguments)
