@@ -32,6 +32,8 @@ def make_objective(model: FasterRCNN, device: torch.device, compile_backend: str
             raise UserError(f"compile_backend: torch.compile has no backend '{compile_backend}'.")
         torch.compiler.reset()  # the graphs of a sweep's earlier jobs would count towards the limit on recompiles
         torch._dynamo.config.optimize_ddp = False  # it would cut the graph into pieces
+        # Tiny maps and uneven micro-batches each take a graph. Past the limit, 8 by default, fullgraph raises.
+        torch._dynamo.config.recompile_limit = 64
     objective = _Objective(model, compile_backend)
     if ranks.count() == 1:
         return objective
