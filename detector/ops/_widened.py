@@ -30,7 +30,10 @@ def conv2d(
     geometry = pair(stride), pair(padding), pair(dilation)
     if geometry == ((1, 1),) * 3 and _winograd.pays(input, weight):
         return _winograd.Winograd.apply(input, weight, bias)
-    widen = input.device.type == "cpu" and dtype.itemsize == 2
+    if input.is_cpu and weight.shape[2:] == (1, 1) and geometry[0] != (1, 1) and geometry[1] == (0, 0):
+        # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
+        return conv2d(input[:, :, :: geometry[0][0], :: geometry[0][1]], weight, bias)
+    widen = input.is_cpu and dtype.itemsize == 2
     run: Any = _WidenedConvolution.apply if widen else functional.conv2d
     return run(input, weight, bias, *geometry)
 

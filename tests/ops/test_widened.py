@@ -66,3 +66,13 @@ def test_only_half_operands_are_saved(channels):
     with torch.autocast("cpu", torch.float16):
         output = _widened.conv2d(input, weight, padding=1)
     assert [tensor.dtype for tensor in output.grad_fn.saved_tensors] == [torch.float16] * 2
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("channels", [3, 4, 7, 12])
+def test_narrow_strided_1x1_in_channels_last(dtype, channels):
+    def ours(input, weight):
+        return _widened.conv2d(input.contiguous(memory_format=torch.channels_last), weight, stride=2)
+
+    tensors = operands(dtype, (4, channels, 16, 24), (2 * channels, channels, 1, 1))
+    assert_same_with_gradients(ours, lambda *x: functional.conv2d(*x, stride=2), tensors)

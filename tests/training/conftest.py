@@ -78,12 +78,6 @@ def launch_once(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def quick(quick):
-    """On AVX2, oneDNN's backward of a strided 1x1 convolution corrupts memory below 8 input channels."""
-    return [*quick, "model.stem_channels=8"]
-
-
-@pytest.fixture(scope="session")
 def stateful(quick):
     """12 steps over three epochs, with every kind of state: BatchNorm, EMA, and a loss scale that has to fall."""
     keys = "train.steps=12 train.checkpoint_every=2 train.eval_every=5 train.ema_decay=0.9 train.loss_scale=262144"
