@@ -1,5 +1,6 @@
 """Time and peak memory of a function, on the CPU or a GPU."""
 
+import os
 import platform
 import statistics
 import time
@@ -45,6 +46,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         work()
     assert recording.profiler is not None
