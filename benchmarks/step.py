@@ -1,11 +1,12 @@
 """A training step of R50-FPN, ours beside torchvision's, with the same weights in one process.
 
 python -m benchmarks.step                  # on the CPU at 600x800, or on a GPU at 800x1333
-python -m benchmarks.step --only dcn       # one of: plain, dcn, half, memory, crowd
+python -m benchmarks.step --only dcn       # one of: plain, dcn, half, memory, default, crowd
 """
 
 import argparse
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -19,7 +20,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 import detector
 from benchmarks.counting import count_ops, saved_bytes
 from benchmarks.measure import hardware, median_seconds, peak_bytes
-from detector.batch import pad_batch, round_up
+from detector.batch import Batch, pad_batch, round_up
 from detector.devices import autocast, select_device
 from detector.model import download, faster_rcnn
 from detector.training.config import RunConfig, TrainConfig
@@ -109,12 +110,15 @@ def their_side(model: FasterRCNN, data: Data, precision: str) -> Side:
     return Side(model, step, losses, lambda: _infer(model, data, precision))
 
 
-def our_side(model: faster_rcnn.FasterRCNN, data: Data, precision: str) -> Side:
-    stepper = Stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN), data.device)
+def _padded(data: Data) -> Batch:
     boxes, labels = ([target[name] for target in data.targets] for name in ("boxes", "labels"))
     batch = pad_batch(data.images, boxes, labels, *map(round_up, data.images[0].shape[1:]))
-    if data.device.type == "cuda":
-        batch = type(batch)(*(tensor.pin_memory() for tensor in batch))
+    return Batch(*(tensor.pin_memory() for tensor in batch)) if data.device.type == "cuda" else batch
+
+
+def our_side(model: faster_rcnn.FasterRCNN, data: Data, precision: str) -> Side:
+    stepper = Stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN), data.device)
+    batch = _padded(data)
 
     def losses() -> dict[str, Tensor]:
         with autocast(data.device, precision):
@@ -160,8 +164,10 @@ def compare_precisions(data: Data, rounds: int) -> None:
     sides = {precision: our_side(model, data, precision) for precision in ("fp32", "fp16", "bf16")}
     require_same_losses(*sides.values())
     seconds = dict(zip(sides, median_seconds([side.step for side in sides.values()], data.device, rounds)))
-    for precision, time in seconds.items():
-        print(f"| our step, {precision} | | {time:.3f} s | {time / seconds['fp32']:.2f} of fp32 |", flush=True)
+    peaks = {precision: peak_bytes(side.step, data.device) / _MIB for precision, side in sides.items()}
+    for name, values, unit in (("step", seconds, "s"), ("peak memory of a step", peaks, "MiB")):
+        for precision, value in values.items():
+            print(f"| our {name}, {precision} | | {value:.4g} {unit} | {value / values['fp32']:.2f} of fp32 |")
 
 
 def compare_memory(data: Data, precision: str) -> None:
@@ -179,13 +185,29 @@ def compare_memory(data: Data, precision: str) -> None:
         row(f"saved for backward, {kind}", *saved, "MiB")
 
 
+def measure_default_run(device: torch.device) -> None:
+    """All tensors of `detector train` with no key set, at its largest batch: wide and tall images together."""
+    config = RunConfig()
+    model = detector.build("r50_fpn_dcn", [str(label) for label in range(90)], "imagenet")
+    data = make_data(config.train.batch_size, (config.model.max_size,) * 2, 100, device)
+    stepper, batch = Stepper(model, config, device), _padded(data)
+    stepper.step([batch], _LEARNING_RATE)
+    optimizer_state = [tensor for state in stepper.optimizer.state.values() for tensor in state.values()]
+    held = sum(tensor.nbytes for tensor in (*model.state_dict().values(), *optimizer_state))
+    peak = held + peak_bytes(lambda: stepper.step([batch], _LEARNING_RATE), device)
+    print(f"| all tensors of the default run, at most | | {peak / _MIB:,.0f} MiB | |", flush=True)
+
+
 def compare_crowds(device: torch.device, precision: str) -> None:
+    """torchvision needs about 20 GB for this."""
     size, growth = (800, 1333), []
     for make_side, model in zip((their_side, our_side), make_models(size)):
-        few, many = (
-            peak_bytes(make_side(model, make_data(1, size, n, device), precision).losses, device) for n in (10, 2000)
-        )
-        growth.append((many - few) / _MIB)
+        few, many = (make_side(model, make_data(1, size, n, device), precision).losses for n in (10, 2000))
+        try:
+            base = peak_bytes(few, device)
+            growth.append((peak_bytes(many, device) - base) / _MIB)
+        except torch.OutOfMemoryError:
+            growth.append(math.inf)
     row("2,000 boxes instead of 10: more peak memory", *growth, "MiB", 1)
 
 
@@ -193,7 +215,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=["plain", "dcn", "half", "memory", "crowd"])
+    parser.add_argument("--only", nargs="+", choices=["plain", "dcn", "half", "memory", "default", "crowd"])
     options = parser.parse_args()
     device = select_device(options.device)
     size, precision = ((800, 1333), "fp16") if device.type == "cuda" else ((600, 800), "fp32")
@@ -203,6 +225,7 @@ def main() -> None:
         "dcn": lambda: compare_time("DCNv2 ", data, precision, options.rounds, dcn=True),
         "half": lambda: compare_precisions(data, options.rounds),
         "memory": lambda: compare_memory(data, precision),
+        "default": lambda: measure_default_run(device),
         "crowd": lambda: compare_crowds(device, precision),
     }
     print(f"{hardware(device)}; torch {torch.__version__}; R50-FPN on two {size[0]}x{size[1]} images\n")
