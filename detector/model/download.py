@@ -44,8 +44,9 @@ def from_torchvision_url(url: str, name: str) -> Path:
 
 def _unreachable(name: str, url: str, error: Exception, alternative: str = "") -> UserError:
     reason = str(error).strip().partition("\n")[0][:160]
+    backbone = "weights=imagenet needs only a backbone from the Hugging Face hub, and " if name == "coco" else ""
     return UserError(
         f"The weights '{name}' are not on this machine and cannot be downloaded ({reason}).\n"
         f"Fetch {url} elsewhere, then pass weights=FILE{alternative}.\n"
-        "weights=null trains from scratch."
+        f"{backbone}weights=null trains from scratch."
     )
