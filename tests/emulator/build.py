@@ -15,6 +15,7 @@ from detector.ops._sources import DTYPES, KERNELS
 from detector.paths import cache_folder
 
 HERE = Path(__file__).parent
+_BUILDS = cache_folder().absolute() / "tests"  # read once: builds run in the background while tests move the cache
 OPS = sorted(path.stem for path in KERNELS.glob("*.cu"))
 # Every build that the launcher can ask for, as (op, dtype, channels per load).
 VARIANTS = [
@@ -71,7 +72,7 @@ def _compiled(name, source, flags, folder):
 
     flags = [*_cpu._FLAGS, *flags]
     key = repr((_with_includes(source, folder), flags, _ask_compiler("--version"), _cpu._processor()))
-    path = cache_folder().absolute() / "tests" / hashlib.sha256(key.encode()).hexdigest()[:16] / name
+    path = _BUILDS / hashlib.sha256(key.encode()).hexdigest()[:16] / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name("lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
