@@ -59,6 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(str(error), 128 + error.signal)
     except KeyboardInterrupt:
         _fail("Interrupted.", 130)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would fail too
+        _fail("Stopped: a pipe was closed.", 141)
     except (RuntimeError, MemoryError) as error:
         if not (
             isinstance(error, MemoryError) or re.search("out.of.memory|allocate memory|bad_alloc", str(error), re.I)

@@ -32,13 +32,18 @@ class ProgressBar:
     def advance(self) -> None:
         self.done += 1
         self._bar.update()
+        if self.done == self._first + 1:  # the first item also builds kernels and starts workers, so it sets no pace
+            self._start = time.monotonic()
+            self._bar.initial, self._bar.start_t = self.done, time.time()
 
     def show(self, status: str = "") -> None:
         if not self._bar.disable:
             self._bar.set_postfix_str(status)
         elif self.visible:
-            left = (time.monotonic() - self._start) / max(1, self.done - self._first) * (self.total - self.done)
-            parts = [f"{self.title} {self.done}/{self.total}", status, f"{tqdm.format_interval(left)} left"]
+            parts = [f"{self.title} {self.done}/{self.total}", status]
+            if (timed := self.done - self._first - 1) > 0:
+                left = (time.monotonic() - self._start) / timed * (self.total - self.done)
+                parts.append(f"{tqdm.format_interval(left)} left")
             self.write(", ".join(filter(None, parts)))
 
     def write(self, text: str) -> None:

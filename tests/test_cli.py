@@ -1,5 +1,6 @@
 """Mistakes on the command line, and the ways to give a config."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -135,3 +136,12 @@ def test_a_runs_config_starts_the_same_run_again(run, quick, shapes, tmp_path):
     run(*quick, f"data.train={data / 'train.json'}", "train.steps=1", "output=first")
     run("train", "--config-dir", "first", "--config-name", "config", "output=second")
     assert (tmp_path / "first/config.yaml").read_text() == (tmp_path / "second/config.yaml").read_text()
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-u", "-m", "detector", "train", "--cfg"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, "Stopped: a pipe was closed.\n")

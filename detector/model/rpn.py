@@ -9,7 +9,7 @@ from detector.model.anchors import Anchors
 from detector.model.boxes import clip, decode, encode, regression_loss, sizes_of, take
 from detector.model.config import ModelConfig
 from detector.model.layers import Conv
-from detector.model.sampling import sample
+from detector.model.sampling import at_most, sample
 from detector.ops._match import match_boxes
 from detector.ops._nms import keep_mask
 from detector.ops._roi_align import pyramid_roi_align
@@ -76,7 +76,7 @@ class RegionProposalNetwork(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The best boxes [B, R, 4] after NMS within each level, and which slots [B, R] hold one."""
         predictions = [self.predict_all(features) for features in levels]
-        slots = min(candidates, predictions[0].shape[1])
+        slots = at_most(candidates, predictions[0].shape[1])
         level_logits, level_index, first = [], [], 0
         for level in predictions:
             # A level with fewer anchors than slots is filled up with -inf.
@@ -93,5 +93,5 @@ class RegionProposalNetwork(nn.Module):
         valid = (logits > -torch.inf) & (sizes_of(boxes) >= MIN_PROPOSAL_SIZE).all(-1)
         keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, self.config.rpn_nms_iou, proposals)
         logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
-        best, index = logits.topk(min(proposals, logits.shape[1]))
+        best, index = logits.topk(at_most(proposals, logits.shape[1]))
         return take(boxes.flatten(1, 2), index), best > -torch.inf

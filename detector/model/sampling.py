@@ -18,14 +18,19 @@ class Samples(NamedTuple):
     total: Tensor  # a scalar: the valid slots of all images, at least 1
 
 
+def at_most(limit: int, size: int) -> int:
+    """`min` as a branch, so that a compiled size is constant. Inductor fails on strides that hold a symbolic `min`."""
+    return limit if size >= limit else size
+
+
 def sample(matches: Tensor, size: int, positive_fraction: float) -> Samples:
     """Random positives up to their quota, and random negatives for the rest, by top-k of random keys."""
     keys = torch.rand(matches.shape, device=matches.device)
-    quota = min(int(size * positive_fraction), matches.shape[1])
+    quota = at_most(int(size * positive_fraction), matches.shape[1])
     drawn_keys, drawn = keys.where(matches >= 0, -1).topk(quota, sorted=False)
     # Drawn positives rank above 2, negatives from 0 to 1, and everything else is -1.
     ranks = keys.where(matches == BACKGROUND, -1)
     ranks = ranks.scatter_reduce(1, drawn, torch.where(drawn_keys >= 0, drawn_keys + 2, -1), "amax")
-    ranks, index = ranks.topk(min(size, matches.shape[1]))
+    ranks, index = ranks.topk(at_most(size, matches.shape[1]))
     valid = ranks >= 0
     return Samples(index, matches.gather(1, index).clamp(min=0), ranks >= 2, valid, valid.sum().clamp(min=1))

@@ -39,7 +39,8 @@ def metrics_of(folder):
 
 def test_without_a_terminal_progress_is_plain_lines(reported, board):
     folder, printed = reported
-    lines = re.findall(r"^step (\d)/6, loss ([\d.]+), [\d.]+ images/s, \d\d:\d\d left$", printed, re.MULTILINE)
+    lines = re.findall(r"^step (\d)/6, loss ([\d.]+), [\d.]+ images/s(?:, \d\d:\d\d left)?$", printed, re.MULTILINE)
+    assert re.findall(r"^step (\d)/6.* left$", printed, re.MULTILINE) == ["2", "4", "6"]  # the first sets no pace
     assert [int(step) for step, _ in lines] == [1, 2, 4, 6] and not re.search("[\r\x1b]", printed)
     logged = [loss for _, loss in board(folder)["train/loss"]]
     assert [float(loss) for _, loss in lines] == pytest.approx(logged, abs=5.1e-4)  # three decimals

@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -124,17 +125,22 @@ def test_a_step_never_waits_for_the_gpu(precision, optimizer):
     assert all(map(math.isfinite, stepper.read().losses.values()))
 
 
-def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one():
-    from torch._dynamo.utils import counters
+def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one(monkeypatch):
+    graphs = []
 
-    torch._dynamo.reset()
-    counters.clear()
+    def recording(graph, inputs):
+        graphs.append([getattr(node.meta.get("example_value"), "shape", None) for node in graph.graph.nodes])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **keys: real(function, **keys | {"backend": recording}))
     compiled, eager = (make_stepper("fp16", compile=flag, optimizer="sgd") for flag in (True, False))
     for height, width, boxes in [(128, 160, 2), (192, 128, 40), (128, 128, 0), (224, 352, 70), (160, 224, 5)]:
         for stepper in (compiled, eager):
             stepper.step([make_batch(2, height, width, boxes)], 1e-3)
         assert compiled.read().losses == pytest.approx(eager.read().losses, rel=1e-3, abs=1e-6)
-    assert counters["stats"]["unique_graphs"] == 1
+    (shapes,) = graphs
+    assert re.search(r"\bs\d+", str(shapes)) and "Min(" not in str(shapes)  # Inductor cannot lay those out
     torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict(), rtol=1e-3, atol=1e-5)
 
 
