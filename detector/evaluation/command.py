@@ -7,11 +7,12 @@ from typing import Any
 from detector import ranks
 from detector.data.annotations import Annotations
 from detector.data.splits import load_val
+from detector.data.verify import crowding_warning
 from detector.errors import UserError
 from detector.evaluation.config import EvalConfig
 from detector.evaluation.detect import detect_all, open_detector
 from detector.evaluation.report import format_scores, write_curves
-from detector.evaluation.scoring import crowding_warning, read_results, score
+from detector.evaluation.scoring import read_results, score
 from detector.files import write_json
 from detector.model.torchvision_import import numbered_classes
 from detector.paths import output_folder

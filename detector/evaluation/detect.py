@@ -13,7 +13,8 @@ from torch import Tensor
 from detector import ranks
 from detector.data.annotations import Annotations
 from detector.data.config import DataConfig
-from detector.data.loader import prefetch, same_shape_groups
+from detector.data.loader import same_shape_groups
+from detector.data.prefetch import prefetch
 from detector.devices import autocast, require_precision, scoring_precision, select_device
 from detector.errors import UserError
 from detector.evaluation.config import InferenceConfig

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from detector.data.images import IMAGE_SUFFIXES, read_image
-from detector.data.loader import prefetch
+from detector.data.prefetch import prefetch
 from detector.drawing import draw_boxes
 from detector.errors import UserError
 from detector.evaluation.config import PredictConfig

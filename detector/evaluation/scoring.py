@@ -16,7 +16,6 @@ from detector.data.annotations import Annotations, Id, clean_name
 from detector.data.coco import Records
 from detector.data.parsing import id_key, id_order, paused_collector, read_json
 from detector.data.problems import Problems
-from detector.data.verify import crowding_warning as crowding_warning
 from detector.errors import UserError
 
 COCO_MAX_DETECTIONS = 100

@@ -13,10 +13,10 @@ from detector import ranks
 from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
+from detector.data.verify import crowding_warning
 from detector.devices import require_precision, select_device
 from detector.doctor import ensure_kernels_checked
 from detector.errors import UserError
-from detector.evaluation.scoring import crowding_warning
 from detector.files import atomic_write
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.pretrained import best_weights_for, initial_model

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from detector import ranks
 from detector.data.annotations import Annotations
-from detector.data.loader import TrainingBatches, prefetch
+from detector.data.loader import TrainingBatches
+from detector.data.prefetch import prefetch
 from detector.devices import peak_memory_mib
 from detector.errors import Interrupted
 from detector.evaluation.report import format_scores

@@ -9,8 +9,9 @@ from pycocotools.cocoeval import COCOeval
 
 from detector.data.config import DataConfig
 from detector.data.splits import load_val
+from detector.data.verify import crowding_warning
 from detector.errors import UserError
-from detector.evaluation.scoring import crowding_warning, read_results, score, to_results
+from detector.evaluation.scoring import read_results, score, to_results
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 

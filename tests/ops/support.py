@@ -1,6 +1,7 @@
 """What the ops' tests share: backends, tolerances, random inputs and the comparison with an oracle."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -95,3 +96,15 @@ LAYOUTS = {
     "strided": _strided,
     "reversed": _reversed_strides,
 }
+
+
+def random_pooling_cases(device, dtype):
+    """Features, RoIs and scale, with the generator that drew them for the op's own options."""
+    for seed in range(12):
+        torch.manual_seed(seed)
+        draw = random.Random(seed)
+        batch, height, width = draw.randint(1, 3), draw.choice([1, 2, 9, 20]), draw.choice([1, 3, 14])
+        scale, layout = draw.choice([1, 0.5, 0.3]), list(LAYOUTS.values())[seed % len(LAYOUTS)]
+        features = layout(torch.randn(batch, CHANNELS[seed % len(CHANNELS)], height, width).to(device, dtype))
+        rois = layout(random_rois(draw.randint(1, 6), batch, max(height, width) / scale).to(device))
+        yield features, rois, scale, draw

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 import torchvision
@@ -7,12 +5,12 @@ import torchvision
 from detector.ops import RoIAlign, _reference, roi_align
 from detector.ops._roi_align import pyramid_roi_align
 from tests.ops.support import (
-    CHANNELS,
     LAYOUTS,
     WILD,
     assert_close,
     assert_equal,
     assert_matches,
+    random_pooling_cases,
     random_rois,
     wide,
     with_gradients,
@@ -38,13 +36,7 @@ def test_matches_torchvision(device, dtype, ratio, aligned):
 
 
 def test_random_shapes_and_layouts(device, dtype):
-    for seed in range(12):
-        torch.manual_seed(seed)
-        draw = random.Random(seed)
-        batch, height, width = draw.randint(1, 3), draw.choice([1, 2, 9, 20]), draw.choice([1, 3, 14])
-        scale, layout = draw.choice([1, 0.5, 0.3]), list(LAYOUTS.values())[seed % len(LAYOUTS)]
-        features = layout(torch.randn(batch, CHANNELS[seed % len(CHANNELS)], height, width).to(device, dtype))
-        rois = layout(random_rois(draw.randint(1, 6), batch, max(height, width) / scale).to(device))
+    for features, rois, scale, draw in random_pooling_cases(device, dtype):
         bins = draw.randint(1, 4), draw.randint(1, 4)
         check(features, rois, bins, scale, draw.choice([-1, 0, 1, 2, 3, 5]), draw.random() < 0.5)
 

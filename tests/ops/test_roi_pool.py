@@ -1,11 +1,18 @@
 import math
-import random
 
 import torch
 import torchvision
 
 from detector.ops import RoIPool, _reference, roi_pool
-from tests.ops.support import CHANNELS, LAYOUTS, WILD, assert_equal, assert_matches, random_rois, wide, with_gradients
+from tests.ops.support import (
+    WILD,
+    assert_equal,
+    assert_matches,
+    random_pooling_cases,
+    random_rois,
+    wide,
+    with_gradients,
+)
 
 
 def check(features, rois, *settings):
@@ -25,13 +32,7 @@ def test_matches_torchvision(device, dtype):
 
 
 def test_random_shapes_and_layouts(device, dtype):
-    for seed in range(12):
-        torch.manual_seed(seed)
-        draw = random.Random(seed)
-        batch, height, width = draw.randint(1, 3), draw.choice([1, 2, 9, 20]), draw.choice([1, 3, 14])
-        scale, layout = draw.choice([1, 0.5, 0.3]), list(LAYOUTS.values())[seed % len(LAYOUTS)]
-        features = layout(torch.randn(batch, CHANNELS[seed % len(CHANNELS)], height, width).to(device, dtype))
-        rois = layout(random_rois(draw.randint(1, 6), batch, max(height, width) / scale).to(device))
+    for features, rois, scale, draw in random_pooling_cases(device, dtype):
         check(features, rois, (draw.randint(1, 7), draw.randint(1, 7)), scale)
 
 

@@ -17,7 +17,7 @@ import torch
 
 from detector.batch import Batch
 from detector.cli import main
-from detector.data import loader
+from detector.data import loader, prefetch
 from detector.training import loop, validation
 from detector.training.step import Stepper
 
@@ -108,7 +108,7 @@ def as_tensorboard_opens(action):
 
 
 def as_a_worker_starts(action):
-    before(loader, "_prepare_worker", action, lambda worker, *_: worker == 0)
+    before(prefetch, "_prepare_worker", action, lambda worker, *_: worker == 0)
 
 
 def change_batches(change, steps):
