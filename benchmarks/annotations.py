@@ -20,8 +20,8 @@ import numpy as np
 from PIL import Image
 from pycocotools.coco import COCO
 
-from detector.data.coco import read_coco
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
+from detector.data.formats.coco import read_coco
 from detector.data.problems import Problems
 from detector.data.splits import load_splits
 

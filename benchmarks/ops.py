@@ -17,7 +17,7 @@ from torchvision.models.detection._utils import Matcher
 
 from benchmarks.measure import copy_bandwidth, hardware, median_seconds, peak_bytes
 from detector import ops
-from detector.ops._match import match_boxes
+from detector.ops.match import match_boxes
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

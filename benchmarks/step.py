@@ -21,10 +21,11 @@ import detector
 from benchmarks.counting import count_ops, saved_bytes
 from benchmarks.measure import hardware, median_seconds, peak_bytes
 from detector.batch import Batch, pad_batch, round_up
-from detector.devices import autocast, select_device
-from detector.model import download, faster_rcnn
-from detector.training.config import RunConfig, TrainConfig
+from detector.config.training import RunConfig, TrainConfig
+from detector.model import faster_rcnn
+from detector.runtime.devices import autocast, select_device
 from detector.training.step import Stepper
+from detector.weights import download
 
 # The weights stay as they are, so every round does the same work.
 _LEARNING_RATE = 0.0

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from detector.errors import UserError
 
 if TYPE_CHECKING:
-    from detector.model.api import build, from_torchvision, load
+    from detector.api import build, from_torchvision, load
 
 __all__ = ["UserError", "build", "from_torchvision", "load"]
 __version__ = "0.1.0"
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
     import importlib
 
     if name in __all__:
-        return getattr(importlib.import_module("detector.model.api"), name)
+        return getattr(importlib.import_module("detector.api"), name)
     if name == "ops":
         return importlib.import_module("detector.ops")
     raise AttributeError(f"module 'detector' has no attribute '{name}'")

@@ -20,7 +20,7 @@ def real_data():
 def hub_weights():
     """A function from a model's name on the Hugging Face hub to its file."""
     from detector import UserError
-    from detector.model.download import from_hub
+    from detector.weights.download import from_hub
 
     def fetch(name):
         try:

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from detector.paths import shipped_folder
+from detector.runtime.paths import shipped_folder
 
 COMMANDS = ["train", "eval", "predict", "export", "check-data", "doctor"]
 

@@ -6,10 +6,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from detector import doctor
 from detector.errors import UserError
-from detector.ops import _cuda
-from detector.ops._sources import KERNELS
+from detector.ops import doctor
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend.sources import KERNELS
 from tests.emulator import sandbox
 from tests.emulator.build import OPS
 from tests.ops.support import NEEDS_GPU, TOLERANCES
@@ -173,7 +173,7 @@ def test_nothing_is_checked_or_recorded_on_the_cpu_or_without_kernels(checks_run
 
 
 def test_training_stops_on_a_failed_check_before_its_first_step(run, quick, tmp_path):
-    with patch("detector.training.command.ensure_kernels_checked", side_effect=UserError("The kernel fails")) as ensure:
+    with patch("detector.training.run.ensure_kernels_checked", side_effect=UserError("The kernel fails")) as ensure:
         assert "The kernel fails" in run(*quick, "output=run", status=2)
     ensure.assert_called_once_with(CPU)
     assert not (tmp_path / "run" / "last.pt").exists()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from detector.drawing import class_colour, draw_boxes, printable
+from detector.reports.pictures import class_colour, draw_boxes, printable
 
 
 @pytest.mark.parametrize(("side", "line"), [(128, 1), (2400, 10)])

@@ -47,7 +47,7 @@ def test_the_wheel_holds_one_package_with_every_file(installed):
 
 
 def test_the_wheel_runs_on_its_own_files(installed, tmp_path):
-    script = "from detector.paths import shipped_folder; print(shipped_folder('kernels'))"
+    script = "from detector.runtime.paths import shipped_folder; print(shipped_folder('kernels'))"
     environment = os.environ | {"PYTHONPATH": str(installed)}
     found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert Path(found.strip()) == installed.resolve() / "detector/kernels"

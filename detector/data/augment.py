@@ -6,7 +6,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from detector.batch import resized_size
-from detector.data.config import AugmentConfig
+from detector.config.data import AugmentConfig
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
 

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from detector.batch import COARSEST_STRIDE, Batch, pad_batch, resized_size, round_up
+from detector.config.data import AugmentConfig
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
-from detector.data.config import AugmentConfig
 
 
 @dataclass

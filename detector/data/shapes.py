@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from detector.files import atomic_write, write_json
+from detector.runtime.files import atomic_write, write_json
 
 CLASSES = ("circle", "square", "triangle")
 _SMOOTHING = 4  # shapes are drawn this many times larger, then shrunk

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, Category, box_areas, clean_name
-from detector.data.coco import read_coco
-from detector.data.config import DataConfig
-from detector.data.locate import image_folders
+from detector.data.formats.coco import read_coco
+from detector.data.formats.locate import image_folders
+from detector.data.formats.sources import Source, find_own_validation, find_source, validation_twins
+from detector.data.formats.voc import read_voc
+from detector.data.formats.yolo import read_yolo
 from detector.data.problems import Problems, some
-from detector.data.sources import Source, find_own_validation, find_source, validation_twins
 from detector.data.verify import find_images, note_box_faults, verify_images
-from detector.data.voc import read_voc
-from detector.data.yolo import read_yolo
 from detector.errors import UserError
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, corners, pack_names
-from detector.data.config import DataConfig
+from detector.data.formats.locate import FileFinder, path_parts
 from detector.data.images import IMAGE_SUFFIXES, probe_image
-from detector.data.locate import FileFinder, path_parts
 from detector.data.problems import Problems, some
 from detector.errors import UserError
 

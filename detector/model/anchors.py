@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from detector.model.config import ModelConfig
+from detector.config.model import ModelConfig
 
 
 class Anchors(NamedTuple):

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.batch import Batch
+from detector.config.model import ModelConfig
 from detector.model.boxes import clip, decode, encode, regression_loss, sizes_of, take
-from detector.model.config import ModelConfig
 from detector.model.layers import Linear
 from detector.model.sampling import sample
-from detector.ops._match import match_boxes
-from detector.ops._nms import keep_mask
-from detector.ops._reference import IGNORED
-from detector.ops._roi_align import pyramid_roi_align
+from detector.ops.match import match_boxes
+from detector.ops.nms import keep_mask
+from detector.ops.reference import IGNORED
+from detector.ops.roi_align import pyramid_roi_align
 
 DELTA_WEIGHTS = (10.0, 5.0)
 POOLED_SCALES = [1 / 4, 1 / 8, 1 / 16, 1 / 32]  # the coarsest level serves the RPN alone

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from detector.batch import Batch
+from detector.config.model import ModelConfig
 from detector.model.anchors import AnchorGrid, Anchors
 from detector.model.box_head import BoxHead, Detections
-from detector.model.config import ModelConfig
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, rescale
 from detector.model.resnet import ResNet
 from detector.model.rpn import RegionProposalNetwork
-from detector.ops._tensors import compute_dtype, wide_dtype
+from detector.ops.tensors import compute_dtype, wide_dtype
 
 
 class FasterRCNN(nn.Module):

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.batch import Batch, pad_batch, resized_size, round_up
+from detector.config.model import ModelConfig
 from detector.model.boxes import sizes_of
-from detector.model.config import ModelConfig
 
 
 def make_batch(

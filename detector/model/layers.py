@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detector.model.config import ModelConfig
+from detector.config.model import ModelConfig
 from detector.ops import DeformConv2d, deform_conv2d
-from detector.ops._widened import conv2d, linear
+from detector.ops.widened import conv2d, linear
 
 # A frozen BatchNorm, to be folded into the convolution before it: its scale [C, 1, 1, 1] and shift [C].
 Fold = tuple[Tensor, Tensor]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detector.model.config import ModelConfig
+from detector.config.model import ModelConfig
 from detector.model.layers import Conv, DeformableConv, Fold, conv_norm, fold_norms, make_norm
 
 # Blocks per stage, and whether they are bottlenecks.

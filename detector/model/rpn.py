@@ -5,15 +5,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.batch import Batch
+from detector.config.model import ModelConfig
 from detector.model.anchors import Anchors
 from detector.model.boxes import clip, decode, encode, regression_loss, sizes_of, take
-from detector.model.config import ModelConfig
 from detector.model.layers import Conv
 from detector.model.sampling import at_most, sample
-from detector.ops._match import match_boxes
-from detector.ops._nms import keep_mask
-from detector.ops._roi_align import pyramid_roi_align
-from detector.ops._widened import linear
+from detector.ops.match import match_boxes
+from detector.ops.nms import keep_mask
+from detector.ops.roi_align import pyramid_roi_align
+from detector.ops.widened import linear
 
 DELTA_WEIGHTS = (1.0, 1.0)
 MIN_PROPOSAL_SIZE = 1e-3

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from detector.ops._reference import BACKGROUND
+from detector.ops.reference import BACKGROUND
 
 
 class Samples(NamedTuple):

@@ -1,9 +1,9 @@
 """Detection ops with torchvision's signatures, for any mix of fp16, bf16, fp32 and fp64."""
 
-from detector.ops._deform_conv import deform_conv2d
-from detector.ops._deform_modules import DCN, DeformConv2d
-from detector.ops._nms import batched_nms, nms
-from detector.ops._roi_align import RoIAlign, roi_align
-from detector.ops._roi_pool import RoIPool, roi_pool
+from detector.ops.deform_conv import deform_conv2d
+from detector.ops.deform_modules import DCN, DeformConv2d
+from detector.ops.nms import batched_nms, nms
+from detector.ops.roi_align import RoIAlign, roi_align
+from detector.ops.roi_pool import RoIPool, roi_pool
 
 __all__ = ["DCN", "DeformConv2d", "RoIAlign", "RoIPool", "batched_nms", "deform_conv2d", "nms", "roi_align", "roi_pool"]

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from detector import ranks
 from detector.batch import Batch
 from detector.data.loader import TrainingBatches
-from detector.devices import autocast
 from detector.errors import TrainingFailed
+from detector.runtime import ranks
+from detector.runtime.devices import autocast
 from detector.training.step import Reading, Stepper
 
 _MOST_SKIPS_IN_A_ROW = 16

@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
+from detector.config.keys import from_dict, to_dict
+from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.files import FORMAT_VERSION, atomic_write, require_known_format
-from detector.model.checkpoint import Checkpoint, read_file
-from detector.schema import from_dict, to_dict
-from detector.training.config import RunConfig
+from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format
+from detector.weights.checkpoint import Checkpoint, read_file
 
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"
 

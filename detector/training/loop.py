@@ -7,23 +7,24 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from detector import ranks
 from detector.data.annotations import Annotations
 from detector.data.loader import TrainingBatches
-from detector.data.prefetch import prefetch
-from detector.devices import peak_memory_mib
 from detector.errors import Interrupted
-from detector.evaluation.report import format_scores
-from detector.files import write_json
-from detector.model.checkpoint import Checkpoint
-from detector.progress import ProgressBar
-from detector.training.board import Board
+from detector.reports.board import Board
+from detector.reports.progress import ProgressBar
+from detector.reports.scores import format_scores
+from detector.runtime import ranks
+from detector.runtime.devices import peak_memory_mib
+from detector.runtime.files import write_json
+from detector.runtime.log import log
+from detector.runtime.prefetch import prefetch
+from detector.runtime.stop import Stop
 from detector.training.diagnosis import require_healthy
 from detector.training.folder import BEST, LAST, METRICS
-from detector.training.signals import caught_signals
 from detector.training.state import History, training_state
 from detector.training.step import Stepper
 from detector.training.validation import validate
+from detector.weights.checkpoint import Checkpoint
 
 _FEWEST_STEPS_BETWEEN_EVALUATIONS = 50
 
@@ -42,26 +43,26 @@ class Loop:
         self.bar = ProgressBar("step", self.total, stepper.steps, visible=ranks.index() == 0)
         self._logged_step, self._saved_step, self._clock = stepper.steps, stepper.steps, time.monotonic()
 
-    def run(self) -> None:
+    def run(self, stop: Stop) -> None:
         stepper, steps = self.stepper, range(self.stepper.steps, self.total)
         loading = prefetch(self.batches.read, steps, stepper.config.data.workers, pin=stepper.device.type == "cuda")
         ranks.on_first(lambda: self.board.start(stepper.steps))
         try:
-            with closing(self.bar), caught_signals() as signals, loading as loader:
+            with closing(self.bar), loading as loader:
                 if self._evaluation_is_due():  # the run was stopped during one
                     self._evaluate()
                 while stepper.steps < self.total and not self._out_of_patience():
-                    signals.deferred = True
+                    stop.deferred = True
                     stepper.step(next(loader), self.config.learning_rate(stepper.steps, self.total))
                     self.bar.advance()
-                    signal = ranks.highest(signals.received)
+                    signal = ranks.highest(stop.signal)
                     save = signal or self._evaluation_is_due() or stepper.steps % self.config.checkpoint_every == 0
                     if save or stepper.steps % self.config.log_every == 0 or stepper.steps == steps.start + 1:
                         self._log()
                     if save:
                         self._save_last()
-                        signals.deferred = False  # nothing is unsaved now
-                        if signal := ranks.highest(signals.received):
+                        stop.deferred = False  # nothing is unsaved now
+                        if signal := ranks.highest(stop.signal):
                             raise Interrupted(signal)
                     if self._evaluation_is_due():
                         self._evaluate()
@@ -154,7 +155,7 @@ class Loop:
     def _summarise(self) -> None:
         history = self.history
         if self.stepper.steps < self.total:
-            ranks.say(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
+            log.info(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
         if skipped := self.stepper.read().skipped:
-            ranks.say(f"{skipped} of {self.stepper.steps} steps were skipped because their gradients were not finite.")
-        ranks.say(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.folder / BEST}")
+            log.info(f"{skipped} of {self.stepper.steps} steps were skipped because their gradients were not finite.")
+        log.info(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.folder / BEST}")

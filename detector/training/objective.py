@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from detector import ranks
 from detector.batch import Batch
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
+from detector.runtime import ranks
 
 
 class _Objective(nn.Module):

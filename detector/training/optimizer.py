@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from detector.config.training import TrainConfig
 from detector.model.layers import FrozenBatchNorm
-from detector.training.config import TrainConfig
 
 
 def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detector.config.keys import flatten, from_dict, overlay, to_dict
+from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.model.checkpoint import Checkpoint
-from detector.schema import flatten, from_dict, overlay, to_dict
-from detector.training.config import RunConfig
 from detector.training.folder import holds_run, read_run, require_free
+from detector.weights.checkpoint import Checkpoint
 
 # Another value would make the stored optimiser or the place in the data mean something else.
 _FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detector import ranks
 from detector.batch import Batch
-from detector.devices import autocast
+from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers import running_statistics
-from detector.training.config import RunConfig
+from detector.runtime import ranks
+from detector.runtime.devices import autocast
 from detector.training.ema import MovingAverage
 from detector.training.objective import make_objective
 from detector.training.optimizer import make_optimizer

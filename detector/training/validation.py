@@ -7,16 +7,16 @@ import torch
 from PIL import Image
 from torch import distributed
 
-from detector import ranks
+from detector.config.training import RunConfig
 from detector.data.annotations import Annotations
-from detector.devices import autocast, scoring_precision
-from detector.drawing import draw_boxes
-from detector.evaluation.detect import detect_all, detect_images, read_groups
-from detector.evaluation.scoring import Scores, score
+from detector.inference.predictor import detect_all, detect_images, read_groups
+from detector.inference.scoring import Scores, score
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch
 from detector.model.layers import running_statistics
-from detector.training.config import RunConfig
+from detector.reports.pictures import draw_boxes
+from detector.runtime import ranks
+from detector.runtime.devices import autocast, scoring_precision
 
 _PICTURES = 4
 _DRAWN_SCORE = 0.5

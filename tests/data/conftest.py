@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.splits import load_splits
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from detector.config.data import DataConfig
 from detector.data.anchor_fit import Geometry, suggest
-from detector.data.check import check_data
-from detector.data.config import DataConfig
 from detector.errors import UserError
+from detector.reports.data_check import check_data
 
 USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
 

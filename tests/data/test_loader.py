@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
+from detector.config.data import AugmentConfig, DataConfig
 from detector.data.augment import augment
-from detector.data.config import AugmentConfig, DataConfig
 from detector.data.loader import TrainingBatches
 from detector.data.splits import load_splits
 

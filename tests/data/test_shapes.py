@@ -1,4 +1,4 @@
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.shapes import generate_shapes
 from detector.data.splits import load_splits
 

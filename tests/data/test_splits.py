@@ -1,6 +1,6 @@
 import pytest
 
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.splits import load_splits, load_val
 from detector.errors import UserError
 

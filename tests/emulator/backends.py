@@ -6,7 +6,9 @@ import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from detector.ops import _cpu, _cuda, _launch
+from detector.ops.backend import cpu as _cpu
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import launch as _launch
 from tests.emulator import build
 
 STREAM_BASE = 0x100  # as in driver.cpp

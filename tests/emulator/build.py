@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
-from detector.ops import _cpu, _cuda
-from detector.ops._sources import DTYPES, KERNELS
-from detector.paths import cache_folder
+from detector.ops.backend import cpu as _cpu
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend.sources import DTYPES, KERNELS
+from detector.runtime.paths import cache_folder
 
 HERE = Path(__file__).parent
 _BUILDS = cache_folder().absolute() / "tests"  # read once: builds run in the background while tests move the cache

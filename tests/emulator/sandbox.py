@@ -12,8 +12,8 @@ from multiprocessing import Pipe
 
 import pytest
 
-from detector.ops import _cuda
-from detector.ops._sources import BuildError
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend.sources import BuildError
 from tests.emulator import build
 
 # Only a guard against a kernel that never ends.

@@ -7,8 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from detector.ops import _cuda, roi_align
-from detector.ops._sources import pack_arguments
+from detector.ops import roi_align
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend.sources import pack_arguments
 from tests.emulator import backends, sandbox
 from tests.ops import test_match
 from tests.ops.support import assert_close, random_rois, with_gradients

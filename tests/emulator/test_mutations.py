@@ -6,8 +6,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from detector.ops import _cpu, _cuda, _launch
-from detector.ops._sources import KERNELS
+from detector.ops.backend import cpu as _cpu
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import launch as _launch
+from detector.ops.backend.sources import KERNELS
 from tests.emulator import sandbox
 from tests.ops import test_deform_conv, test_large_maps, test_nms, test_roi_align, test_roi_pool
 

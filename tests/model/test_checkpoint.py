@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import detector
 from detector import UserError
 from detector.cli import main
-from detector.model.checkpoint import Checkpoint, read_file
 from detector.model.faster_rcnn import FasterRCNN
+from detector.weights.checkpoint import Checkpoint, read_file
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
 both_formats = pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from detector.batch import Batch
-from detector.model.config import ModelConfig
+from detector.config.model import ModelConfig
 from detector.model.faster_rcnn import FasterRCNN
 
 

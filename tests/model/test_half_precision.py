@@ -5,7 +5,7 @@ import torch
 from torchvision.ops import box_iou
 
 import detector
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.splits import load_val
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torchvision.models import ResNet18_Weights, resnet18
 
 import detector
-from detector.model.checkpoint import Checkpoint
+from detector.weights.checkpoint import Checkpoint
 
 SMALL = {"stem_channels": 8, "fpn_channels": 16, "head_channels": 32}
 SHAPES = ["circle", "square", "triangle"]

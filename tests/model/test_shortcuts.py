@@ -5,11 +5,11 @@ import torch
 from torch.nn import functional
 
 import detector
-from detector.model.config import ModelConfig
+from detector.config.model import ModelConfig
 from detector.model.layers import FrozenBatchNorm
 from detector.model.resnet import ResNet
 from detector.model.sampling import sample
-from detector.ops._reference import BACKGROUND, IGNORED
+from detector.ops.reference import BACKGROUND, IGNORED
 
 
 def gradients(outputs, inputs):

@@ -13,9 +13,9 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 import detector
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.splits import load_splits
-from detector.model.torchvision_import import convert_weights
+from detector.weights.torchvision_import import convert_weights
 
 EVERY_CANDIDATE = {"rpn_batch_size_per_image": 10**6, "box_batch_size_per_image": 10**6}
 

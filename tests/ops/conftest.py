@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from detector.ops import _launch
-from detector.ops._sources import DTYPES
+from detector.ops.backend import launch as _launch
+from detector.ops.backend.sources import DTYPES
 from tests.emulator import build, sandbox
 from tests.ops.support import BACKENDS
 

@@ -8,7 +8,8 @@ import torchvision
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from detector.ops import DCN, DeformConv2d, _deform_conv, deform_conv2d
+from detector.ops import DCN, DeformConv2d, deform_conv2d
+from detector.ops import deform_conv as _deform_conv
 from tests.ops.support import (
     CHANNELS,
     HALVES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from detector.ops import batched_nms, deform_conv2d, roi_align, roi_pool
-from detector.ops._match import match_boxes
+from detector.ops.match import match_boxes
 from tests.ops.support import on, random_boxes, random_rois, with_gradients
 
 SCATTERS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_conv2d"])

@@ -5,9 +5,9 @@ import torch
 from torch import ones
 
 from detector.ops import DCN, DeformConv2d, batched_nms, deform_conv2d, nms, roi_align, roi_pool
-from detector.ops._match import match_boxes
-from detector.ops._nms import keep_mask
-from detector.ops._roi_align import pyramid_roi_align
+from detector.ops.match import match_boxes
+from detector.ops.nms import keep_mask
+from detector.ops.roi_align import pyramid_roi_align
 
 MAP = ones(2, 4, 5, 5)
 ROIS = {"input": MAP, "boxes": ones(3, 5), "output_size": 2}

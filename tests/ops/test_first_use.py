@@ -14,7 +14,10 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import _cpu, _cuda, _launch, nms, roi_align
+from detector.ops import nms, roi_align
+from detector.ops.backend import cpu as _cpu
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import launch as _launch
 from tests.emulator import sandbox
 from tests.ops.support import assert_close, random_boxes
 

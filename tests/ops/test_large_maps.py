@@ -11,7 +11,11 @@ import os
 import pytest
 import torch
 
-from detector.ops import _deform_conv, _launch, _roi_align, _roi_pool, deform_conv2d, roi_align, roi_pool
+from detector.ops import deform_conv as _deform_conv
+from detector.ops import deform_conv2d, roi_align, roi_pool
+from detector.ops import roi_align as _roi_align
+from detector.ops import roi_pool as _roi_pool
+from detector.ops.backend import launch as _launch
 from tests.ops.support import assert_close, assert_equal, gradient_for, on, with_gradients
 
 CHANNELS, WIDTH, TAIL = 64, 1024, 8  # 2^15 rows make 2^31 elements

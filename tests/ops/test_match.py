@@ -2,9 +2,9 @@ import torch
 from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou
 
-from detector.ops import _reference
-from detector.ops._match import match_boxes
-from detector.ops._reference import BACKGROUND, IGNORED
+from detector.ops import reference as _reference
+from detector.ops.match import match_boxes
+from detector.ops.reference import BACKGROUND, IGNORED
 from tests.ops.support import LAYOUTS, WILD, assert_equal, random_boxes, wide
 
 

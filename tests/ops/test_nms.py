@@ -5,8 +5,9 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import _reference, batched_nms, nms
-from detector.ops._nms import keep_mask
+from detector.ops import batched_nms, nms
+from detector.ops import reference as _reference
+from detector.ops.nms import keep_mask
 from tests.ops.support import HALVES, LAYOUTS, WILD, assert_equal, random_boxes, wide
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from detector.ops import _cuda
-from detector.ops._sources import DTYPES, KERNELS, BuildError
+from detector.ops.backend import cuda as _cuda
+from detector.ops.backend.sources import DTYPES, KERNELS, BuildError
 from tests.emulator import sandbox
 from tests.emulator.build import VARIANTS, uncached
 

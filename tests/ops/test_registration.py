@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from detector.ops import deform_conv2d, roi_pool
-from detector.ops._roi_align import pyramid_roi_align
+from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import on, random_boxes, random_rois, wide
 
 GEOMETRY = (1, 2), (1, 1), (1, 1)

@@ -2,8 +2,9 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import RoIAlign, _reference, roi_align
-from detector.ops._roi_align import pyramid_roi_align
+from detector.ops import RoIAlign, roi_align
+from detector.ops import reference as _reference
+from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import (
     LAYOUTS,
     WILD,

@@ -3,7 +3,8 @@ import math
 import torch
 import torchvision
 
-from detector.ops import RoIPool, _reference, roi_pool
+from detector.ops import RoIPool, roi_pool
+from detector.ops import reference as _reference
 from tests.ops.support import (
     WILD,
     assert_equal,

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from detector.ops import _widened, _winograd
+from detector.ops import widened as _widened
+from detector.ops import winograd as _winograd
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

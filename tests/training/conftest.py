@@ -20,7 +20,7 @@ class Job:
 
     def __init__(self, folder, arguments, fault="", environment=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["detector.cli", "detector.training.command", "torch._dynamo"])
+        context.set_forkserver_preload(["detector.cli.commands", "detector.training.run", "torch._dynamo"])
         self.pipe, output = context.Pipe(duplex=False)
         job = fault, [str(argument) for argument in arguments], folder, output, environment or {}
         self.process = context.Process(target=runpy.run_path, args=(FAULTY_TRAIN, {"JOB": job}, "forked"))

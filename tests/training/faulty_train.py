@@ -17,7 +17,8 @@ import torch
 
 from detector.batch import Batch
 from detector.cli import main
-from detector.data import loader, prefetch
+from detector.data import loader
+from detector.runtime import prefetch
 from detector.training import loop, validation
 from detector.training.step import Stepper
 

@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 import detector
-from detector.data.config import DataConfig
+from detector.config.data import DataConfig
 from detector.data.splits import load_splits
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}

@@ -9,7 +9,7 @@ import torch
 import detector
 from benchmarks.counting import count_ops
 from detector.batch import Batch, pad_batch
-from detector.training.config import RunConfig, TrainConfig
+from detector.config.training import RunConfig, TrainConfig
 from detector.training.step import Stepper
 
 CPU = torch.device("cpu")

@@ -1,0 +1,19 @@
+"""Ctrl-C and SIGTERM."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from detector.runtime.stop import Stop
+
+
+@contextmanager
+def stop_on_signals() -> Iterator[Stop]:
+    stop = Stop()
+    numbers = signal.SIGINT, signal.SIGTERM
+    previous = {number: signal.signal(number, lambda number, _: stop.request(number)) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

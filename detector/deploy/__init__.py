@@ -1,0 +1,1 @@
+"""Exports, and their check against the checkpoint."""

@@ -1,0 +1,1 @@
+"""Running a trained detector over images, and scoring what it finds."""

@@ -1,0 +1,72 @@
+"""`detector eval`: score a checkpoint or a results file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from detector.config.inference import EvalConfig
+from detector.data.annotations import Annotations
+from detector.data.splits import load_val
+from detector.data.verify import crowding_warning
+from detector.errors import UserError
+from detector.inference.predictor import detect_all, open_detector
+from detector.inference.scoring import read_results, score
+from detector.reports.scores import format_scores, write_curves
+from detector.runtime import ranks
+from detector.runtime.files import write_json
+from detector.runtime.log import log
+from detector.runtime.paths import output_folder
+from detector.weights.torchvision_import import numbered_classes
+
+
+def evaluate(config: EvalConfig, model_overrides: Mapping[str, Any]) -> None:
+    if (config.checkpoint is None) == (config.detections is None):
+        raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
+    if config.output and Path(config.output, "last.pt").expanduser().exists():
+        raise UserError(f"output: {config.output} is a run's folder, whose metrics.json would be lost. Choose another.")
+
+    if config.detections is not None:
+        val, cap = _read_val(config, None, config.model.max_detections), config.model.max_detections
+        results = read_results(config.detections, val)
+        folder = ranks.on_first(lambda: output_folder(config.output))
+    else:
+        model, device, precision = open_detector(config, model_overrides)
+        cap = model.config.max_detections
+        val = _read_val(config, model.classes, cap)
+        folder = ranks.on_first(lambda: output_folder(config.output))
+        results = detect_all(model, val, config.data, device, precision)
+        ranks.on_first(lambda: write_json(folder / "detections.json", results, indent=None))
+        if not val.labelled:
+            log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
+            return
+    ranks.on_first(lambda: _report(val, results, cap, folder))
+
+
+def _read_val(config: EvalConfig, classes: list[str] | None, max_detections: int) -> Annotations:
+    if classes and classes == numbered_classes(len(classes)):
+        classes = _names_for_numbers(config, classes)
+    val, problems = load_val(config.data, classes)
+    for problem in filter(None, [*problems, crowding_warning(val, max_detections)]):
+        log.info(problem)
+    return val
+
+
+def _names_for_numbers(config: EvalConfig, numbers: list[str]) -> list[str]:
+    """A torchvision state dict names no classes. Its labels are the file's ids, or else their positions."""
+    categories = load_val(config.data, None)[0].categories
+    names = [category.name for category in categories]
+    if set(names) & set(numbers):  # the data's classes really are called that
+        return numbers
+    if len(names) == len(numbers):
+        log.info("The checkpoint names no classes, so its labels are taken as the data's classes in order.")
+        return names
+    log.info("The checkpoint names no classes, so its labels are taken as the data's category ids.")
+    by_id = {str(category.id): category.name for category in categories}
+    return [by_id.get(number, number) for number in numbers]
+
+
+def _report(val: Annotations, results: list[dict[str, Any]], max_detections: int, folder: Path) -> None:
+    scores = score(val, results, max_detections)
+    write_json(folder / "metrics.json", scores.metrics)
+    write_curves(scores, folder)
+    print(f"{format_scores(scores, per_class=True)}\nWrote {folder}")

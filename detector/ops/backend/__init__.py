@@ -1,0 +1,1 @@
+"""The compilers and launchers of the kernels."""

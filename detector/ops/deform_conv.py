@@ -1,0 +1,250 @@
+"""Deformable convolution: a kernel gathers columns, and a matrix product does the rest.
+
+B images, C input and O output channels, G weight groups, K kernel taps, P output positions of a chunk.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detector.ops import reference as _reference
+from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams, uses_cuda
+from detector.ops.backend.sources import DTYPES
+from detector.ops.tensors import (
+    channels_last,
+    check_floats,
+    check_map,
+    check_shape,
+    compute_dtype,
+    empty_channels_last,
+    in_layout_of,
+    pair,
+    wide_dtype,
+)
+
+# Columns are K times the size of the input, so they exist one chunk at a time. The CPU's stays in its cache.
+_CPU_CHUNK_BYTES = 8 << 20
+_CUDA_CHUNK_BYTES = 128 << 20
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = (1, 1),
+    padding: int | Sequence[int] = (0, 0),
+    dilation: int | Sequence[int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """torchvision's `deform_conv2d`: DCNv2 with a mask, v1 without.
+
+    It runs in autocast's dtype, or else in that of `input`. Offset and mask are read in whatever dtype they have.
+    """
+    stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
+    _check(input, offset, weight, bias, mask, stride, padding, dilation)
+    dtype = compute_dtype(input)
+    run = _forward if has_kernel("deform_conv", input.device.type, dtype) else _reference.deform_conv2d
+    bias = None if bias is None else bias.to(dtype)
+    features, weight = channels_last(input.to(dtype)), channels_last(weight.to(dtype))
+    return in_layout_of(input, run(features, offset, weight, bias, mask, stride, padding, dilation))
+
+
+def _check(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> None:
+    op = "deform_conv2d"
+    check_floats(op, input=input, offset=offset, weight=weight, bias=bias, mask=mask)
+    check_map(op, input)
+    check_shape(op, "weight", weight, "O", "C / groups", "kernel height", "kernel width")
+    if min(*stride, *dilation) < 1 or min(padding) < 0:
+        raise ValueError(
+            f"{op}: stride {stride} and dilation {dilation} must be positive, padding {padding} not negative"
+        )
+    batch, channels = input.shape[:2]
+    if 0 in (channels, weight.numel()) or channels % weight.shape[1] or weight.shape[0] % (channels // weight.shape[1]):
+        raise ValueError(f"{op}: a weight of shape {list(weight.shape)} does not fit {channels} input channels")
+    size = [
+        (input.shape[2 + i] + 2 * padding[i] - dilation[i] * (weight.shape[2 + i] - 1) - 1) // stride[i] + 1
+        for i in range(2)
+    ]
+    if size[0] < 1 or size[1] < 1:
+        raise ValueError(f"{op}: the kernel is larger than the padded input of shape {list(input.shape)}")
+    check_shape(op, "offset", offset, batch, "2 * offset groups * taps", *size)
+    per_group = 2 * weight.shape[2] * weight.shape[3]
+    if offset.shape[1] == 0 or offset.shape[1] % per_group or channels % (offset.shape[1] // per_group):
+        raise ValueError(
+            f"{op}: offset has {offset.shape[1]} channels, not {per_group} times a divisor of the input's {channels}"
+        )
+    if mask is not None:
+        check_shape(op, "mask", mask, batch, offset.shape[1] // 2, *size)
+    if bias is not None:
+        check_shape(op, "bias", bias, weight.shape[0])
+
+
+class _Columns:
+    """The chunks of one call, and the views that make each a batch of G matrix products."""
+
+    def __init__(self, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None, **geometry: Any) -> None:
+        self.input = channels_last(input)
+        self.dtype = input.dtype if uses_cuda(input) else wide_dtype(input.dtype)  # `Column` in the kernels
+        self.groups, self.taps = input.shape[1] // weight.shape[1], weight.shape[2] * weight.shape[3]
+        self.offset_groups = offset.shape[1] // (2 * self.taps)
+        self.positions = offset.shape[0] * offset.shape[2] * offset.shape[3]
+        # [G, O/G, KC/G]
+        self.weight = _rows(weight).view(self.groups, weight.shape[0] // self.groups, -1).to(self.dtype)
+        self.fields = {
+            "input": self.input,
+            "offset": offset,
+            "offset_strides": offset.stride(),
+            "offset_dtype": list(DTYPES).index(offset.dtype),
+            "size": input.shape[2:],
+            "out_size": offset.shape[2:],
+            "kernel": weight.shape[2:],
+            "channels": input.shape[1],
+            "offset_groups": self.offset_groups,
+            **geometry,
+        }
+        if mask is not None:
+            self.fields.update(mask=mask, mask_strides=mask.stride(), mask_dtype=list(DTYPES).index(mask.dtype))
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Ranges of positions, each with a [P, K, C] buffer."""
+        budget = _CUDA_CHUNK_BYTES if uses_cuda(self.input) else _CPU_CHUNK_BYTES
+        size = max(1, min(self.positions, budget // (self.taps * self.input.shape[1] * self.dtype.itemsize)))
+        buffer = self.input.new_empty(size, self.taps, self.input.shape[1], dtype=self.dtype)
+        for first in range(0, self.positions, size):
+            yield slice(first, first + size), buffer[: self.positions - first]
+
+    def launch(self, kernel: str, chunk: slice, columns: Tensor, **gradients: Tensor | None) -> None:
+        fields = {
+            **self.fields,
+            **gradients,
+            "columns": columns,
+            "first_position": chunk.start,
+            "positions": len(columns),
+        }
+        items = len(columns) * self.offset_groups * self.taps
+        launch_teams("deform_conv", kernel, [self.input], fields, items, self.input.shape[1] // self.offset_groups)
+
+    def by_group(self, rows: Tensor) -> Tensor:
+        """[P, K, C] as [G, P, K, C/G], or [P, O] as [G, P, O/G]."""
+        return rows.unflatten(-1, (self.groups, -1)).movedim(-2, 0)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """[B, C, H, W] as [B * H * W, C]: a view of a channels-last tensor."""
+    return channels_last(tensor).permute(0, 2, 3, 1).view(-1, tensor.shape[1])
+
+
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
+    """Without a copy in the usual case of one group and one dtype."""
+    direct = out.is_contiguous() and out.dtype == left.dtype
+    target = out.flatten(2) if direct else None
+    product = torch.bmm(left, right, out=target) if bias is None else torch.baddbmm(bias, left, right, out=target)
+    if not direct:
+        out.copy_(product.view(out.shape))
+
+
+def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """A product whose sums come back unrounded, so that chunks add up in fp32."""
+    dtype = wide_dtype(left.dtype)
+    # PyTorch has this form on CUDA only, and for bf16 only from compute capability 8.0.
+    if left.is_cuda and (
+        left.dtype == torch.float16
+        or (left.dtype == torch.bfloat16 and torch.cuda.get_device_capability(left.device)[0] >= 8)
+    ):
+        return torch.bmm(left, right, out_dtype=dtype)
+    return torch.bmm(left.to(dtype), right.to(dtype))
+
+
+@torch.library.custom_op("detector::deform_conv2d", mutates_args=())
+def _forward(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    output = _empty_result(input, offset, weight)
+    plan = _Columns(input, offset, weight, mask, stride=stride, padding=padding, dilation=dilation)
+    bias = None if bias is None else bias.to(plan.dtype).reshape(plan.groups, 1, -1)
+    with torch.autocast(input.device.type, enabled=False):
+        for chunk, columns in plan.chunks():
+            plan.launch("forward", chunk, columns)
+            _multiply_into(plan.by_group(_rows(output)[chunk]), plan.by_group(columns).flatten(2), plan.weight.mT, bias)
+    return output
+
+
+@_forward.register_fake
+def _empty_result(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return empty_channels_last((input.shape[0], weight.shape[0], *offset.shape[2:]), input)
+
+
+@torch.library.custom_op("detector::deform_conv2d_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    input_needs_grad: bool,
+) -> list[Tensor]:
+    """The gradients of offset and weight, then that of the mask and that of the input where there is one."""
+    wide = wide_dtype(input.dtype)
+    if input_needs_grad:
+        alert_atomics("deform_conv2d", input)
+    grad_input = empty_channels_last(input.shape, input, wide).zero_() if input_needs_grad else None
+    grad_offset = empty_channels_last(offset.shape, offset)
+    grad_mask = None if mask is None else empty_channels_last(mask.shape, mask)
+    grad_weight = empty_channels_last(weight.shape, weight, wide).zero_()
+    plan = _Columns(input, offset, weight, mask, stride=stride, padding=padding, dilation=dilation)
+    grad_rows, weight_sums = _rows(grad), _rows(grad_weight).view(plan.weight.shape)
+    with torch.autocast(input.device.type, enabled=False):
+        for chunk, columns in plan.chunks():
+            grad_chunk = plan.by_group(grad_rows[chunk].to(plan.dtype))
+            _multiply_into(plan.by_group(columns), grad_chunk, plan.weight)
+            plan.launch("backward", chunk, columns, grad_input=grad_input, grad_offset=grad_offset, grad_mask=grad_mask)
+            weight_sums += _wide_product(grad_chunk.mT, plan.by_group(columns).flatten(2))
+    optional = [grad_mask, None if grad_input is None else grad_input.to(input.dtype)]
+    return [grad_offset, grad_weight.to(weight.dtype), *(tensor for tensor in optional if tensor is not None)]
+
+
+@_backward.register_fake
+def _empty_gradients(
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None, *rest: Any
+) -> list[Tensor]:
+    tensors = [offset, weight, mask, input if rest[-1] else None]
+    return [empty_channels_last(tensor.shape, tensor) for tensor in tensors if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, offset, weight, _, mask, *ctx.geometry = inputs
+    ctx.save_for_backward(input, offset, weight, mask)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    input, offset, weight, mask = ctx.saved_tensors
+    input_needs_grad, _, _, bias_needs_grad = ctx.needs_input_grad[:4]
+    grad_offset, grad_weight, *rest = _backward(grad, input, offset, weight, mask, *ctx.geometry, input_needs_grad)
+    grad_input = rest[-1] if input_needs_grad else None
+    grad_bias = grad.sum((0, 2, 3)) if bias_needs_grad else None
+    return grad_input, grad_offset, grad_weight, grad_bias, None if mask is None else rest[0], None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,179 @@
+"""RoIAlign, on one map or on a pyramid in one launch. B images, C channels, K RoIs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detector.ops import reference as _reference
+from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams, uses_cuda
+from detector.ops.tensors import (
+    channels_last,
+    check_device,
+    check_map,
+    check_shape,
+    checked_rois,
+    empty_channels_last,
+    in_layout_of,
+    pair,
+    wide_dtype,
+)
+
+_MAX_LEVELS = 8  # as in roi_align.h
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """torchvision's `roi_align`: [K, C, *output_size] in the dtype and layout of `input`, whatever the boxes' dtype."""
+    bins = pair(output_size)
+    rois = checked_rois("roi_align", input, boxes, bins)
+    return in_layout_of(input, pyramid_roi_align([input], [spatial_scale], rois, None, bins, sampling_ratio, aligned))
+
+
+class RoIAlign(nn.Module):
+    """`roi_align` as a module."""
+
+    def __init__(
+        self, output_size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, aligned: bool = False
+    ) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+        self.sampling_ratio, self.aligned = sampling_ratio, aligned
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
+
+    def extra_repr(self) -> str:
+        return f"{self.output_size}, {self.spatial_scale}, {self.sampling_ratio}, aligned={self.aligned}"
+
+
+def pyramid_roi_align(
+    maps: list[Tensor],
+    scales: list[float],
+    rois: Tensor,
+    levels: Tensor | None,
+    bins: tuple[int, int],
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    """Pool RoI k from `maps[levels[k]]`. The up to eight maps share dtype, B and C. The result is channels-last."""
+    _check_pyramid(maps, scales, rois, levels)
+    rois, levels = rois.to(wide_dtype(maps[0].dtype)), None if levels is None else levels.long()
+    if not has_kernel("roi_align", rois.device.type, maps[0].dtype):
+        return _reference.pyramid_roi_align(maps, scales, rois, levels, bins, sampling_ratio, aligned)
+    return _forward(maps, scales, rois, levels, bins, sampling_ratio, aligned)
+
+
+def _check_pyramid(maps: list[Tensor], scales: list[float], rois: Tensor, levels: Tensor | None) -> None:
+    """The kernel reads every map as it reads the first."""
+    op = "roi_align"
+    if not 1 <= len(maps) == len(scales) <= _MAX_LEVELS:
+        raise ValueError(f"{op}: need 1 to {_MAX_LEVELS} maps and as many scales, not {len(maps)} and {len(scales)}")
+    check_shape(op, "rois", rois, "K", 5)
+    if levels is not None:
+        check_shape(op, "levels", levels, rois.shape[0])
+    for index, level in enumerate(maps):
+        check_map(op, level)
+        check_shape(op, f"maps[{index}]", level, *maps[0].shape[:2], "H", "W")
+        check_device(op, map=level, rois=rois, levels=levels)
+        if level.dtype != maps[0].dtype:
+            raise TypeError(f"{op}: the maps must share a dtype, but found {maps[0].dtype} and {level.dtype}")
+
+
+@torch.library.custom_op("detector::roi_align", mutates_args=())
+def _forward(
+    maps: list[Tensor],
+    scales: Sequence[float],
+    rois: Tensor,
+    levels: Tensor | None,
+    bins: Sequence[int],
+    sampling_ratio: int,
+    aligned: bool,
+) -> Tensor:
+    maps = [channels_last(level) for level in maps]
+    pooled = _empty_result(maps, scales, rois, levels, bins)
+    _launch("forward", maps, pooled, scales, rois, levels, sampling_ratio, aligned)
+    return pooled
+
+
+@_forward.register_fake
+def _empty_result(maps: list[Tensor], scales: Any, rois: Tensor, levels: Any, bins: Sequence[int], *_: Any) -> Tensor:
+    return empty_channels_last((rois.shape[0], maps[0].shape[1], *bins), maps[0])
+
+
+@torch.library.custom_op("detector::roi_align_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    shapes: Sequence[int],
+    scales: Sequence[float],
+    rois: Tensor,
+    levels: Tensor | None,
+    sampling_ratio: int,
+    aligned: bool,
+) -> list[Tensor]:
+    alert_atomics("roi_align", grad)
+    if uses_cuda(grad):
+        grad_maps = [level.zero_() for level in _empty_maps(grad, shapes, rois.dtype)]
+    else:
+        grad_maps = _empty_maps(grad, shapes, grad.dtype)
+    _launch("backward", grad_maps, channels_last(grad), scales, rois, levels, sampling_ratio, aligned)
+    return [level.to(grad.dtype) for level in grad_maps]
+
+
+def _empty_maps(grad: Tensor, shapes: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+    return [empty_channels_last(shapes[i : i + 4], grad, dtype) for i in range(0, len(shapes), 4)]
+
+
+_backward.register_fake(lambda grad, shapes, *_: _empty_maps(grad, shapes, grad.dtype))
+
+
+def _launch(
+    kernel: str,
+    maps: list[Tensor],
+    pooled: Tensor,
+    scales: Sequence[float],
+    rois: Tensor,
+    levels: Tensor | None,
+    sampling_ratio: int,
+    aligned: bool,
+) -> None:
+    count, channels, bins_y, bins_x = pooled.shape
+    fields = {
+        "maps" if kernel == "forward" else "grad_maps": maps,
+        "heights": [level.shape[2] for level in maps],
+        "widths": [level.shape[3] for level in maps],
+        "scales": scales,
+        "rois": rois.contiguous(),
+        "levels": None if levels is None else levels.contiguous(),
+        "pooled": pooled,
+        "level_count": len(maps),
+        "batch": maps[0].shape[0],
+        "channels": channels,
+        "roi_count": count,
+        "bins_y": bins_y,
+        "bins_x": bins_x,
+        "sampling_ratio": sampling_ratio,
+        "aligned": aligned,
+    }
+    launch_teams("roi_align", kernel, [pooled, *maps], fields, count * bins_y * bins_x, channels)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    maps, ctx.scales, rois, levels, _, ctx.sampling_ratio, ctx.aligned = inputs
+    ctx.shapes = [size for level in maps for size in level.shape]
+    ctx.save_for_backward(rois, levels)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    rois, levels = ctx.saved_tensors
+    return _backward(grad, ctx.shapes, ctx.scales, rois, levels, ctx.sampling_ratio, ctx.aligned), *[None] * 6
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,93 @@
+"""RoIPool. B images, C channels, K RoIs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detector.ops import reference as _reference
+from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams
+from detector.ops.tensors import channels_last, checked_rois, empty_channels_last, in_layout_of, pair
+
+
+def roi_pool(
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: int | Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    """torchvision's `roi_pool`: [K, C, *output_size] in the dtype and layout of `input`, whatever the boxes' dtype."""
+    bins = pair(output_size)
+    rois = checked_rois("roi_pool", input, boxes, bins)
+    if not has_kernel("roi_pool", input.device.type, input.dtype):
+        return in_layout_of(input, _reference.roi_pool(input, rois, bins, spatial_scale))
+    return in_layout_of(input, _forward(input, rois, bins, spatial_scale)[0])
+
+
+class RoIPool(nn.Module):
+    """`roi_pool` as a module."""
+
+    def __init__(self, output_size: int | Sequence[int], spatial_scale: float) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)
+
+    def extra_repr(self) -> str:
+        return f"{self.output_size}, {self.spatial_scale}"
+
+
+@torch.library.custom_op("detector::roi_pool", mutates_args=())
+def _forward(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
+    pooled, winners = _empty_results(input, rois, bins, scale)
+    _launch("forward", channels_last(input), pooled, winners, rois, scale)
+    return pooled, winners
+
+
+@_forward.register_fake
+def _empty_results(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
+    shape = (rois.shape[0], input.shape[1], *bins)
+    return empty_channels_last(shape, input), empty_channels_last(shape, input, torch.int32)
+
+
+@torch.library.custom_op("detector::roi_pool_backward", mutates_args=())
+def _backward(grad: Tensor, shape: Sequence[int], winners: Tensor, rois: Tensor, scale: float) -> Tensor:
+    alert_atomics("roi_pool", grad)
+    grad_map = empty_channels_last(shape, grad, rois.dtype).zero_()
+    _launch("backward", grad_map, channels_last(grad), channels_last(winners), rois, scale)
+    return grad_map.to(grad.dtype)
+
+
+_backward.register_fake(lambda grad, shape, *_: empty_channels_last(shape, grad))
+
+
+def _launch(kernel: str, features: Tensor, pooled: Tensor, winners: Tensor, rois: Tensor, scale: float) -> None:
+    count, channels, bins_y, bins_x = pooled.shape
+    fields = {
+        "map" if kernel == "forward" else "grad_map": features,
+        "rois": rois.contiguous(),
+        "pooled": pooled,
+        "winners": winners,
+        "batch": features.shape[0],
+        "height": features.shape[2],
+        "width": features.shape[3],
+        "channels": channels,
+        "roi_count": count,
+        "bins_y": bins_y,
+        "bins_x": bins_x,
+        "scale": scale,
+    }
+    launch_teams("roi_pool", kernel, [pooled, features, winners], fields, count * bins_y * bins_x, channels)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    input, rois, _, ctx.scale = inputs
+    ctx.shape = input.shape
+    ctx.save_for_backward(output[1], rois)
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    winners, rois = ctx.saved_tensors
+    return _backward(grad, ctx.shape, winners, rois, ctx.scale), None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

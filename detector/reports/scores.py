@@ -1,0 +1,81 @@
+"""Scores as text for the terminal, and as precision-recall curves."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from detector.data.problems import some
+from detector.inference.scoring import Scores
+from detector.reports.pictures import printable
+from detector.runtime.files import atomic_write, write_json
+
+_NAMED_CURVES = 10  # as many as the default palette has colours
+
+
+def format_scores(scores: Scores, per_class: bool) -> str:
+    metrics = scores.metrics
+    rows = [("AP", "AP50", "AP75", "APs", "APm", "APl"), ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")]
+    titles = {"AR100": f"AR{scores.max_detections}"}
+    lines = ["  ".join(f"{titles.get(key, key):<5} {_fraction(metrics[key])}" for key in row) for row in rows]
+    if not per_class:
+        return "\n".join(lines)
+    lines += ["", "   AP   AP50    boxes  class"]  # names last, since their width on screen depends on the script
+    for name, curves in scores.curves.items():
+        average = _fraction(metrics["per_class"][name])
+        lines.append(f"{average}  {_fraction(curves[0].mean())}  {scores.box_counts[name]:>7,}  {name}")
+    if absent := [name for name, value in metrics["per_class"].items() if value is None]:
+        lines.append(f"  n/a    n/a        0  {some(absent)}")
+    if metrics["best_f1_threshold"] is not None:
+        threshold, precision, recall, f1 = scores.thresholds[scores.thresholds[:, 3].argmax()]
+        # Rounded down, or the printed threshold would cut off the detection that it comes from.
+        lines.append(
+            f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) "
+            f"with model.score_threshold={max(0, np.ceil(threshold * 1e4 - 1) / 1e4):g}"
+        )
+    return "\n".join(lines)
+
+
+def write_curves(scores: Scores, folder: Path) -> None:
+    """Write pr_curves.json and pr_curves.png."""
+    recalls = np.linspace(0, 1, 101)
+    steps = np.unique(np.linspace(0, len(scores.thresholds) - 1, min(200, len(scores.thresholds))).round()).astype(int)
+    table = scores.thresholds[steps]
+    precision = {
+        name: {"iou_50": curves[0].tolist(), "iou_75": curves[5].tolist(), "iou_mean": curves.mean(0).tolist()}
+        for name, curves in scores.curves.items()
+    }
+    by_threshold = dict(zip(("threshold", "precision", "recall", "f1"), table.T.tolist()))
+    numbers = {"recall": recalls.round(2).tolist(), "precision": precision, "by_threshold": by_threshold}
+    write_json(folder / "pr_curves.json", numbers, indent=None)
+
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    named = sorted(scores.curves, key=lambda name: -scores.box_counts[name])[:_NAMED_CURVES]
+    handles, titles = [], []
+    for label, name in enumerate(scores.metrics["per_class"], 1):
+        if name in named:
+            handles += left.plot(recalls, scores.curves[name][0], linewidth=1.3)
+            titles.append(f"{printable(name, label)}  {scores.curves[name][0].mean():.3f}")
+        elif name in scores.curves:
+            left.plot(recalls, scores.curves[name][0], color="0.85", linewidth=0.7, zorder=1)
+    if scores.curves:
+        handles += left.plot(recalls, np.mean([curves[0] for curves in scores.curves.values()], 0), "k", linewidth=2.5)
+        titles.append(f"all classes  {scores.metrics['AP50']:.3f}")
+        legend = left.legend(handles, ["."] * len(handles), title="AP50", loc="upper left", bbox_to_anchor=(1, 1))
+        for text, title in zip(legend.get_texts(), titles):  # set afterwards: matplotlib reads "_" and "$" as markup
+            text.set(text=title, parse_math=False)
+    left.set(title="Precision and recall at IoU 0.5", xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))
+
+    for column, title in enumerate(("precision", "recall", "F1"), 1):
+        right.plot(table[:, 0], table[:, column], label=title, marker="." if len(table) < 30 else None)
+    if (best := scores.metrics["best_f1_threshold"]) is not None:
+        right.axvline(best, color="k", linestyle=":", label=f"best F1 {scores.metrics['best_f1']:.3f} at {best:.3f}")
+    right.set(title="All classes, by score threshold", xlabel="score threshold", ylim=(0, 1.02))
+    right.legend()
+    with atomic_write(folder / "pr_curves.png") as partial:
+        figure.savefig(partial, format="png", dpi=110)
+
+
+def _fraction(value: float | None) -> str:
+    return "  n/a" if value is None else f"{value:.3f}"

@@ -1,0 +1,130 @@
+"""`detector train`: check everything that can be checked, then claim a folder and run the loop."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detector.config.training import RunConfig
+from detector.data.loader import TrainingBatches
+from detector.data.shapes import generate_shapes
+from detector.data.splits import Splits, load_splits
+from detector.data.verify import crowding_warning
+from detector.errors import UserError
+from detector.model.faster_rcnn import FasterRCNN
+from detector.ops.doctor import ensure_kernels_checked
+from detector.runtime import ranks
+from detector.runtime.devices import require_precision, select_device
+from detector.runtime.files import atomic_write
+from detector.runtime.log import log
+from detector.runtime.paths import output_folder
+from detector.runtime.stop import Stop
+from detector.training.folder import BEST, LAST, locked, require_free, stored_config, write_config
+from detector.training.loop import Loop
+from detector.training.resume import Start, find_start
+from detector.training.state import History, restore
+from detector.training.step import Stepper
+from detector.weights.pretrained import best_weights_for, initial_model
+
+
+def train(chosen: Mapping[str, Any], stop: Stop) -> None:
+    """`chosen` holds the keys that the user set, nested as in RunConfig."""
+    start = ranks.on_first(lambda: find_start(chosen))
+    config = start.config
+    device = select_device(config.device)
+    require_precision(device, config.precision)
+    if config.train.batch_size % ranks.count():
+        raise UserError(
+            f"train.batch_size ({config.train.batch_size}) must be a multiple of the {ranks.count()} ranks."
+        )
+    if config.weights == "auto":
+        config = replace(config, weights=best_weights_for(config.model))
+
+    with ExitStack() as held:
+
+        def claim_folder() -> Path:
+            folder = output_folder(config.output)
+            held.enter_context(locked(folder))
+            if not start.in_place:
+                require_free(folder)
+            return folder
+
+        # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
+        folder = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
+        splits = _read_data(config, folder)
+        model = ranks.on_first(lambda: _starting_model(start, config, splits))
+        config = replace(config, model=model.config)
+        ensure_kernels_checked(device)
+
+        stepper, history = Stepper(model, config, device), History()
+        if start.checkpoint and start.checkpoint.training:
+            history = restore(stepper, start.checkpoint.training, start.origin / LAST)
+        min_size, max_size = config.model.min_size, config.model.max_size
+        shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
+        batches = TrainingBatches(splits.train, config.augment, min_size, max_size, config.seed, *shares)
+        total = config.train.steps or config.train.epochs * batches.steps_per_epoch
+        if stepper.steps > total:
+            raise UserError(
+                f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps."
+            )
+
+        run_folder = folder or ranks.on_first(claim_folder)
+        ranks.on_first(lambda: _prepare_folder(run_folder, config, start))
+        start = replace(start, checkpoint=None)  # frees its tensors
+        log.info(_describe(stepper, splits, run_folder, total))
+        Loop(stepper, batches, splits.val, run_folder, history, total).run(stop)
+
+
+def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
+    data = config.data
+    if generate_in:
+        train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data"))
+        data = replace(data, train=str(train), val=data.val or str(val))
+    splits = ranks.on_first(lambda: load_splits(data, config.seed))
+    for problem in filter(None, [*splits.problems, crowding_warning(splits.val, config.model.max_detections)]):
+        log.info(problem)
+    return splits
+
+
+def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRCNN:
+    classes = list(splits.train.classes)
+    if start.checkpoint is None:
+        torch.manual_seed(config.seed)
+        model = initial_model(start.chosen_model, classes, config.weights, log.info)
+        model.category_ids = [category.id for category in splits.train.categories]
+        return model
+    if classes != start.checkpoint.classes:
+        raise UserError(
+            f"resume: the run's classes are {start.checkpoint.classes}, but data.train has {classes}.\n"
+            "To fine-tune on other classes, start a new run with weights= set to its last.pt."
+        )
+    return start.checkpoint.to_model(start.origin / LAST, start.chosen_model)
+
+
+def _prepare_folder(folder: Path, config: RunConfig, start: Start) -> None:
+    last = start.checkpoint
+    if last and last.training and not start.in_place:
+        # From here on the new folder can be resumed by itself.
+        replace(last, training={**last.training, "config": stored_config(config)}).save(folder / LAST)
+        if (start.origin / BEST).is_file():
+            with atomic_write(folder / BEST) as partial:
+                shutil.copyfile(start.origin / BEST, partial)
+    write_config(folder, config)
+
+
+def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:
+    config, model = stepper.config, stepper.model
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    name = model.config.backbone + (f" with DCNv{model.config.dcn_version}" if model.config.dcn_stages else "")
+    origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {config.weights or 'scratch'}"
+    where = f"{ranks.count()} x {stepper.device.type}" if ranks.count() > 1 else str(stepper.device)
+    return (
+        f"Model   {name}, {parameters / 1e6:.1f}M parameters, {origin}, {config.precision} on {where}\n"
+        f"Data    {len(splits.train):,} train and {len(splits.val):,} val images, {len(model.classes)} classes; "
+        f"{total:,} steps of {config.train.batch_size} images\n"
+        f"Folder  {folder}"
+    )

@@ -1,0 +1,103 @@
+import shutil
+import sys
+
+import pytest
+import torch
+
+import detector
+from detector import UserError
+from detector.cli import main
+from detector.config.export import ExportConfig
+from detector.deploy import command
+
+
+@pytest.fixture(params=["safetensors", "onnx"])
+def format(request):
+    if request.param == "onnx":
+        pytest.importorskip("onnx")
+        pytest.importorskip("onnxruntime")
+    return request.param
+
+
+def test_the_command_line(trained, format, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(trained, "лучший, (1).pt")
+    main(["export", "checkpoint=лучший, (1).pt", f"format={format}", "dtype=fp16", "model.max_detections=7"])
+    [path] = tmp_path.glob("outputs/*/*")
+    printed = capsys.readouterr().out
+    assert path.name == f"model.{format}" and str(path.relative_to(tmp_path)) in printed
+    assert path.stat().st_size < 0.7 * trained.stat().st_size
+    assert "Compared with the checkpoint" in printed
+    if format == "onnx":
+        assert "DeformConv" in printed and "ONNX Runtime 1.25" in printed
+    else:
+        assert "detector.load" in printed and detector.load(path).config.max_detections == 7
+
+
+def test_a_model_without_dcn_asks_less_of_the_runtime(untrained, exported, capsys):
+    pytest.importorskip("onnx")
+    exported(untrained(dcn_stages=()), "onnx")
+    printed = capsys.readouterr().out
+    assert "opset 19" in printed and "DeformConv" not in printed
+
+
+def test_an_export_can_be_exported(trained, exported, format, tmp_path):
+    source = shutil.move(exported(trained, "safetensors", "fp16"), tmp_path / "first.safetensors")
+    assert exported(source, format).stat().st_size > 1.9 * source.stat().st_size
+
+
+@pytest.mark.parametrize(
+    "arguments, named",
+    [
+        ([], "checkpoint="),
+        (["checkpoint=absent.pt"], "absent.pt"),
+        (["checkpoint=best.pt", "format=tflite"], "safetensors, onnx"),
+        (["checkpoint=best.pt", "dtype=bf16"], "fp32, fp16"),
+        (["checkpoint=best.pt", "model.fpn_channels=8"], "do not fit"),
+        (["checkpoint=best.pt", "output=best.pt"], "output="),
+    ],
+)
+def test_a_mistake_ends_with_status_2(trained, tmp_path, monkeypatch, capsys, arguments, named):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(trained, "best.pt")
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", *arguments])
+    assert named in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["best.pt"]
+
+
+@pytest.mark.parametrize("through_a_link", [False, True])
+def test_the_source_is_never_overwritten(trained, exported, tmp_path, through_a_link):
+    source = exported(trained, "safetensors")
+    before = source.read_bytes()
+    (tmp_path / "link").symlink_to(source.parent)
+    output = tmp_path / "link" if through_a_link else source.parent
+    with pytest.raises(UserError, match="overwrite its own checkpoint"):
+        command.export(ExportConfig(str(source), "safetensors", "fp16", str(output)), {})
+    assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+def test_a_missing_package_gets_the_install_command(trained, exported, tmp_path, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(UserError, match="pip install onnx onnxruntime"):
+        exported(trained, "onnx")
+    assert not (tmp_path / "out").exists()
+    assert exported(trained, "safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    "value, dtype, message", [(torch.nan, "fp32", "holds NaN"), (7e4, "fp16", "reaches 7e.04.*dtype=fp32")]
+)
+def test_a_weight_that_cannot_be_stored_is_named(altered, exported, tmp_path, format, value, dtype, message):
+    path = altered({"box_head.fc2.bias": lambda bias: bias.index_fill(0, torch.tensor(0), value)})
+    with pytest.raises(UserError, match=f"box_head.fc2.bias {message}"):
+        exported(path, format, dtype)
+    assert not (tmp_path / "out").exists()
+
+
+def test_weights_beyond_what_onnx_holds(trained, exported, monkeypatch):
+    pytest.importorskip("onnx")
+    monkeypatch.setattr(command, "_MAX_ONNX_BYTES", 400_000)
+    with pytest.raises(UserError, match="format=safetensors"):
+        exported(trained, "onnx")

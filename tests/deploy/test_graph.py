@@ -1,0 +1,229 @@
+"""ONNX files, run as a user would: through ONNX Runtime alone, against `detector.load`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import detector
+from detector.config.export import ExportConfig
+from detector.deploy.command import export
+from detector.model import box_head
+from detector.weights.checkpoint import read_file
+
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
+
+SIZES = [(128, 128), (97, 131), (480, 640), (333, 250), (100, 260), (301, 110), (64, 75), (1080, 1920)]
+
+
+def open_session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def detect(session, image):
+    names = ["boxes", "scores", "labels"]
+    return dict(zip(names, map(torch.from_numpy, session.run(names, {"image": image.numpy()}))))
+
+
+@torch.no_grad()
+def agreement(session, model, images, score_tolerance=1e-3):
+    """The share of detections that have a partner of their class within 0.5 px. NaN is nobody's partner."""
+    agreed = total = 0
+    for image in images:
+        found, [wanted] = detect(session, image), model([image])
+        close = ((found["boxes"][:, None] - wanted["boxes"]).abs() <= 0.5).all(2)
+        close &= (found["scores"][:, None] - wanted["scores"]).abs() <= score_tolerance
+        close &= found["labels"][:, None] == wanted["labels"]
+        agreed += min(int(close.any(0).sum()), int(close.any(1).sum()))
+        total += max(close.shape)
+    assert total >= len(images)
+    return agreed / total
+
+
+@pytest.fixture(scope="module")
+def files(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("onnx")
+    return {x: export(ExportConfig(str(trained), "onnx", x, str(folder / x)), {}) for x in ("fp32", "fp16")}
+
+
+@pytest.fixture(scope="module")
+def sessions(files):
+    return {dtype: open_session(path) for dtype, path in files.items()}
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return detector.load(trained)
+
+
+both_dtypes = pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+
+
+@pytest.mark.parametrize("height, width", SIZES)
+def test_fp32_agrees_at_any_size(sessions, model, picture, height, width):
+    assert agreement(sessions["fp32"], model, [picture(number, height, width) for number in range(3)]) >= 0.95
+
+
+def test_fp16_agrees(sessions, model, picture):
+    images = [picture(number, *size) for number, size in enumerate(SIZES[:-1])]
+    assert agreement(sessions["fp16"], model, images, score_tolerance=1e-2) >= 0.95
+
+
+def test_the_trained_offsets_decide_the_detections(sessions, trained, picture):
+    """Or else the tests above would pass with a plain convolution in the file."""
+    rigid = detector.load(trained)
+    for name, tensor in rigid.state_dict().items():
+        if "conv_offset_mask" in name:
+            tensor[:18] = 0
+    assert agreement(sessions["fp32"], rigid, [picture(number) for number in range(3)]) < 0.5
+
+
+@both_dtypes
+def test_an_image_with_no_detections(sessions, model, dtype):
+    image = torch.full((3, 90, 140), 40, dtype=torch.uint8)
+    torch.testing.assert_close(detect(sessions[dtype], image), model([image])[0])
+    assert detect(sessions[dtype], image)["boxes"].shape == (0, 4)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_an_image_with_no_proposals(altered, exported, picture, dtype):
+    off_the_image = altered({"rpn.predictor.bias": lambda bias: bias + torch.tensor([0, 1000, 0, 0, 0]).repeat(3)})
+    found = detect(open_session(exported(off_the_image, "onnx", dtype)), picture(0))
+    assert [tuple(x.shape) for x in found.values()] == [(0, 4), (0,), (0,)]
+
+
+def test_slivers_and_single_pixels(trained, exported, picture):
+    session, model = (
+        open_session(exported(trained, "onnx", score_threshold=0)),
+        detector.load(trained, score_threshold=0),
+    )
+    for size in [(2, 3), (1, 500), (700, 2), (20, 400)]:
+        assert agreement(session, model, [picture(0, *size)]) >= 0.95
+    boxes = detect(session, picture(0, 1, 1))["boxes"]  # flat, so its scores tie and any of them will do
+    assert len(boxes) and ((boxes >= 0) & (boxes <= 1)).all()
+
+
+def test_sizes_round_as_in_the_model(sessions, model, picture):
+    # fp64 scales these short sides to 127.99999999999999 pixels.
+    sides = [side for side in range(60, 200) if int(side * (128 / side)) == 127]
+    assert agreement(sessions["fp32"], model, [picture(1, side, side + 9) for side in sides]) >= 0.95
+
+
+@both_dtypes
+def test_the_interface(sessions, picture, dtype):
+    session = sessions[dtype]
+    assert [(x.name, x.type, x.shape) for x in session.get_inputs() + session.get_outputs()] == [
+        ("image", "tensor(uint8)", [3, "height", "width"]),
+        ("boxes", "tensor(float)", ["detections", 4]),
+        ("scores", "tensor(float)", ["detections"]),
+        ("labels", "tensor(int64)", ["detections"]),
+    ]
+    scores = detect(session, picture(0))["scores"].tolist()
+    assert len(scores) > 1 and scores == sorted(scores, reverse=True)
+
+
+@both_dtypes
+def test_standard_operators_only(files, dtype):
+    stored = onnx.load(files[dtype])
+    onnx.checker.check_model(stored, full_check=True)
+    assert [(x.domain, x.version) for x in stored.opset_import] == [("", 19)]
+    assert stored.ir_version == 9 and not stored.functions
+    assert all(node.domain == "" and onnx.defs.has(node.op_type) for node in stored.graph.node)
+    assert sum(node.op_type == "DeformConv" for node in stored.graph.node) == 2
+    assert [path.name for path in files[dtype].parent.iterdir()] == ["model.onnx"]
+
+
+def test_fp16_is_for_the_layers_and_never_for_geometry(files):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(files["fp16"]), strict_mode=True).graph
+    types = {x.name: x.type.tensor_type.elem_type for x in [*graph.input, *graph.value_info, *graph.output]}
+    types |= {x.name: x.data_type for x in graph.initializer}
+    half = {name for name, kind in types.items() if kind == onnx.TensorProto.FLOAT16}
+    in_half = {node.op_type for node in graph.node if half & set(node.input)}
+    in_full = {node.op_type for node in graph.node if not half & set(node.input)}
+    assert {"Conv", "DeformConv", "Gemm"} <= in_half - in_full
+    assert {"RoiAlign", "NonMaxSuppression", "TopK", "Exp", "Softmax", "InstanceNormalization"} <= in_full - in_half
+    for node in graph.node:
+        if node.name.startswith(("resize/", "proposals/", "detections/")):
+            assert not half & {*node.input, *node.output}, node.name
+
+
+def test_the_metadata_holds_names_in_any_script(altered, exported):
+    classes, ids = ["猫 🐈", 'قطة, "big"\n', "${oc.env:HOME}\udcff"], [17, "n02", 0]
+    path = exported(altered(classes=classes, category_ids=ids), "onnx", max_detections=7)
+    stored = {key: json.loads(text) for key, text in open_session(path).get_modelmeta().custom_metadata_map.items()}
+    assert stored.pop("model").items() >= {"max_detections": 7, "backbone": "resnet10"}.items()
+    assert stored == {"format_version": 1, "classes": classes, "category_ids": ids, "precision": "fp16"}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"min_size": 160, "max_size": 190},
+        {"score_threshold": 0.6, "nms_iou": 1},
+        {"score_threshold": 0, "max_detections": 3},
+        {"test_candidates": 5, "test_proposals": 4, "rpn_nms_iou": 0.3},
+        {"roi_aligned": False},
+        {"roi_sampling_ratio": 0},
+        {"roi_aligned": False, "roi_sampling_ratio": 0, "image_mean": [0.4, 0.5, 0.3], "image_std": [0.3, 0.2, 0.25]},
+    ],
+    ids="+".join,
+)
+def test_overrides_go_into_the_graph(trained, model, exported, picture, overrides):
+    session, images = open_session(exported(trained, "onnx", **overrides)), [picture(0, 150, 200), picture(1, 140, 130)]
+    assert agreement(session, detector.load(trained, **overrides), images) >= 0.95
+    assert agreement(session, model, images) < 0.95
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"norm": "frozen_bn", "dcn_version": 1, "dcn_stages": (2, 3, 4, 5), "norm_eps": 0.1},
+        {"norm": "bn", "backbone": "resnet18", "dcn_stages": (), "anchor_ratios": (0.3, 1.5), "roi_size": 4},
+        {"norm": "frozen_bn", "backbone": "resnet50", "stem_channels": 4, "dcn_stages": (3, 5)},
+        {"norm": "gn", "stem_channels": 6, "dcn_version": 1, "anchor_ratios": (1,)},
+    ],
+    ids=["frozen_bn-dcn_v1", "bn-no_dcn", "bottleneck", "gn-odd_width"],
+)
+def test_other_architectures(untrained, exported, picture, keys):
+    path = untrained(**keys)
+    session = open_session(exported(path, "onnx"))
+    assert agreement(session, detector.load(path), [picture(0, 150, 200), picture(1, 140, 90)]) >= 0.95
+
+
+def test_proposals_are_pooled_from_every_level(untrained, exported, picture, monkeypatch):
+    path = untrained(min_size=520, max_size=640, anchor_sizes=(32, 128, 256, 512, 600), test_candidates=10)
+    session, levels = open_session(exported(path, "onnx")), set()
+
+    def pool(maps, scales, rois, level, *rest, pool=box_head.pyramid_roi_align):
+        levels.update(level[rois[:, 0] >= 0].tolist())
+        return pool(maps, scales, rois, level, *rest)
+
+    monkeypatch.setattr(box_head, "pyramid_roi_align", pool)
+    assert agreement(session, detector.load(path), [picture(0, 300, 350)]) >= 0.95
+    assert levels == {0, 1, 2, 3}
+
+
+def test_batch_norm_is_folded_before_rounding_to_fp16(untrained, exported, picture):
+    path = untrained(norm="frozen_bn", norm_eps=0)
+    checkpoint = read_file(path)
+    for name, factor in {"conv1.weight": 1e-7, "bn1.running_mean": 1e-7, "bn1.running_var": 1e-14}.items():
+        checkpoint.weights[f"backbone.{name}"] *= factor  # the same function, from numbers that fp16 cannot hold
+    checkpoint.save(path)
+    session = open_session(exported(path, "onnx", "fp16"))
+    assert agreement(session, detector.load(path), [picture(0), picture(1)], score_tolerance=1e-2) >= 0.95
+
+
+def test_the_snippet_in_the_manual(files, picture, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
+    [snippet] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    Path("model.onnx").write_bytes(files["fp32"].read_bytes())
+    Image.fromarray(picture(1).permute(1, 2, 0).numpy()).save("photo.jpg", quality=95)
+    exec(snippet, {})
+    assert capsys.readouterr().out.startswith("triangle")

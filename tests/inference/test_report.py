@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from detector.data.annotations import Category, collect
+from detector.inference.scoring import score
+from detector.reports.scores import format_scores, write_curves
+
+NAMES = ["_under", r"$\bad{$", "猫", "unused"]
+FOUND = [{"image_id": 1, "category_id": 0, "bbox": [0, 0, 20, 20], "score": 0.75}]
+
+
+def scores_for(results, max_detections=100):
+    categories = [Category(index, name) for index, name in enumerate(NAMES)]
+    boxes = {"box_images": [0] * 3, "boxes": [[0, 0, 20, 20]] * 3, "box_categories": [0, 1, 2]}
+    annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **boxes)
+    return score(annotations, results, max_detections)
+
+
+def test_the_table():
+    lines = [" ".join(line.split()) for line in format_scores(scores_for(FOUND, 300), per_class=True).splitlines()]
+    assert lines[0] == "AP 0.333 AP50 0.333 AP75 0.333 APs 0.333 APm n/a APl n/a"
+    assert "AR300 0.333" in lines[1]
+    assert {"1.000 1.000 1 _under", "0.000 0.000 1 猫", "n/a n/a 0 unused"} <= set(lines)
+    assert lines[-1].endswith("0.500 (precision 1.000, recall 0.333) with model.score_threshold=0.7499")
+    assert len(format_scores(scores_for([]), per_class=False).splitlines()) == 2
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("results", [FOUND, []])
+def test_curves_keep_names_as_text(tmp_path, monkeypatch, results):
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    write_curves(scores_for(results), tmp_path)
+    numbers = json.loads((tmp_path / "pr_curves.json").read_text(encoding="utf-8"))
+    assert list(numbers["precision"]) == NAMES[:3]
+    assert numbers["precision"]["_under"]["iou_50"] == pytest.approx([len(results)] * 101)
+    assert numbers["by_threshold"]["f1"] == [0.5] * len(results)
+    legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
+    assert legend == [*NAMES[:2], "#3", "all"]
+    assert (tmp_path / "pr_curves.png").read_bytes().startswith(b"\x89PNG")
