@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu
+# Two workers with one thread each, so that they do not compete for cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+
+.PHONY: demo test test-slow test-all lint gpu
 
 demo: .venv/.installed
 	$(BIN)/detector train experiment=demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow
+
+test-all: .venv/.installed-dev
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
