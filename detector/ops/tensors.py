@@ -7,6 +7,8 @@ from torch import Tensor
 
 from detector.ops.backend.sources import DTYPES
 
+Pair = int | Sequence[int]  # one number for both axes, or (y, x)
+
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of coordinates, sums and losses that go with features of `dtype`."""
@@ -21,8 +23,13 @@ def compute_dtype(features: Tensor) -> torch.dtype:
     return features.dtype
 
 
-def pair(value: int | Sequence[int]) -> tuple[int, int]:
-    first, second = (value, value) if isinstance(value, int) else value
+def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else tensor.to(dtype)
+
+
+def pair(value: Pair) -> tuple[int, int]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    first, second = values * 2 if len(values) == 1 else values
     return first, second
 
 

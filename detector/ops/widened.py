@@ -5,61 +5,116 @@ call and rounding the result is a tensor core's arithmetic (half in, fp32 sum, h
 Only the half operands are saved for backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from detector.ops import winograd as _winograd
-from detector.ops.tensors import compute_dtype, pair
+from detector.ops import winograd
+from detector.ops.tensors import Pair, cast, compute_dtype, in_layout_of, pair
 
 
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    dilation: int | Sequence[int] = 1,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
 ) -> Tensor:
     """A convolution in autocast's dtype, or else in that of `input`."""
     dtype = compute_dtype(input)
-    input, weight, bias = input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    geometry = pair(stride), pair(padding), pair(dilation)
-    if geometry == ((1, 1),) * 3 and _winograd.pays(input, weight):
-        return _winograd.Winograd.apply(input, weight, bias)
-    if input.is_cpu and weight.shape[2:] == (1, 1) and geometry[0] != (1, 1) and geometry[1] == (0, 0):
+    input, weight, bias = input.to(dtype), weight.to(dtype), cast(bias, dtype)
+    stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
+    if not _takes_cpu_path(input):
+        return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    if stride == padding == dilation == (1, 1) and groups == 1 and winograd.pays(input, weight):
+        return winograd.Winograd.apply(input, weight, bias)
+    if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding == (0, 0):
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
-        return conv2d(input[:, :, :: geometry[0][0], :: geometry[0][1]], weight, bias)
-    widen = input.is_cpu and dtype.itemsize == 2
-    run: Any = _WidenedConvolution.apply if widen else functional.conv2d
-    return run(input, weight, bias, *geometry)
+        return conv2d(input[:, :, :: stride[0], :: stride[1]], weight, bias, groups=groups)
+    run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 else functional.conv2d
+    return run(input, weight, bias, stride, padding, dilation, groups)
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For [N, C] rows. On the CPU a 1x1 convolution, which is widened where needed."""
-    if input.device.type == "cpu":
-        return conv2d(input[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)[0, :, 0].T
-    dtype = compute_dtype(input)
-    return functional.linear(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer in autocast's dtype, or else in that of `input`. On the CPU it is a 1x1 convolution."""
+    if not _takes_cpu_path(input) or input.numel() == 0:
+        dtype = compute_dtype(input)
+        return functional.linear(input.to(dtype), weight.to(dtype), cast(bias, dtype))
+    pixels = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)  # [1, C, 1, rows], channels-last
+    output = conv2d(pixels, weight[:, :, None, None], bias)
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], weight.shape[0])
+
+
+class widened_layers(TorchFunctionMode):
+    """A context in which ordinary convolutions and linear layers are widened, if they run in half on a CPU.
+
+    Backward needs no context, unless it recomputes: enter this one inside a checkpointed function, not around it.
+    """
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.conv2d or func is functional.linear:
+            input = args[0] if args else kwargs["input"]
+            if _takes_cpu_path(input) and compute_dtype(input).itemsize == 2:
+                func = _any_conv2d if func is functional.conv2d else _any_linear
+        return func(*args, **kwargs)
+
+
+def _any_conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv2d` with the rest of PyTorch's contract: padding by name, no batch, a result in the input's layout."""
+    if input.dim() == 3:
+        return _any_conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+    if padding == "same":
+        extra_y, extra_x = (step * (size - 1) for step, size in zip(pair(dilation), weight.shape[2:]))
+        padding = extra_y // 2, extra_x // 2
+        if extra_y % 2 or extra_x % 2:
+            input = functional.pad(input, (0, extra_x % 2, 0, extra_y % 2))
+    elif isinstance(padding, str):  # "valid"
+        padding = 0
+    output = conv2d(input, weight, bias, stride, padding, dilation, groups)
+    return output if weight.stride(1) == 1 and not weight.is_contiguous() else in_layout_of(input, output)
+
+
+def _any_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` with a contiguous result, as PyTorch's has."""
+    return linear(input.contiguous(), weight, bias).contiguous()
+
+
+def _takes_cpu_path(input: Tensor) -> bool:
+    """Not under export, `torch.jit.trace` or `torch.func`, which need PyTorch's own layers."""
+    traced = torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return input.is_cpu and not traced
 
 
 class _WidenedConvolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         ctx.save_for_backward(input, weight)
-        ctx.geometry = geometry
+        ctx.settings = settings
         with torch.autocast("cpu", enabled=False):
-            wide_bias = None if bias is None else bias.float()
-            return functional.conv2d(input.float(), weight.float(), wide_bias, *geometry).to(input.dtype)
+            wide = functional.conv2d(input.float(), weight.float(), cast(bias, torch.float32), *settings)
+        return wide.to(input.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
+        *geometry, groups = ctx.settings
         needed = ctx.needs_input_grad[:3]
         grads = torch.ops.aten.convolution_backward(
-            grad.float(), input.float(), weight.float(), weight.shape[:1], *ctx.geometry, False, (0, 0), 1, needed
+            grad.float(), input.float(), weight.float(), weight.shape[:1], *geometry, False, (0, 0), groups, needed
         )
-        return *(wide.to(grad.dtype) if need else None for wide, need in zip(grads, needed)), None, None, None
+        return *(wide.to(grad.dtype) if need else None for wide, need in zip(grads, needed)), None, None, None, None

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from detector.ops import widened as _widened
-from detector.ops import winograd as _winograd
+from detector.ops import widened, winograd
+from tests.ops.support import HALVES, assert_close, gradient_for
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -32,13 +34,13 @@ def test_convolution(dtype, size, stride):
     geometry = {"stride": stride, "padding": size // 2}
     tensors = operands(dtype, (2, 5, 11, 9), (6, 5, size, size), (6,))
     assert_same_with_gradients(
-        lambda *x: _widened.conv2d(*x, **geometry), lambda *x: functional.conv2d(*x, **geometry), tensors
+        lambda *x: widened.conv2d(*x, **geometry), lambda *x: functional.conv2d(*x, **geometry), tensors
     )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_linear(dtype):
-    assert_same_with_gradients(_widened.linear, functional.linear, operands(dtype, (9, 20), (7, 20), (7,)))
+    assert_same_with_gradients(widened.linear, functional.linear, operands(dtype, (9, 20), (7, 20), (7,)))
 
 
 @pytest.mark.parametrize("device", ["cpu", "sanitized"], indirect=True)
@@ -48,14 +50,14 @@ def test_winograd(device, dtype, shape):
     """Whole and cut tiles, a single row, and several chunks."""
     tensors = operands(dtype, shape, (96, shape[1], 3, 3), (96,))
     found = assert_same_with_gradients(
-        lambda *x: _widened.conv2d(*x, padding=1), lambda *x: functional.conv2d(*x, padding=1), tensors
+        lambda *x: widened.conv2d(*x, padding=1), lambda *x: functional.conv2d(*x, padding=1), tensors
     )
     assert found.grad_fn.name() == "WinogradBackward"
 
 
 def test_winograd_keeps_an_overflow_visible():
     input, weight = operands(torch.float16, (1, 64, 16, 16), (64, 64, 3, 3))
-    output = _winograd.Winograd.apply(input, weight, None)
+    output = winograd.Winograd.apply(input, weight, None)
     grad = torch.zeros_like(output)
     grad[0, 3, 5, 5] = torch.inf
     assert not any(one.isfinite().all() for one in torch.autograd.grad(output, [input, weight], grad))
@@ -65,7 +67,7 @@ def test_winograd_keeps_an_overflow_visible():
 def test_only_half_operands_are_saved(channels):
     input, weight = operands(torch.float32, (1, channels, 16, 16), (channels, channels, 3, 3))
     with torch.autocast("cpu", torch.float16):
-        output = _widened.conv2d(input, weight, padding=1)
+        output = widened.conv2d(input, weight, padding=1)
     assert [tensor.dtype for tensor in output.grad_fn.saved_tensors] == [torch.float16] * 2
 
 
@@ -73,7 +75,63 @@ def test_only_half_operands_are_saved(channels):
 @pytest.mark.parametrize("channels", [3, 4, 7, 12])
 def test_narrow_strided_1x1_in_channels_last(dtype, channels):
     def ours(input, weight):
-        return _widened.conv2d(input.contiguous(memory_format=torch.channels_last), weight, stride=2)
+        return widened.conv2d(input.contiguous(memory_format=torch.channels_last), weight, stride=2)
 
     tensors = operands(dtype, (4, channels, 16, 24), (2 * channels, channels, 1, 1))
     assert_same_with_gradients(ours, lambda *x: functional.conv2d(*x, stride=2), tensors)
+
+
+class ConvolutionDtypes(TorchDispatchMode):
+    """The dtypes in which PyTorch is asked for convolutions and matrix products."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "addmm", "bmm"):
+            self.seen.add(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+ORDINARY_LAYERS = {
+    "depthwise": (lambda: nn.Conv2d(6, 6, 7, padding=3, groups=6), (2, 6, 9, 8)),
+    "grouped": (lambda: nn.Conv2d(6, 4, 3, 2, 1, groups=2, bias=False), (2, 6, 9, 8)),
+    "grouped strided 1x1": (lambda: nn.Conv2d(6, 4, 1, 2, groups=2), (2, 6, 9, 8)),
+    "same": (lambda: nn.Conv2d(6, 4, (4, 3), padding="same", dilation=(1, 2)), (2, 6, 9, 8)),
+    "valid": (lambda: nn.Conv2d(6, 4, 3, padding="valid"), (2, 6, 9, 8)),
+    "reflect": (lambda: nn.Conv2d(6, 4, 3, padding=1, padding_mode="reflect"), (2, 6, 9, 8)),
+    "no batch": (lambda: nn.Conv2d(6, 4, 3), (6, 9, 8)),
+    "winograd": (lambda: nn.Conv2d(64, 64, 3, padding=1), (1, 64, 12, 12)),
+    "linear on a map": (lambda: nn.Linear(8, 5), (2, 6, 9, 8)),
+    "linear on a vector": (lambda: nn.Linear(8, 5, bias=False), (8,)),
+}
+
+
+@HALVES
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("make", "shape"), ORDINARY_LAYERS.values(), ids=ORDINARY_LAYERS)
+def test_ordinary_layers_are_widened(half, make, shape):
+    torch.manual_seed(0)
+    layer = make()
+    (input,) = operands(torch.float32, shape)
+    tensors = [input, *layer.parameters()]
+    expected = layer(input)
+    grad = gradient_for(expected)
+    with ConvolutionDtypes() as dtypes:
+        with torch.autocast("cpu", half), widened.widened_layers():
+            found = layer(input)
+        gradients = torch.autograd.grad(found, tensors, grad.to(half))
+    assert dtypes.seen <= {torch.float32}
+    assert found.dtype == half and found.is_contiguous()
+    for ours, theirs in zip([found, *gradients], [expected, *torch.autograd.grad(expected, tensors, grad)]):
+        assert_close(ours, theirs, half)
+
+
+def test_ordinary_layers_in_fp32_are_left_alone():
+    with widened.widened_layers():
+        assert nn.Conv2d(64, 64, 3, padding=1)(torch.ones(1, 64, 12, 12)).grad_fn.name() == "ConvolutionBackward0"
+
+
+def test_linear_without_rows():
+    assert widened.linear(torch.ones(2, 0, 4), torch.ones(3, 4)).shape == (2, 0, 3)
