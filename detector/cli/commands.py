@@ -156,7 +156,7 @@ def _options_parser(command: str) -> argparse.ArgumentParser:
     schema, groups, purpose, example = _COMMANDS[command]
     composer = Composer(schema, command, None, None)
     presets = "".join(f"  {group}={'|'.join(composer.choices(group))}\n" for group in groups.split())
-    keys = "\n".join(describe_keys(schema()))
+    keys = describe_keys(schema, lambda key: True, schema is not RunConfig)
     parser = argparse.ArgumentParser(
         f"detector {command}",
         usage=f"detector {command} {example} [key=value ...]",

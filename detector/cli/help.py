@@ -1,28 +1,30 @@
-"""The list of keys in `--help`, read from the config dataclasses and their comments."""
+"""The list of keys in `--help`."""
 
-import dataclasses
-import inspect
-import re
-from collections.abc import Iterator
+from collections.abc import Callable
+
+from msgspec import inspect
+
+from detector.config.keys import alternatives, declared_keys, flatten, meaning, to_dict
 
 
-def describe_keys(config: object, prefix: str = "") -> Iterator[str]:
-    """One line for each key of a config that holds the defaults, the nested groups last."""
-    assert dataclasses.is_dataclass(config)
-    source = "".join(inspect.getsource(cls) for cls in type(config).__mro__[:-1])
-    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    for name, value in sorted(values.items(), key=lambda item: dataclasses.is_dataclass(item[1])):
-        declaration, _, comment = re.findall(rf"^    {name}: (.*)", source, re.MULTILINE)[0].partition("  # ")
-        if dataclasses.is_dataclass(value):
-            yield f"\n  {name}: {comment}" if comment else ""
-            yield from describe_keys(value, f"{prefix}{name}.")
-        else:
-            options = "".join(re.findall(r"Literal\[(.*?)\]", declaration)).replace('"', "")
-            yield f"  {f'{prefix}{name}={_as_typed(value)}':<34} {'; '.join(filter(None, [options, comment]))}".rstrip()
+def describe_keys(schema: type, is_listed: Callable[[str], bool], model_is_stored: bool) -> str:
+    """One line for each key, with its default, its choices and its meaning. A blank line sets each group apart."""
+    defaults = flatten(to_dict(schema()))
+    groups: dict[str, list[str]] = {"": []}
+    for key, hint in declared_keys(schema).items():
+        if not is_listed(key):
+            continue
+        group = key.rpartition(".")[0]
+        default = "(stored)" if group == "model" and model_is_stored else _as_typed(defaults[key])
+        choices = [
+            ", ".join(map(str, kind.values)) for kind in alternatives(hint) if isinstance(kind, inspect.LiteralType)
+        ]
+        groups.setdefault(group, []).append(f"  {f'{key}={default}':<34} {'; '.join([*choices, meaning(hint)])}")
+    return "\n\n".join("\n".join(lines) for lines in groups.values())
 
 
 def _as_typed(value: object) -> str:
-    if isinstance(value, tuple):
+    if isinstance(value, list):
         return f"[{','.join(map(_as_typed, value))}]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()

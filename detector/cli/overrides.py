@@ -4,7 +4,6 @@ Defaults live in the config dataclasses and the YAML files hold only choices. Wh
 exactly what the user chose, which is what a resumed run or a checkpoint's own values have to give way to.
 """
 
-import dataclasses
 import itertools
 import os
 import re
@@ -19,10 +18,11 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from msgspec import inspect
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detector.config.keys import flatten, to_dict, unknown_key
+from detector.config.keys import alternatives, declared_keys, flatten, to_dict, unknown_key
 from detector.errors import UserError
 from detector.runtime.files import require_known_format
 from detector.runtime.paths import shipped_folder
@@ -36,7 +36,7 @@ class Composer:
         self.folders = [folder.absolute() for folder in (config_dir, shipped_folder("configs")) if folder]
         # Hydra looks for the file to start from in the first folder only.
         self.folders.sort(key=lambda folder: not (folder / f"{self.name.removesuffix('.yaml')}.yaml").is_file())
-        self.hints = dict(_leaf_hints(schema))
+        self.hints = declared_keys(schema)
 
     def jobs(self, arguments: Sequence[str], sweep: bool) -> list[tuple[dict[str, Any], list[str]]]:
         """For each job its nested keys, and the swept overrides that tell it from the others."""
@@ -62,7 +62,7 @@ class Composer:
             return [argument]
         if not equals:
             raise UserError(f"'{key}' needs a value, as in {key}=VALUE.")
-        is_text = str in (self.hints.get(key), *typing.get_args(self.hints.get(key)))
+        is_text = not choices and any(isinstance(kind, inspect.StrType) for kind in alternatives(self.hints[key]))
         if is_text and not re.fullmatch(r"""(['"]).*\1""", value):
             values = [_quoted(part) for part in (value.split(",") if sweep else [value])]
         else:
@@ -115,14 +115,6 @@ def _quoted(text: str) -> str:
 
 def _only_looks_interpolated(value: object) -> bool:
     return isinstance(value, str) and "${" in value and os.path.exists(value)  # noqa: PTH110
-
-
-def _leaf_hints(schema: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, hint in typing.get_type_hints(schema).items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            yield from _leaf_hints(hint, f"{prefix}{name}.")
-        else:
-            yield prefix + name, hint
 
 
 @contextmanager

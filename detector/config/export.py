@@ -1,15 +1,17 @@
-"""The keys of `detector export`."""
+"""The keys of `detector export`. The `model.*` keys that are set go over the checkpoint's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from detector.config.common import CheckpointPath, Output
+from detector.config.keys import means
 from detector.config.model import ModelConfig
 
 
 @dataclass(frozen=True)
 class ExportConfig:
-    checkpoint: str | None = None
-    format: Literal["safetensors", "onnx"] = "safetensors"
-    dtype: Literal["fp32", "fp16"] = "fp32"
-    output: str | None = None  # a folder; null: a new one under outputs/
-    model: ModelConfig = field(default_factory=ModelConfig)  # the keys you set go over the checkpoint's
+    checkpoint: CheckpointPath = None
+    format: Annotated[Literal["safetensors", "onnx"], means("weights for this package, or a graph")] = "safetensors"
+    dtype: Annotated[Literal["fp32", "fp16"], means("of the layers; boxes stay fp32")] = "fp32"
+    output: Output = None
+    model: ModelConfig = field(default_factory=ModelConfig)

@@ -1,37 +1,65 @@
-"""Turning plain dicts into config dataclasses, with errors that name the key."""
+"""From plain values to the config dataclasses, with errors that name the key.
+
+A key is declared once, as `name: Annotated[type with its bounds, means("...")] = default`.
+"""
 
 import dataclasses
 import difflib
+import functools
 import math
 import os
-import types
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, inspect
 
 from detector.errors import UserError
 
 Config = TypeVar("Config")
 
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", type(None): "null"}
+Count = Annotated[int, Meta(ge=1, le=10**9)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+NotNegative = Annotated[float, Meta(ge=0)]
+
+
+def means(description: str) -> Meta:
+    return Meta(description=description)
 
 
 def from_dict(cls: type[Config], values: object, prefix: str = "") -> Config:
-    """Build the dataclass `cls`, refusing unknown keys and wrong types. Keys left out take their defaults."""
+    """Build the dataclass `cls`, refusing unknown keys and wrong values. Keys left out take their defaults."""
     if not isinstance(values, Mapping):
         raise UserError(f"{prefix.rstrip('.') or 'The config'} must be a group of keys, not {values!r}.")
-    hints = typing.get_type_hints(cls)
-    for key in values:
-        if key not in hints:
-            raise unknown_key(f"{prefix}{key}", [prefix + name for name in hints])
-    return cls(**{key: _convert(value, hints[key], prefix + key) for key, value in values.items()})
+    hints = typing.get_type_hints(cls, include_extras=True)
+    for name in values:
+        if name not in hints:
+            raise unknown_key(f"{prefix}{name}", declared_keys(cls, prefix))
+    return cls(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})
 
 
 def to_dict(config: Any) -> dict[str, Any]:
     """The inverse of `from_dict`: nothing but dicts, lists, numbers and text."""
-    return dataclasses.asdict(
-        config, dict_factory=lambda items: {k: list(v) if isinstance(v, tuple) else v for k, v in items}
-    )
+    return _plain(dataclasses.asdict(config))
+
+
+@functools.cache
+def declared_keys(cls: type, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key under the dataclass `cls`, with its annotation."""
+    keys: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(cls, include_extras=True).items():
+        keys |= declared_keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else {prefix + name: hint}
+    return keys
+
+
+def meaning(hint: Any) -> str:
+    return getattr(inspect.type_info(hint), "extra_json_schema", {}).get("description", "")
+
+
+def alternatives(hint: Any) -> list[inspect.Type]:
+    """The kinds of value that a key takes."""
+    return _alternatives(inspect.type_info(hint))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -44,8 +72,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `base` with the nested `changes` laid over it."""
-    nested = {key: overlay(base.get(key, {}), value) for key, value in changes.items() if isinstance(value, Mapping)}
-    return {**base, **changes, **nested}
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nest = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = overlay(base[key], value) if both_nest else value
+    return merged
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
@@ -56,45 +87,52 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
     return UserError(f"Unknown key '{key}'. {hint}")
 
 
-def require_range(config: object, prefix: str, names: str, low: float, high: float = math.inf) -> None:
-    """Check that each of the space-separated fields, or each item of it, is null or within `low` and `high`."""
-    for name in names.split():
-        value = getattr(config, name)
-        for item in value if isinstance(value, tuple) else [value]:
-            if item is not None and not low <= item <= high:
-                limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-                raise UserError(f"{prefix}{name} must be {limits}, not {item}.")
-
-
 def _convert(value: Any, hint: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return from_dict(hint, value, f"{key}.")
-    if not _fits(value, hint):
-        raise UserError(f"{key} must be {_describe(hint)}, not {value!r}.")
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return tuple(value) if isinstance(value, list) else value
+    try:
+        return msgspec.convert(_plain(value), hint)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise UserError(f"{key} must be {_describe(inspect.type_info(hint))}, not {value!r}.") from error
 
 
-def _fits(value: object, hint: Any) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return any(_fits(value, option) for option in arguments)
-    if origin is Literal:
-        return any(value == option and type(value) is type(option) for option in arguments)
-    if origin is tuple:
-        return isinstance(value, list | tuple) and all(_fits(item, arguments[0]) for item in value)
-    if hint is float:
-        return type(value) is int or (type(value) is float and math.isfinite(value))
-    return type(value) is hint or (hint is str and isinstance(value, os.PathLike))
+def _plain(value: Any) -> Any:
+    """Paths as text, tuples as lists, and NumPy's or PyTorch's numbers as Python's. Raises for NaN and infinity."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _describe(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):
-        return " or ".join(map(_describe, arguments))
-    if origin is Literal:
-        return "one of " + ", ".join(map(str, arguments))
-    if origin is tuple:
-        return f"a list like [a,b], each item {_describe(arguments[0])}"
-    return _TYPE_NAMES[hint]
+def _alternatives(info: inspect.Type) -> list[inspect.Type]:
+    if isinstance(info, inspect.Metadata):
+        return _alternatives(info.type)
+    return list(info.types) if isinstance(info, inspect.UnionType) else [info]
+
+
+def _describe(info: inspect.Type) -> str:
+    match info:
+        case inspect.Metadata() | inspect.UnionType():
+            return " or ".join(map(_describe, _alternatives(info)))
+        case inspect.IntType() | inspect.FloatType():
+            kind = "a whole number" if isinstance(info, inspect.IntType) else "a finite number"
+            if info.ge is None:
+                return kind
+            return f"{kind} of at least {info.ge:g}" if info.le is None else f"{kind} from {info.ge:g} to {info.le:g}"
+        case inspect.LiteralType():
+            return "one of " + ", ".join(map(str, info.values))
+        case inspect.VarTupleType():
+            length = f"of {info.max_length} items" if info.max_length else "like [a,b]"
+            return f"a list {length}, each item {_describe(info.item_type)}"
+        case inspect.DictType():
+            return "a mapping like {a: b}"
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.NoneType():
+            return "null"
+    return "text"

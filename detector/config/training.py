@@ -2,48 +2,46 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
+from msgspec import Meta
+
+from detector.config.common import Device, Output, Precision
 from detector.config.data import AugmentConfig, DataConfig
-from detector.config.keys import require_range
+from detector.config.keys import Count, Fraction, NotNegative, means
 from detector.config.model import ModelConfig
+
+Decay = Annotated[float, Meta(ge=0, le=0.999999)]
+Steps = Annotated[int, Meta(ge=0)]
+Positive = Annotated[float, Meta(ge=1e-6)]
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: int = 12
-    steps: int | None = None  # optimiser steps; wins over epochs when set
-    batch_size: int = 4  # images per optimiser step, over all ranks
-    micro_batch: int | None = None  # the most images in one forward pass; gradients add up to the batch
+    epochs: Annotated[Count, means("passes over the training images")] = 12
+    steps: Annotated[Count | None, means("optimiser steps; wins over epochs when set")] = None
+    batch_size: Annotated[Count, means("images per optimiser step, over all ranks")] = 4
+    micro_batch: Annotated[Count | None, means("the most images in one forward pass; lower it to save memory")] = None
 
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    lr: float | None = None  # used as it is; null: base_lr, scaled from base_batch_size to batch_size
-    base_lr: float = 1e-4
-    base_batch_size: int = 4
-    momentum: float = 0.9  # SGD's, or AdamW's first beta
-    weight_decay: float = 0.05
-    norm_weight_decay: float = 0.0  # for the scale and shift of norm layers
-    clip_norm: float | None = 10.0  # of all gradients together; null: no clipping
-    schedule: Literal["cosine", "step", "constant"] = "cosine"
-    warmup_steps: int = 50
-    lr_drops: tuple[float, ...] = (8 / 12, 11 / 12)  # step: the rate falls tenfold at these fractions of the run
-    loss_scale: float = 4096.0  # where fp16's loss scale starts
-    ema_decay: float | None = None  # like 0.999: score and keep a moving average of the weights
+    optimizer: Annotated[Literal["adamw", "sgd"], means("fused, on every device")] = "adamw"
+    lr: Annotated[NotNegative | None, means("the peak rate; null: base_lr, scaled to batch_size")] = None
+    base_lr: Annotated[NotNegative, means("the peak rate at base_batch_size")] = 1e-4
+    base_batch_size: Annotated[Count, means("the batch that base_lr is meant for")] = 4
+    momentum: Annotated[Decay, means("SGD's, or AdamW's first beta")] = 0.9
+    weight_decay: Annotated[NotNegative, means("for all but norm layers")] = 0.05
+    norm_weight_decay: Annotated[NotNegative, means("for the scale and shift of norm layers")] = 0.0
+    clip_norm: Annotated[Positive | None, means("of all gradients together; null: no clipping")] = 10.0
+    schedule: Annotated[Literal["cosine", "step", "constant"], means("how the rate falls")] = "cosine"
+    warmup_steps: Annotated[Steps, means("over which the rate rises to its peak")] = 50
+    lr_drops: Annotated[tuple[Fraction, ...], means("schedule=step: when the rate falls tenfold")] = (8 / 12, 11 / 12)
+    loss_scale: Annotated[float, Meta(ge=1, le=2**24), means("where fp16's loss scale starts")] = 4096.0
+    ema_decay: Annotated[Decay | None, means("like 0.999: score and keep a moving average of the weights")] = None
 
-    eval_every: int | None = None  # steps; null: every epoch, but at least 50 steps apart; 0: only at the end
-    val_loss: bool = False  # also compute the losses on val
-    patience: int | None = None  # stop after this many evaluations without a better AP
-    checkpoint_every: int = 500  # steps; last.pt is also saved at every evaluation
-    log_every: int = 20  # steps; in between, the host never waits for the device
-
-    def __post_init__(self) -> None:
-        counts = "epochs steps batch_size micro_batch base_batch_size patience checkpoint_every log_every"
-        require_range(self, "train.", counts, 1, 10**9)
-        require_range(self, "train.", "lr base_lr weight_decay norm_weight_decay warmup_steps eval_every", 0)
-        require_range(self, "train.", "momentum ema_decay", 0, 0.999999)
-        require_range(self, "train.", "lr_drops", 0, 1)
-        require_range(self, "train.", "clip_norm", 1e-6)
-        require_range(self, "train.", "loss_scale", 1, 2**24)
+    eval_every: Annotated[Steps | None, means("steps; null: each epoch, 50 or more apart; 0: only at the end")] = None
+    val_loss: Annotated[bool, means("also compute the losses on val")] = False
+    patience: Annotated[Count | None, means("stop after this many evaluations without a better AP")] = None
+    checkpoint_every: Annotated[Count, means("steps; last.pt is also saved at every evaluation")] = 500
+    log_every: Annotated[Count, means("steps; in between, the host reads nothing from the device")] = 20
 
     def learning_rate(self, step: int, total_steps: int) -> float:
         """For a step counted from 0. The peak follows the batch size: linearly for SGD, by the root for AdamW."""
@@ -59,18 +57,15 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class RunConfig:
-    weights: str | None = "auto"  # coco, imagenet, null, a file or a hub name; auto: the first of these that fits
-    precision: Literal["fp16", "bf16", "fp32"] = "fp16"
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    seed: int = 0
-    output: str | None = None  # the run's folder; null: a new one under outputs/
-    resume: str | None = None  # a run's folder; or auto, which goes on in output if a run is there
-    compile: bool = False  # torch.compile the forward pass and the losses
-    compile_backend: str = "inductor"
+    weights: Annotated[str | None, means("coco, imagenet, null, a file or a hub name; auto: what fits")] = "auto"
+    precision: Annotated[Precision, means("tf32 is fp32 on tensor cores")] = "fp16"
+    device: Device = "auto"
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1), means("of the initial weights, the batches and the samples")] = 0
+    output: Output = None
+    resume: Annotated[str | None, means("a run's folder; auto: go on in output if a run is there")] = None
+    compile: Annotated[bool, means("torch.compile the forward pass and the losses")] = False
+    compile_backend: Annotated[str, means("torch.compile's backend")] = "inductor"
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-
-    def __post_init__(self) -> None:
-        require_range(self, "", "seed", 0, 2**63 - 1)
