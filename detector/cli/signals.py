@@ -4,14 +4,13 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from detector.runtime.stop import Stop
+from detector.runtime.stop import STOP_SIGNALS, Stop
 
 
 @contextmanager
 def stop_on_signals() -> Iterator[Stop]:
     stop = Stop()
-    numbers = signal.SIGINT, signal.SIGTERM
-    previous = {number: signal.signal(number, lambda number, _: stop.request(number)) for number in numbers}
+    previous = {number: signal.signal(number, lambda number, _: stop.request(number)) for number in STOP_SIGNALS}
     try:
         yield stop
     finally:

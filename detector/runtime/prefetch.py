@@ -6,23 +6,24 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from detector.errors import UserError
+from detector.runtime.stop import STOP_SIGNALS
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
 def prefetch(read: Callable[[Key], Item], keys: Sequence[Key], workers: int, pin: bool) -> Iterator[Iterator[Item]]:
-    """`map(read, keys)`, computed ahead by `workers` processes, and in pinned memory for a GPU."""
+    """`map(read, keys)`, computed ahead by `workers` processes, and in pinned memory for the current GPU."""
     loader = DataLoader(
         _Reader(read),
         batch_size=None,
@@ -30,23 +31,33 @@ def prefetch(read: Callable[[Key], Item], keys: Sequence[Key], workers: int, pin
         num_workers=workers,
         pin_memory=pin,
         worker_init_fn=_prepare_worker,
+        generator=torch.Generator(),  # or it would draw from the caller's
     )
-    items: Any = None
+    # Off the main thread, DataLoader installs no signal handler, and Ctrl-C cannot leave it half started.
+    started: Future[Any] = Future()
+    starter = threading.Thread(target=_start, args=(loader, torch.cuda.current_device() if pin else -1, started))
     try:
-        with _signals_held() if workers else nullcontext():
-            items = iter(loader)
-        yield map(_raise_errors, items)
+        starter.start()
+        yield map(_raise_errors, started.result())
     except RuntimeError as error:
         if not str(error).startswith("DataLoader worker (pid"):
             raise
-        raise UserError(
-            f"{str(error).strip()}\nThe system may have ended it for lack of memory. Lower data.workers."
-        ) from error
+        raise UserError(f"{error}\nThe system may have ended it for lack of memory. Lower data.workers.") from error
     finally:
-        if workers and items is not None:
-            items._shutdown_workers()
-            for worker in items._workers:
+        if workers and not started.exception():
+            started.result()._shutdown_workers()
+            for worker in started.result()._workers:
                 worker.kill()  # one that is stuck in a read has ignored the loader's SIGTERM
+
+
+def _start(loader: DataLoader[Any], gpu: int, started: Future[Any]) -> None:
+    if sys.platform != "win32":  # workers inherit this thread's mask, which covers them until `_prepare_worker`
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        torch.cuda.set_device(gpu)  # each thread has its own; -1 changes nothing
+        started.set_result(iter(loader))
+    except Exception as error:
+        started.set_exception(error)
 
 
 class _Reader(Dataset[Any]):
@@ -61,9 +72,9 @@ class _Reader(Dataset[Any]):
 
 
 def _shared(item: Any) -> Any:
-    """The worker's queue would do this in a thread that drops the item on failure, and the reader would wait on."""
+    """Move the item to shared memory. Left to the worker's queue, a failure would drop it and hang the run."""
     try:
-        return tree_map_only(Tensor, Tensor.share_memory_, item)
+        return tree_map_only(torch.Tensor, torch.Tensor.share_memory_, item)
     except RuntimeError as error:
         raise UserError(
             f"A loader worker found no shared memory: {error}\n"
@@ -77,32 +88,15 @@ def _raise_errors(item: Any) -> Any:
     return item
 
 
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Until the block ends. Workers that start in it inherit the mask, which covers them until `_prepare_worker`."""
-    received: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _STOP_SIGNALS}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS) if sys.platform != "win32" else set()
-    try:
-        yield
-    finally:
-        if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
-
-
 def _prepare_worker(worker: int) -> None:
-    """Terminals and schedulers signal every process of a job. The main one decides, and then ends its workers."""
-    for number in _STOP_SIGNALS:
+    """Leave stopping to the main process. Terminals and schedulers signal every process of a job."""
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    """PyTorch watches the system's parent, which may be a fork server that outlives a killed run."""
+    """End this worker when the run is killed. PyTorch would watch the fork server, which may live on."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

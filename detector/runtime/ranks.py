@@ -21,7 +21,8 @@ Value = TypeVar("Value")
 
 @contextmanager
 def joined() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    """Connect the ranks for the length of the block, unless they already are."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
         yield
         return
     store, index, size = next(distributed.rendezvous("env://"))

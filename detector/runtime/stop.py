@@ -4,6 +4,8 @@ import signal
 
 from detector.errors import Interrupted
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class Stop:
     """While `deferred`, a request is only noted, so that the job can first save its work. Otherwise it raises."""

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,20 @@ from detector.training.step import Stepper
 from detector.weights.pretrained import best_weights_for, initial_model
 
 
-def train(chosen: Mapping[str, Any], stop: Stop) -> None:
-    """`chosen` holds the keys that the user set, nested as in RunConfig."""
-    start = ranks.on_first(lambda: find_start(chosen))
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    best: Path  # the checkpoint with the best AP
+    metrics: dict[str, Any]  # of the last evaluation, as in metrics.json
+
+
+def train(chosen: Mapping[str, Any], stop: Stop | None = None) -> Run:
+    """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig."""
+    with ranks.joined(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        return _train(ranks.on_first(lambda: find_start(chosen)), stop or Stop())
+
+
+def _train(start: Start, stop: Stop) -> Run:
     config = start.config
     device = select_device(config.device)
     require_precision(device, config.precision)
@@ -77,6 +88,7 @@ def train(chosen: Mapping[str, Any], stop: Stop) -> None:
         start = replace(start, checkpoint=None)  # frees its tensors
         log.info(_describe(stepper, splits, run_folder, total))
         Loop(stepper, batches, splits.val, run_folder, history, total).run(stop)
+    return Run(run_folder, run_folder / BEST, history.metrics)
 
 
 def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
