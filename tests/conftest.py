@@ -69,3 +69,25 @@ def run(capsys, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture(scope="session")
+def plain_backbone():
+    """A backbone class of ordinary layers, as a user would write it."""
+    from torch import nn
+
+    class Plain(nn.Module):
+        def __init__(self, strides=(4, 8, 16, 32)):
+            super().__init__()
+            self.strides, self.channels = strides, [8] * len(strides)
+            self.stages = nn.ModuleList([nn.Conv2d(3, 8, strides[0], strides[0])])
+            for _ in strides[1:]:
+                self.stages.append(nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=2), nn.BatchNorm2d(8), nn.GELU()))
+
+        def forward(self, images):
+            maps = [images]
+            for stage in self.stages:
+                maps.append(stage(maps[-1]))
+            return maps[1:]
+
+    return Plain

@@ -31,8 +31,9 @@ class AnchorGrid(nn.Module):
             rows, columns = features.shape[2:]
             y = torch.arange(rows, device=shapes.device)[:, None]
             x = torch.arange(columns, device=shapes.device)
-            origins = torch.broadcast_tensors(x * (width // columns), y * (height // rows))
-            boxes.append((torch.stack(origins * 2, -1).view(-1, 1, 4) + shapes).view(-1, 4))
-            facts = torch.broadcast_tensors(torch.full_like(y, level), x, y, columns - 1 - x, rows - 1 - y)
-            cells.append(torch.stack(facts, -1).view(-1, 5))
+            left, top = torch.broadcast_tensors(x * (width // columns), y * (height // rows))
+            origins = torch.stack([left, top, left, top], -1)
+            boxes.append((origins.view(-1, 1, 4) + shapes).view(-1, 4))
+            place = torch.broadcast_tensors(torch.full_like(y, level), x, y, columns - 1 - x, rows - 1 - y)
+            cells.append(torch.stack(place, -1).view(-1, 5))
         return Anchors(torch.cat(boxes).to(dtype), torch.cat(cells))

@@ -1,12 +1,19 @@
 """Box arithmetic, never below fp32. Boxes are [..., 4] as x1, y1, x2, y2."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+ANCHOR_DELTA_WEIGHTS = (1.0, 1.0)
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor  # [B, R, 4]
+    valid: Tensor  # [B, R]: which slots hold a box
 
 
 def sizes_of(boxes: Tensor) -> Tensor:

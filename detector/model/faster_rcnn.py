@@ -1,38 +1,75 @@
 """The detector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from detector.batch import Batch
+from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
 from detector.model.anchors import AnchorGrid, Anchors
-from detector.model.box_head import BoxHead, Detections
+from detector.model.backbone import make_backbone, require_pyramid
+from detector.model.box_stage import BoxStage
+from detector.model.boxes import Proposals
 from detector.model.fpn import FeaturePyramid
-from detector.model.inputs import make_batch, rescale
+from detector.model.inputs import make_batch, normalize, rescale
+from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
 from detector.model.rpn import RegionProposalNetwork
+from detector.model.selection import PaddedDetections, select_detections, select_proposals
 from detector.ops.tensors import compute_dtype, wide_dtype
+from detector.ops.widened import widened_layers
 
 
 class FasterRCNN(nn.Module):
     """Features are in autocast's dtype, or else in the weights'. Boxes and losses are never below fp32.
 
-    The dtype is read once and autocast is off inside, because its rules would widen activations again.
+    A part that is not given is the one that `config` describes. A backbone is any module that returns a list of
+    maps, finest first, and states their `channels` and `strides`.
     """
 
-    def __init__(self, config: ModelConfig, classes: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        classes: Sequence[str],
+        backbone: nn.Module | None = None,
+        pooler: nn.Module | None = None,
+        stages: Sequence[BoxStage] | None = None,
+        postprocess: Callable[[Tensor, Tensor, Tensor, ModelConfig], PaddedDetections] = select_detections,
+    ) -> None:
         super().__init__()
         self.config = config
         self.classes = list(classes)  # label k is classes[k - 1]
         self.category_ids: list[int | str] = list(range(1, len(classes) + 1))  # the training set's own ids
-        self.backbone = ResNet(config)
+        self.backbone: Any = make_backbone(config) if backbone is None else backbone
+        require_pyramid(self.backbone, config)
         self.fpn = FeaturePyramid(self.backbone.channels, config.fpn_channels)
         self.anchors = AnchorGrid(config)
         self.rpn = RegionProposalNetwork(config)
-        self.box_head = BoxHead(config, len(classes))
+        pooling = config.roi_size, config.roi_sampling_ratio, config.roi_aligned
+        self.pooler = pooler or Pooler(self.backbone.strides, *pooling)
+        # The first stage has a name of its own, which checkpoints hold.
+        self.box_head, *later_stages = stages or [BoxStage(config, len(classes))]
+        self.later_stages = nn.ModuleList(later_stages)
+        self.postprocess = postprocess
         self.to(memory_format=torch.channels_last).train()
+
+    @property
+    def stages(self) -> list[Any]:
+        return [self.box_head, *self.later_stages]
+
+    @property
+    def score_threshold(self) -> float:
+        return self.config.score_threshold
+
+    @score_threshold.setter
+    def score_threshold(self, value: float) -> None:
+        checked = from_dict(ModelConfig, {"score_threshold": value}, "model.")
+        self.config = replace(self.config, score_threshold=checked.score_threshold)
 
     def forward(
         self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None
@@ -55,30 +92,50 @@ class FasterRCNN(nn.Module):
         ]
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, images = self.config, self._normalize(batch)
-        with torch.autocast(images.device.type, enabled=False):
-            levels, anchors = self._pyramid(images)
-            batch = batch._replace(gt_boxes=batch.gt_boxes.to(anchors.boxes.dtype))
-            proposals = self.rpn.propose(levels, anchors, batch.sizes, config.train_candidates, config.train_proposals)
-            return {**self.box_head.losses(levels, *proposals, batch), **self.rpn.losses(levels, anchors, batch)}
+        config, losses = self.config, {}
+        levels, anchors = self.features(batch)
+        batch = batch._replace(gt_boxes=batch.gt_boxes.to(anchors.boxes.dtype))
+        proposals = self.propose(levels, anchors, batch.sizes, config.train_candidates, config.train_proposals)
+        for number, stage in enumerate(self.stages, 1):
+            proposals, samples = stage.sample(proposals, batch)
+            logits, deltas = stage(self.pooler(levels, *proposals), proposals.valid)
+            for name, loss in stage.losses(logits, deltas, proposals.boxes, samples, batch).items():
+                losses[name if number == 1 else f"{name}_{number}"] = loss
+            if number < len(self.stages):
+                proposals = stage.refine(logits, deltas, proposals, batch.sizes)
+        return {**losses, **self.rpn.losses(levels, anchors, batch)}
 
-    def detect(self, batch: Batch) -> Detections:
-        config, images = self.config, self._normalize(batch)
-        with torch.autocast(images.device.type, enabled=False):
-            levels, anchors = self._pyramid(images)
-            proposals = self.rpn.propose(levels, anchors, batch.sizes, config.test_candidates, config.test_proposals)
-            return self.box_head.detect(levels, *proposals, batch.sizes)
+    def detect(self, batch: Batch) -> PaddedDetections:
+        config = self.config
+        levels, anchors = self.features(batch)
+        proposals = self.propose(levels, anchors, batch.sizes, config.test_candidates, config.test_proposals)
+        scores, boxes = self.classify(levels, proposals, batch.sizes)
+        return self.postprocess(scores, boxes, batch.sizes, config)
 
-    def _normalize(self, batch: Batch) -> Tensor:
-        """Standardised pixels in the features' dtype, with zeros in the padding."""
-        dtype = compute_dtype(self.rpn.conv.weight)
-        white = 255 if batch.images.dtype == torch.uint8 else 1
-        planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), self.config.image_mean, self.config.image_std)
-        pixels = torch.stack([(plane - white * mean) / (white * std) for plane, mean, std in planes], -1)
-        rows = torch.arange(pixels.shape[1], device=pixels.device) < batch.sizes[:, 1:]
-        columns = torch.arange(pixels.shape[2], device=pixels.device) < batch.sizes[:, :1]
-        return pixels.to(dtype).where(rows[:, :, None, None] & columns[:, None, :, None], 0).permute(0, 3, 1, 2)
-
-    def _pyramid(self, images: Tensor) -> tuple[list[Tensor], Anchors]:
-        levels = self.fpn(self.backbone(images))
+    def features(self, batch: Batch) -> tuple[list[Tensor], Anchors]:
+        """The pyramid's levels, finest first, and their anchors."""
+        images = normalize(batch, self.config, compute_dtype(self.rpn.conv.weight))
+        has_plain_layers = not isinstance(self.backbone, ResNet)
+        with widened_layers() if has_plain_layers and images.is_cpu else nullcontext():
+            maps = self.backbone(images)
+        levels = self.fpn(maps)
         return levels, self.anchors(levels, images.shape[2], images.shape[3], wide_dtype(images.dtype))
+
+    @torch.no_grad()
+    def propose(
+        self, levels: list[Tensor], anchors: Anchors, image_sizes: Tensor, candidates: int, count: int
+    ) -> Proposals:
+        return select_proposals(
+            self.rpn(levels), anchors.boxes, image_sizes, candidates, count, self.config.rpn_nms_iou
+        )
+
+    def classify(self, levels: list[Tensor], proposals: Proposals, image_sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """The stages' mean scores [B, K, R], which are -1 in empty slots, and the last one's boxes [B, K, R, 4]."""
+        chances = []
+        for stage in self.stages:
+            logits, deltas = stage(self.pooler(levels, *proposals), proposals.valid)
+            chances.append(logits.to(proposals.boxes.dtype).softmax(-1)[..., 1:])
+            if len(chances) < len(self.stages):
+                proposals = stage.refine(logits, deltas, proposals, image_sizes)
+        scores = torch.stack(chances).mean(0).where(proposals.valid[..., None], -1)
+        return scores.transpose(1, 2), stage.boxes(deltas, proposals)

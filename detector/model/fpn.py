@@ -1,5 +1,8 @@
 """The feature pyramid."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -7,7 +10,7 @@ from detector.model.layers import Conv
 
 
 class FeaturePyramid(nn.Module):
-    def __init__(self, input_channels: list[int], channels: int) -> None:
+    def __init__(self, input_channels: Sequence[int], channels: int) -> None:
         super().__init__()
         self.lateral = nn.ModuleList(Conv(inputs, channels, 1) for inputs in input_channels)
         self.output = nn.ModuleList(Conv(channels, channels, 3) for _ in input_channels)
@@ -18,13 +21,14 @@ class FeaturePyramid(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """Five levels from the backbone's four maps, finest first."""
+        """A level for each of the backbone's maps and a coarser one, finest first."""
         levels: list[Tensor] = []
         above = None
         for features, lateral, output in reversed(list(zip(maps, self.lateral, self.output))):
             merged = lateral(features)
             if above is not None:
-                merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
+                with torch.autocast(above.device.type, enabled=False):  # it would enlarge the map in fp32
+                    merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
             levels.insert(0, output(merged))
             above = merged
         return [*levels, levels[-1][:, :, ::2, ::2]]

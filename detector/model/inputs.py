@@ -8,7 +8,11 @@ from torch.nn import functional
 
 from detector.batch import Batch, pad_batch, resized_size, round_up
 from detector.config.model import ModelConfig
+from detector.errors import UserError
 from detector.model.boxes import sizes_of
+from detector.ops.tensors import wide_dtype
+
+_MOST_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
 
 
 def make_batch(
@@ -25,6 +29,9 @@ def make_batch(
     if targets is not None and len(targets) != len(images):
         raise ValueError(f"there are {len(images)} images but {len(targets)} targets")
     resized = [_resize(image, f"images[{i}]", config, dtype, device) for i, image in enumerate(images)]
+    if targets is None:  # detecting waits for the device anyway
+        for i, image in enumerate(images):
+            _require_unit_range(image, f"images[{i}]", config)
     checked = [_checked_target(target, f"targets[{i}]", class_count) for i, target in enumerate(targets or [])]
     boxes = [boxes.to(device, dtype, non_blocking=True) for boxes, _ in checked]
     labels = [labels.to(device, non_blocking=True) for _, labels in checked]
@@ -35,6 +42,17 @@ def make_batch(
     gt_boxes = rescale(batch.gt_boxes, original_sizes, batch.sizes)
     gt_labels = batch.gt_labels.where((sizes_of(gt_boxes) > 0).all(-1), 0)  # a box of no size is left out
     return batch._replace(gt_boxes=gt_boxes, gt_labels=gt_labels), original_sizes
+
+
+def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
+    """Standardised pixels in `dtype`, with zeros in the padding."""
+    white = 255 if batch.images.dtype == torch.uint8 else 1
+    planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), config.image_mean, config.image_std)
+    pixels = torch.stack([(plane - white * mean) / (white * std) for plane, mean, std in planes], -1)
+    rows = torch.arange(pixels.shape[1], device=pixels.device) < batch.sizes[:, 1:]
+    columns = torch.arange(pixels.shape[2], device=pixels.device) < batch.sizes[:, :1]
+    inside = rows[:, :, None, None] & columns[:, None, :, None]
+    return pixels.to(dtype).where(inside, 0).permute(0, 3, 1, 2)
 
 
 def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:
@@ -53,6 +71,12 @@ def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, d
     if size != image.shape[1:]:
         pixels = functional.interpolate(pixels[None], size, mode="bilinear")[0]
     return pixels / 255 if image.dtype == torch.uint8 else pixels
+
+
+def _require_unit_range(image: Tensor, name: str, config: ModelConfig) -> None:
+    white = max(1, *config.image_mean, *config.image_std)  # these keys may be given in 0..255 as well
+    if image.is_floating_point() and image.max() > _MOST_OVERSHOOT * white:
+        raise UserError(f"{name} is float and reaches {image.max():.0f}. Pass uint8, or divide it by 255.")
 
 
 def _checked_target(target: Mapping[str, Tensor], name: str, class_count: int) -> tuple[Tensor, Tensor]:

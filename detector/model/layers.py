@@ -14,6 +14,7 @@ from detector.ops.widened import conv2d, linear
 
 # A frozen BatchNorm, to be folded into the convolution before it: its scale [C, 1, 1, 1] and shift [C].
 Fold = tuple[Tensor, Tensor]
+Folds = dict[nn.Module, Fold]  # by norm
 
 
 class Linear(nn.Linear):
@@ -59,7 +60,7 @@ class _NeverHalf(nn.Module):
 
 
 class FrozenBatchNorm(_NeverHalf):
-    """Fixed statistics. It has no forward: `fold_norms` moves it into the convolution, so it keeps no activation."""
+    """Fixed statistics. `conv_norm` folds it into the convolution before it, where it keeps no activation."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -72,6 +73,10 @@ class FrozenBatchNorm(_NeverHalf):
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
 
+    def forward(self, input: Tensor) -> Tensor:
+        scale, shift = fold_norms(self, self.weight.dtype)[self]
+        return (input * scale.view(-1, 1, 1) + shift.view(-1, 1, 1)).to(input.dtype)
+
 
 class BatchNorm(_NeverHalf, nn.BatchNorm2d):
     pass
@@ -83,7 +88,8 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
-        return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
+        with torch.autocast(input.device.type, enabled=False):  # it would save and return fp32 activations
+            return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
 
 
 def make_norm(config: ModelConfig, channels: int) -> nn.Module:
@@ -92,20 +98,23 @@ def make_norm(config: ModelConfig, channels: int) -> nn.Module:
     return BatchNorm(channels, config.norm_eps) if config.norm == "bn" else GroupNorm(channels, config.norm_eps)
 
 
-def fold_norms(norms: list[nn.Module], dtype: torch.dtype) -> list[Fold | None]:
-    """For several norms at once, since a dozen launches cost a GPU less than six for each."""
-    frozen = [norm for norm in norms if isinstance(norm, FrozenBatchNorm)]
-    if not frozen:
-        return [None] * len(norms)
+def fold_norms(module: nn.Module, dtype: torch.dtype) -> Folds:
+    """All frozen norms in `module` at once, since a dozen launches cost a GPU less than six for each."""
+    norms = [norm for norm in module.modules() if isinstance(norm, FrozenBatchNorm)]
+    if not norms:
+        return {}
     names = ("weight", "bias", "running_mean", "running_var")
-    weight, bias, mean, variance = (torch.cat([getattr(norm, name) for norm in frozen]) for name in names)
-    scale = weight * (variance + frozen[0].eps).rsqrt()
-    sizes = [len(norm.weight) for norm in frozen]
-    return list(zip(scale.view(-1, 1, 1, 1).split(sizes), (bias - mean * scale).to(dtype).split(sizes)))
+    weight, bias, mean, variance = (torch.cat([getattr(norm, name) for norm in norms]) for name in names)
+    scale = weight * (variance + norms[0].eps).rsqrt()
+    shift = (bias - mean * scale).to(dtype)
+    sizes = [len(norm.weight) for norm in norms]
+    return dict(zip(norms, zip(scale.view(-1, 1, 1, 1).split(sizes), shift.split(sizes))))
 
 
-def conv_norm(conv: nn.Module, norm: nn.Module, input: Tensor, fold: Fold | None) -> Tensor:
-    return conv(input, fold) if fold else norm(conv(input))
+def conv_norm(conv: nn.Module, norm: nn.Module, input: Tensor, folds: Folds) -> Tensor:
+    if norm in folds and isinstance(conv, Conv | DeformableConv):
+        return conv(input, folds[norm])
+    return norm(conv(input))
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

@@ -1,12 +1,11 @@
 """ResNet, with the parameter names of torchvision and timm."""
 
-from collections.abc import Iterator
-
 from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.layers import Conv, DeformableConv, Fold, conv_norm, fold_norms, make_norm
+from detector.model.layers import Conv, DeformableConv, Folds, conv_norm, fold_norms, make_norm
+from detector.ops.tensors import compute_dtype
 
 # Blocks per stage, and whether they are bottlenecks.
 LAYOUTS = {
@@ -23,76 +22,72 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig, inputs: int, width: int, stride: int, deformable: bool) -> None:
         super().__init__()
-        bottleneck = LAYOUTS[config.backbone][1]
-        self.outputs = 4 * width if bottleneck else width
-        # (inputs, outputs, size, stride)
-        if bottleneck:
-            shapes = [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
-        else:
-            shapes = [(inputs, width, 3, stride), (width, width, 3, 1)]
-        self.depth = len(shapes)
-        for number, shape in enumerate(shapes, 1):
-            version = config.dcn_version if deformable and number == 2 else 0
-            self.add_module(f"conv{number}", _make_conv(*shape, dcn_version=version))
-            self.add_module(f"bn{number}", make_norm(config, shape[1]))
+        self.bottleneck = LAYOUTS[config.backbone][1]
+        self.outputs = 4 * width if self.bottleneck else width
+        dcn_version = config.dcn_version if deformable else 0
+        self.conv1 = _make_conv(inputs, width, 1, 1) if self.bottleneck else _make_conv(inputs, width, 3, stride)
+        self.bn1 = make_norm(config, width)
+        self.conv2 = _make_conv(width, width, 3, stride if self.bottleneck else 1, dcn_version)
+        self.bn2 = make_norm(config, width)
+        if self.bottleneck:
+            self.conv3 = _make_conv(width, self.outputs, 1, 1)
+            self.bn3 = make_norm(config, self.outputs)
         self.downsample = None
         if stride != 1 or inputs != self.outputs:
-            self.downsample = nn.ModuleList(
-                [_make_conv(inputs, self.outputs, 1, stride), make_norm(config, self.outputs)]
-            )
+            projection = _make_conv(inputs, self.outputs, 1, stride)
+            self.downsample = nn.Sequential(projection, make_norm(config, self.outputs))
 
-    def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each convolution with its norm, the shortcut's last."""
-        pairs = [(getattr(self, f"conv{number}"), getattr(self, f"bn{number}")) for number in range(1, self.depth + 1)]
-        return pairs if self.downsample is None else [*pairs, (self.downsample[0], self.downsample[1])]
-
-    def forward(self, input: Tensor, folds: Iterator[Fold | None]) -> Tensor:
-        pairs = self.pairs()
-        x = conv_norm(*pairs[0], input, next(folds))
-        for conv, norm in pairs[1 : self.depth]:
-            x = conv_norm(conv, norm, x.relu_(), next(folds))
-        shortcut = input if self.downsample is None else conv_norm(*pairs[-1], input, next(folds))
-        return x.add_(shortcut).relu_()
+    def forward(self, input: Tensor, folds: Folds | None = None) -> Tensor:
+        folds = fold_norms(self, compute_dtype(input)) if folds is None else folds
+        x = conv_norm(self.conv1, self.bn1, input, folds).relu_()
+        x = conv_norm(self.conv2, self.bn2, x, folds)
+        if self.bottleneck:
+            x = conv_norm(self.conv3, self.bn3, x.relu_(), folds)
+        if self.downsample is not None:
+            input = conv_norm(self.downsample[0], self.downsample[1], input, folds)
+        return x.add_(input).relu_()
 
 
 class Stage(nn.Sequential):
+    """Folds the norms of all its blocks at once. A block that was wrapped or replaced sees to its own."""
+
     def forward(self, input: Tensor) -> Tensor:
-        blocks = [block for block in self if isinstance(block, Block)]
-        folds = iter(fold_norms([norm for block in blocks for _, norm in block.pairs()], input.dtype))
-        for block in blocks:
-            input = block(input, folds)
+        folds = fold_norms(self, compute_dtype(input))
+        for block in self:
+            input = block(input, folds) if type(block) is Block else block(input)
         return input
 
 
 class ResNet(nn.Module):
+    strides = (4, 8, 16, 32)
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         inputs = config.stem_channels
         self.conv1, self.bn1 = _make_conv(3, inputs, 7, 2), make_norm(config, inputs)
         self.channels = []
         for index, count in enumerate(LAYOUTS[config.backbone][0]):
+            width, deformable = config.stem_channels * 2**index, index + 2 in config.dcn_stages
             blocks: list[Block] = []
             for _ in range(count):
                 stride = 2 if index > 0 and not blocks else 1
-                blocks.append(
-                    Block(config, inputs, config.stem_channels << index, stride, index + 2 in config.dcn_stages)
-                )
+                blocks.append(Block(config, inputs, width, stride, deformable))
                 inputs = blocks[-1].outputs
             self.add_module(f"layer{index + 1}", Stage(*blocks))
             self.channels.append(inputs)
-        self.frozen_stages = config.frozen_stages or 0
+        self.frozen_stages, self.frozen_statistics = config.frozen_stages or 0, config.frozen_statistics
         for module in self._frozen_modules():
             module.requires_grad_(False)
 
     def train(self, mode: bool = True) -> "ResNet":
         super().train(mode)
-        for module in self._frozen_modules():
-            module.eval()  # a frozen stage keeps its BatchNorm statistics too
+        for module in self._frozen_modules() if self.frozen_statistics else []:
+            module.eval()
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """The maps of stages 2 to 5, at strides 4 to 32."""
-        x = conv_norm(self.conv1, self.bn1, images, fold_norms([self.bn1], images.dtype)[0])
+        """The maps of stages 2 to 5."""
+        x = conv_norm(self.conv1, self.bn1, images, fold_norms(self.bn1, compute_dtype(images)))
         x = functional.max_pool2d(x, 3, 2, 1).relu_()  # the same as ReLU first, on a quarter of the pixels
         maps = []
         for stage in self._stages():
@@ -108,10 +103,10 @@ class ResNet(nn.Module):
 
 
 def _make_conv(inputs: int, outputs: int, size: int, stride: int, dcn_version: int = 0) -> nn.Module:
-    conv = (
-        DeformableConv(inputs, outputs, stride, dcn_version)
-        if dcn_version
-        else Conv(inputs, outputs, size, stride, False)
-    )
+    conv: DeformableConv | Conv
+    if dcn_version:
+        conv = DeformableConv(inputs, outputs, stride, dcn_version)
+    else:
+        conv = Conv(inputs, outputs, size, stride, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return conv

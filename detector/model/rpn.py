@@ -7,16 +7,12 @@ from torch.nn import functional
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.anchors import Anchors
-from detector.model.boxes import clip, decode, encode, regression_loss, sizes_of, take
+from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, encode, regression_loss, take
 from detector.model.layers import Conv
-from detector.model.sampling import at_most, sample
+from detector.model.sampling import sample
 from detector.ops.match import match_boxes
-from detector.ops.nms import keep_mask
 from detector.ops.roi_align import pyramid_roi_align
 from detector.ops.widened import linear
-
-DELTA_WEIGHTS = (1.0, 1.0)
-MIN_PROPOSAL_SIZE = 1e-3
 
 
 class RegionProposalNetwork(nn.Module):
@@ -30,12 +26,13 @@ class RegionProposalNetwork(nn.Module):
             nn.init.normal_(layer.weight, std=0.01)
             nn.init.zeros_(layer.get_parameter("bias"))
 
-    def predict_all(self, features: Tensor) -> Tensor:
-        """[B, anchors of the level, 5]."""
-        return self.predictor(self.conv(features).relu_()).permute(0, 2, 3, 1).reshape(len(features), -1, 5)
+    def forward(self, levels: list[Tensor]) -> list[Tensor]:
+        """For each level, [B, its anchors, 5]."""
+        maps = [self.predictor(self.conv(features).relu_()) for features in levels]
+        return [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, 5) for level in maps]
 
     def predict_at(self, levels: list[Tensor], anchors: Anchors, index: Tensor) -> Tensor:
-        """[B, S, 5]: the same numbers as `predict_all` for some anchors, from their 3x3 patches alone.
+        """[B, S, 5]: the same numbers as `forward` for some anchors, from their 3x3 patches alone.
 
         The loss touches a few hundred anchors, so this spares the whole pyramid a dense backward.
         """
@@ -63,35 +60,9 @@ class RegionProposalNetwork(nn.Module):
         objectness = functional.binary_cross_entropy_with_logits(
             predictions[..., 0], samples.positive.to(predictions.dtype), reduction="none"
         )
-        gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), anchors.boxes[samples.index], DELTA_WEIGHTS)
+        gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), anchors.boxes[samples.index], ANCHOR_DELTA_WEIGHTS)
         regression = regression_loss(predictions[..., 1:], gt_deltas, samples.positive, config.box_loss)
         return {
             "loss_objectness": objectness.where(samples.valid, 0).sum() / samples.total,
             "loss_rpn_box_reg": regression / samples.total,
         }
-
-    @torch.no_grad()
-    def propose(
-        self, levels: list[Tensor], anchors: Anchors, image_sizes: Tensor, candidates: int, proposals: int
-    ) -> tuple[Tensor, Tensor]:
-        """The best boxes [B, R, 4] after NMS within each level, and which slots [B, R] hold one."""
-        predictions = [self.predict_all(features) for features in levels]
-        slots = at_most(candidates, predictions[0].shape[1])
-        level_logits, level_index, first = [], [], 0
-        for level in predictions:
-            # A level with fewer anchors than slots is filled up with -inf.
-            padded = functional.pad(level[..., 0].to(anchors.boxes.dtype), (0, slots), value=-torch.inf)
-            best, index = padded.topk(slots)
-            level_logits.append(best)
-            level_index.append(index + first)
-            first += level.shape[1]
-        logits = torch.stack(level_logits, 1)  # [B, L, slots]
-        index = torch.cat(level_index, 1).clamp(max=first - 1)
-
-        boxes = decode(take(torch.cat(predictions, 1)[..., 1:], index), anchors.boxes[index], DELTA_WEIGHTS)
-        boxes = clip(boxes.view(*logits.shape, 4), image_sizes)
-        valid = (logits > -torch.inf) & (sizes_of(boxes) >= MIN_PROPOSAL_SIZE).all(-1)
-        keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, self.config.rpn_nms_iou, proposals)
-        logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
-        best, index = logits.topk(at_most(proposals, logits.shape[1]))
-        return take(boxes.flatten(1, 2), index), best > -torch.inf

@@ -82,6 +82,7 @@ def from_model(model: Any, classes: list[str] | None) -> Checkpoint:
         "norm": "bn" if isinstance(norm, nn.BatchNorm2d) else "frozen_bn",
         "norm_eps": norm.eps,
         "frozen_stages": _frozen_stages(model.backbone.body),
+        "frozen_statistics": not isinstance(norm, nn.BatchNorm2d) or (model.training and not norm.training),
         "min_size": transform.min_size[-1],
         "max_size": transform.max_size,
         "image_mean": [float(value) for value in transform.image_mean],

@@ -32,10 +32,11 @@ def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch):
         )
         return (x - mean) / (variance + norm.eps).sqrt() * weight + bias
 
-    monkeypatch.setattr("detector.model.resnet.fold_norms", lambda norms, dtype: [None] * len(norms))
+    monkeypatch.setattr("detector.model.resnet.fold_norms", lambda module, dtype: {})
+    unfolded = backbone(pixels)
     monkeypatch.setattr(FrozenBatchNorm, "forward", plain)
     expected = backbone(pixels)
-    torch.testing.assert_close(folded, expected, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close([folded, unfolded], [expected] * 2, rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(gradients(folded, parameters), gradients(expected, parameters), rtol=1e-8, atol=1e-8)
 
 
@@ -45,7 +46,7 @@ def test_sparse_rpn_gives_the_dense_gradients():
     levels = [torch.randn(2, 32, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
     anchors = model.anchors(levels, 64, 96, torch.float64)
     index = torch.stack([torch.randperm(len(anchors.boxes)) for _ in range(2)])[:, :1200]  # borders and all levels
-    dense = torch.cat([model.rpn.predict_all(level) for level in levels], 1)
+    dense = torch.cat(model.rpn(levels), 1)
     expected = dense.gather(1, index[..., None].expand(-1, -1, 5))
     found = model.rpn.predict_at(levels, anchors, index)
     inputs = [*levels, *model.rpn.parameters()]

@@ -34,7 +34,7 @@ def agreement(found, expected):
 
 
 def assert_same_losses_and_gradients(theirs, images, targets):
-    theirs = theirs.double().train()
+    theirs = theirs.double()
     ours = detector.from_torchvision(theirs)
     images = [image.double() for image in images]
     targets = [target | {"boxes": target["boxes"].double()} for target in targets]
@@ -93,6 +93,15 @@ def test_losses_and_gradients_agree_with_an_empty_image(small_torchvision, image
     empty = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
     theirs = small_torchvision(norm, rpn_post_nms_top_n_train=100, **EVERY_CANDIDATE)
     assert_same_losses_and_gradients(theirs, [*images, images[0].flip(1)], [*targets, empty])
+
+
+@pytest.mark.parametrize("statistics_frozen", [False, True])
+def test_frozen_stages_with_batch_norm_agree_in_training(small_torchvision, images, targets, statistics_frozen):
+    theirs = small_torchvision(nn.BatchNorm2d, rpn_post_nms_top_n_train=100, **EVERY_CANDIDATE).double()
+    body = theirs.backbone.body
+    for module in (body.conv1, body.bn1, body.layer1):
+        module.requires_grad_(False).train(not statistics_frozen)
+    assert_same_losses_and_gradients(theirs, images, targets)
 
 
 @torch.no_grad()

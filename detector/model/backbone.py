@@ -1,0 +1,27 @@
+"""Choosing the backbone, and what the detector asks of one."""
+
+from itertools import pairwise
+
+from torch import nn
+
+from detector.batch import COARSEST_STRIDE
+from detector.config.model import ModelConfig
+from detector.errors import UserError
+from detector.model.resnet import ResNet
+
+
+def make_backbone(config: ModelConfig) -> nn.Module:
+    if config.backbone == "custom":
+        raise UserError("model.backbone=custom is a module of your own. Pass it, as in detector.load(path, backbone=).")
+    return ResNet(config)
+
+
+def require_pyramid(backbone: nn.Module, config: ModelConfig) -> None:
+    channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
+    if not channels or len(channels) != len(strides):
+        raise UserError("A backbone needs the attributes `channels` and `strides`, with one number for each map.")
+    doubling = all(coarser == 2 * finer for finer, coarser in pairwise(strides))
+    if not doubling or COARSEST_STRIDE % strides[-1]:
+        raise UserError(f"A backbone's strides must double up to at most {COARSEST_STRIDE}, unlike {strides}.")
+    if len(config.anchor_sizes) != len(strides) + 1:
+        raise UserError(f"model.anchor_sizes must hold {len(strides) + 1} numbers: one for each map, and one more.")

@@ -1,0 +1,61 @@
+"""Post-processing: choosing the proposals and the detections, by top-k and NMS with results of fixed size."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from detector.config.model import ModelConfig
+from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, clip, decode, sizes_of, take
+from detector.model.sampling import at_most
+from detector.ops.nms import keep_mask
+
+_MIN_PROPOSAL_SIZE = 1e-3
+_MIN_DETECTION_SIZE = 1e-2
+
+
+class PaddedDetections(NamedTuple):
+    """By falling score; an image's slots from `counts` on are empty."""
+
+    boxes: Tensor  # [B, D, 4]
+    scores: Tensor  # [B, D]
+    labels: Tensor  # [B, D], from 1
+    counts: Tensor  # [B]
+
+
+def select_proposals(
+    predictions: list[Tensor], anchors: Tensor, image_sizes: Tensor, candidates: int, proposals: int, nms_iou: float
+) -> Proposals:
+    """The best boxes after NMS within each level. `predictions` are the RPN's for the `anchors` [N, 4]."""
+    slots = at_most(candidates, predictions[0].shape[1])
+    level_logits, level_index, first = [], [], 0
+    for level in predictions:
+        # A level with fewer anchors than slots is filled up with -inf.
+        padded = functional.pad(level[..., 0].to(anchors.dtype), (0, slots), value=-torch.inf)
+        best, index = padded.topk(slots)
+        level_logits.append(best)
+        level_index.append(index + first)
+        first += level.shape[1]
+    logits = torch.stack(level_logits, 1)  # [B, L, slots]
+    index = torch.cat(level_index, 1).clamp(max=first - 1)
+
+    boxes = decode(take(torch.cat(predictions, 1)[..., 1:], index), anchors[index], ANCHOR_DELTA_WEIGHTS)
+    boxes = clip(boxes.view(*logits.shape, 4), image_sizes)
+    valid = (logits > -torch.inf) & (sizes_of(boxes) >= _MIN_PROPOSAL_SIZE).all(-1)
+    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, nms_iou, proposals)
+    logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
+    best, index = logits.topk(at_most(proposals, logits.shape[1]))
+    return Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf)
+
+
+def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:
+    """The best of the scores [B, K, R] and their boxes [B, K, R, 4], after NMS within each class."""
+    scores, order = scores.sort(descending=True, stable=True)
+    boxes = clip(take(boxes, order), image_sizes)
+    valid = (scores > config.score_threshold) & (sizes_of(boxes) >= _MIN_DETECTION_SIZE).all(-1)
+    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, config.max_detections)
+    scores = scores.where(keep.view(scores.shape), -1).flatten(1)
+    scores, index = scores.topk(at_most(config.max_detections, scores.shape[1]))
+    labels = index // order.shape[2] + 1
+    return PaddedDetections(take(boxes.flatten(1, 2), index), scores, labels, (scores >= 0).sum(1))
