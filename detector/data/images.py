@@ -1,6 +1,7 @@
 """Image files of any mode as RGB, by one rule for training and prediction."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,7 @@ from detector.errors import UserError
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
 MAX_PIXELS = 300_000_000
 
-# Pillow's own limit refuses a 200-megapixel phone's photos.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-
-# Naming the formats keeps a file from reaching decoders that start other programs.
+# Only these are tried, since Pillow's other decoders include one that starts Ghostscript.
 _FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _UPRIGHT = {
@@ -32,12 +29,38 @@ _UPRIGHT = {
 }
 
 
+class _LiftedLimit:
+    """Lifts Pillow's global pixel limit, which refuses 200-megapixel photos, while any thread reads an image here."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._readers == 0:
+                self._limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if self._readers == 0:
+                Image.MAX_IMAGE_PIXELS = self._limit
+
+
+_lifted_limit = _LiftedLimit()
+
+
 def read_image(path: str | Path, exif: str = "auto") -> torch.Tensor:
-    """uint8 RGB [3, H, W], turned as a viewer shows it unless `exif` is "ignore"."""
     with _opened(path) as image:
-        orientation = 1 if exif == "ignore" else _orientation(image)
-        rgb = _to_rgb(image)
-        pixels = np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
+        return to_tensor(image, exif)
+
+
+def to_tensor(image: Image.Image, exif: str = "auto") -> torch.Tensor:
+    """uint8 RGB [3, H, W], turned as a viewer shows it unless `exif` is "ignore"."""
+    orientation = 1 if exif == "ignore" else _orientation(image)
+    rgb = _to_rgb(image)
+    pixels = np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
@@ -53,12 +76,10 @@ def probe_image(path: str | Path, decode: bool = False) -> tuple[int, int, int]:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with _lifted_limit, Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit. Cut it into tiles")
             yield image
-    except Image.DecompressionBombError as error:
-        raise UserError(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Cut it into tiles.") from error
     except UnidentifiedImageError as error:
         raise UserError(f"{path} is not an image, or its header is damaged.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these

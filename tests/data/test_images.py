@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from detector.data.images import probe_image, read_image
+from detector.data.images import probe_image, read_image, to_tensor
 from detector.errors import UserError
 
 
@@ -39,6 +39,8 @@ def test_images_are_turned_as_a_viewer_turns_them(write_image, suffix, orientati
     path = write_image(f"a.{suffix}", (10, 6), orientation)
     with Image.open(path) as image:
         expected = np.asarray(ImageOps.exif_transpose(image))
+    with Image.open(path) as image:
+        assert np.array_equal(to_tensor(image).permute(1, 2, 0), expected)
     assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
     assert probe_image(path)[:2] == read_image(path, "ignore").shape[1:]
 
@@ -75,7 +77,7 @@ def test_a_damaged_file_is_read_or_named(write_image, suffix, monkeypatch):
             assert read_image(path).shape[0] == 3
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("side", [14_200, 20_000, 100_000])
 def test_the_limit_on_pixels_is_above_a_phone_and_read_from_the_header(write_image, side):
     path = write_image("a.png")
@@ -84,3 +86,5 @@ def test_the_limit_on_pixels_is_above_a_phone_and_read_from_the_header(write_ima
     path.write_bytes(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:])
     with contextlib.nullcontext() if side == 14_200 else pytest.raises(UserError, match="300,000,000 pixels"):
         assert probe_image(path)[0] == side
+    with pytest.raises(Image.DecompressionBombError):  # Pillow's own limit still holds for everyone else
+        Image.open(path)
