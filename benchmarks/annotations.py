@@ -22,7 +22,7 @@ from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
 from detector.data.formats.coco import read_coco
-from detector.data.problems import Problems
+from detector.data.formats.source import Reading, Source
 from detector.data.splits import load_splits
 
 IMAGES, BOXES, CLASSES = 118_000, 860_000, 80
@@ -56,7 +56,7 @@ def load(reader: str, path: Path) -> tuple[float, str]:
         with contextlib.redirect_stdout(io.StringIO()):
             loaded = COCO(str(path))
     elif reader == "detector":
-        loaded = read_coco(path, Problems())
+        loaded = read_coco(Source("COCO", path), Reading(DataConfig()))
         kept = f", keeps {sum(getattr(value, 'nbytes', 0) for value in vars(loaded).values()) / 2**20:,.0f} MiB"
     else:
         loaded = load_splits(DataConfig(train=str(path)), seed=0)

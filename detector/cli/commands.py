@@ -127,9 +127,7 @@ def _run(command: str, config: Any, chosen: dict[str, Any]) -> None:
     elif command == "check-data":
         from detector.reports.data_check import check_data
 
-        keys = ("min_size", "max_size", "anchor_sizes", "anchor_ratios", "max_detections")
-        model = {key: getattr(config.model, key) for key in keys}
-        print(check_data(config.data, config.seed, config.output, **model))
+        print(check_data(config))
     else:
         from detector.ops.doctor import run_doctor
         from detector.runtime.devices import select_device

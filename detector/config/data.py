@@ -25,6 +25,14 @@ class DataConfig:
     workers: Annotated[int, Meta(ge=0), means("loader processes per rank")] = 2
     val_batch_size: Annotated[Count, means("changes speed and memory, not the score")] = 4
 
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(
+                f"data.encoding: {self.encoding!r} is no encoding. Use a name like gbk or cp1251."
+            ) from None
+
 
 @dataclass(frozen=True)
 class AugmentConfig:

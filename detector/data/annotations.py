@@ -17,9 +17,6 @@ from numpy.typing import ArrayLike
 from detector.data.images import read_image
 from detector.errors import UserError
 
-MAX_BOXES_PER_IMAGE = 100_000
-MAX_NAME_LENGTH = 1024
-
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Id = int | str
@@ -33,7 +30,7 @@ class Category(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Annotations:
-    """A split in flat arrays. A forked worker would copy every page that holds Python objects it reads."""
+    """A split in flat arrays, which forked workers share. They would copy Python objects, page by page."""
 
     source: Path
     categories: tuple[Category, ...]  # the file's own, in the order of their ids
@@ -126,9 +123,6 @@ def collect(
         raise UserError(f"{source} lists no images.")
     box_images = np.asarray(box_images, np.int64)
     counts = np.bincount(box_images, minlength=len(paths))
-    if counts.max() > MAX_BOXES_PER_IMAGE:
-        fault = f"{paths[int(counts.argmax())]} has {counts.max():,} boxes"
-        raise UserError(f"{source}: {fault}; the limit is {MAX_BOXES_PER_IMAGE:,}.\nCut the image into tiles.")
     if all(type(value) is int and abs(value) < 2**63 for value in image_ids):
         ids = np.array(image_ids, np.int64)
     else:
@@ -152,9 +146,6 @@ def collect(
 
 
 def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
-    longest = max(names, key=len)  # it sets the width of every row
-    if len(longest) > MAX_NAME_LENGTH:
-        raise UserError(f"{source}: the name or id {longest[:60]}... is over {MAX_NAME_LENGTH} characters long.")
     try:
         return np.array([name.encode(errors="surrogateescape") for name in names], np.bytes_)
     except UnicodeEncodeError as error:

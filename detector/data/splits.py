@@ -2,23 +2,25 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from detector.config.data import DataConfig
-from detector.data.annotations import Annotations, Category, box_areas, clean_name
+from detector.data.annotations import Annotations, Category, clean_name
 from detector.data.formats.coco import read_coco
-from detector.data.formats.locate import image_folders
-from detector.data.formats.sources import Source, find_own_validation, find_source, validation_twins
+from detector.data.formats.layouts import find_own_validation, find_source, image_folders, validation_twins
+from detector.data.formats.parsing import naming_unreadable_paths
+from detector.data.formats.source import Reading, Source
 from detector.data.formats.voc import read_voc
 from detector.data.formats.yolo import read_yolo
-from detector.data.problems import Problems, some
-from detector.data.verify import find_images, note_box_faults, verify_images
+from detector.data.problems import some
 from detector.errors import UserError
+
+_READERS = {"COCO": read_coco, "VOC": read_voc, "YOLO": read_yolo}
 
 
 @dataclass(frozen=True)
@@ -28,73 +30,51 @@ class Splits:
     problems: list[str]
 
 
-@contextmanager
-def _naming_unreadable_paths() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-@_naming_unreadable_paths()
+@naming_unreadable_paths()
 def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end."""
+    images: Literal["probed", "decoded"] = "decoded" if decode else "probed"
     train_source = _source(config, "train")
-    val_source = _source(config, "val") if config.val else find_own_validation(train_source)
-    folder, val_folder = _folder(config, "images"), _folder(config, "val_images")
-    train, problems = _load(train_source, "train", config, [folder] if folder else [], decode)
-    _require_boxes(train, problems)
+    val_source = _source(config, "val") if config.val else find_own_validation(train_source, config.encoding)
+    train, problems = _read(train_source, "train", config, images)
+    if not train.all_targets()[2].any():
+        fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
+        raise UserError("\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, fix]))
     if val_source is None:
         train, val, note = _hold_out(train, seed)
         return Splits(train, val, [*problems, note])
 
-    folders = [val_folder] if val_folder else []
-    if folder and not val_folder and val_source.format != "yolo":
-        twins = [] if val_source == train_source else validation_twins(folder)
-        folders = [*twins, folder, *image_folders(val_source.path)]
-    val, val_problems = _load(val_source, "val", config, folders, decode)
+    if val_source == train_source:
+        config = replace(config, val_images=config.val_images or config.images)
+    val, val_problems = _read(val_source, "val", config, images)
     if not val.labelled:
         raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
     problems += val_problems
-    if not config.val and val_source != train_source:
-        problems.append(
-            f"val: data.val is not set, so the export's own split is used: {val_source.folder or val.source}"
-        )
+    if not config.val and val_source.path != train_source.path:
+        problems.append(f"val: data.val is not set, so the export's own split is used: {val_source.path}")
     if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
         problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
     return Splits(train, _match_classes(val, train.classes, problems), problems)
 
 
-@_naming_unreadable_paths()
+@naming_unreadable_paths()
 def load_val(config: DataConfig, classes: Sequence[str] | None) -> tuple[Annotations, list[str]]:
     """Read `data.val` for a model with these classes. None means a results file is scored, which needs no images."""
-    source = _source(config, "val")
-    folder = _folder(config, "val_images") or _folder(config, "images")
-    if classes is None and source.format != "yolo":
-        found = Problems()
-        val = read_coco(source.path, found) if source.format == "coco" else read_voc(source.path, found)[0]
-        return val, found.lines("val")
-    val, problems = _load(source, "val", config, [folder] if folder else [], decode=False)
+    config = replace(config, val_images=config.val_images or config.images)
+    val, problems = _read(_source(config, "val"), "val", config, "unused" if classes is None else "probed")
     return val if classes is None else _match_classes(val, classes, problems), problems
 
 
-def _load(
-    source: Source, split: str, config: DataConfig, folders: list[Path], decode: bool
+def _read(
+    source: Source, split: str, config: DataConfig, images: Literal["unused", "probed", "decoded"]
 ) -> tuple[Annotations, list[str]]:
-    problems = Problems()
-    key = "data.images" if split == "train" else "data.val_images (or data.images)"
-    if source.format == "yolo":
-        annotations = read_yolo(source.path, split, folders[0] if folders else source.folder, problems)
+    train_folder, likely = _folder(config, "images"), image_folders(source.path)
+    if split == "train":
+        reading = Reading(config, images, "data.images", train_folder, likely)
     else:
-        annotations, other_names = (
-            (read_coco(source.path, problems), []) if source.format == "coco" else read_voc(source.path, problems)
-        )
-        annotations = find_images(annotations, folders or image_folders(source.path), key, problems, other_names)
-    annotations = verify_images(annotations, config, decode, problems)
-    if source.format == "yolo":
-        boxes = annotations.boxes * np.tile(annotations.sizes[annotations.box_images(), ::-1], 2)
-        annotations = replace(annotations, boxes=boxes, areas=box_areas(boxes))
-    note_box_faults(annotations, source.format == "yolo", problems)
+        likely = [*validation_twins(train_folder), train_folder, *likely] if train_folder else likely
+        reading = Reading(config, images, "data.val_images (or data.images)", _folder(config, "val_images"), likely)
+    annotations, problems = _READERS[source.format](source, reading), reading.problems
     spellings = Counter(name.casefold() for name in annotations.classes)
     for name in annotations.classes:
         if spellings[name.casefold()] > 1:
@@ -109,7 +89,7 @@ def _source(config: DataConfig, split: str) -> Source:
         raise UserError(
             f"No data: set data.{split} to an annotation file or an export's folder (COCO, Pascal VOC or YOLO).{demo}"
         )
-    return find_source(_resolve(config, value), split)
+    return find_source(_resolve(config, value), split, config.encoding)
 
 
 def _folder(config: DataConfig, key: str) -> Path | None:
@@ -121,12 +101,6 @@ def _folder(config: DataConfig, key: str) -> Path | None:
 
 def _resolve(config: DataConfig, value: str) -> Path:
     return Path(*map(os.path.expanduser, (config.root or "", value))).absolute()
-
-
-def _require_boxes(train: Annotations, problems: list[str]) -> None:
-    if not train.all_targets()[2].any():
-        fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
-        raise UserError("\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, fix]))
 
 
 def _hold_out(annotations: Annotations, seed: int) -> tuple[Annotations, Annotations, str]:
@@ -141,7 +115,8 @@ def _hold_out(annotations: Annotations, seed: int) -> tuple[Annotations, Annotat
     order = np.random.default_rng(seed % 2**64).permutation(groups.max() + 1)
     # Each side needs boxes: of the pictures that have some, val gets the first and train the last.
     first, *_, last = order[np.isin(order, with_boxes)]
-    held = np.isin(groups, [first, *order[(order != first) & (order != last)]][: max(1, round(len(order) / 10))])
+    candidates = [first, *order[(order != first) & (order != last)]]
+    held = np.isin(groups, candidates[: max(1, round(len(order) / 10))])
     note = f"val: no validation split was found, so a tenth of train is held out by seed {seed}: {held.sum():,} images"
     return annotations.select(~held), annotations.select(held), note
 

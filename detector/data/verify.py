@@ -1,18 +1,18 @@
-"""Holding annotations against the image files before any work: are they there, whole, and of the declared size?"""
+"""Checking before any work that the images are there, whole and of the declared size, and that the boxes fit."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, corners, pack_names
 from detector.data.formats.locate import FileFinder, path_parts
+from detector.data.formats.source import Reading
 from detector.data.images import IMAGE_SUFFIXES, probe_image
 from detector.data.problems import Problems, some
 from detector.errors import UserError
@@ -20,10 +20,19 @@ from detector.errors import UserError
 _ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
 
 
-def find_images(
-    annotations: Annotations, folders: Sequence[Path], key: str, problems: Problems, other_names: Sequence[str] = ()
-) -> Annotations:
-    """Turn names into paths, all in one of `folders`: splits often number their images alike."""
+def with_images(annotations: Annotations, reading: Reading, other_names: Sequence[str] = ()) -> Annotations:
+    """Find the images that a file names, and check them and their boxes. `other_names` are tried second."""
+    if reading.images == "unused":
+        return annotations
+    annotations = verify_images(_find_images(annotations, reading, other_names), reading)
+    note_box_faults(annotations, reading.problems)
+    return annotations
+
+
+def _find_images(annotations: Annotations, reading: Reading, other_names: Sequence[str]) -> Annotations:
+    """Turn names into paths. One folder serves them all, since splits often number their images alike."""
+    folders = [reading.named_folder] if reading.named_folder else reading.likely_folders
+    key, problems = reading.images_key, reading.problems
     finder = FileFinder(IMAGE_SUFFIXES)
     names = list(map(os.fsdecode, annotations.paths))
     folder = finder.best_folder(folders, names) or finder.best_folder(folders, other_names)
@@ -32,7 +41,6 @@ def find_images(
             f"The images of {annotations.source}, such as {names[0]}, are not in {some(folders, most=4)}.\n"
             f"Set {key} to their folder."
         )
-    folder = folder.absolute()
     paths = []
     first_names: dict[str, str] = {}
     for index, name in enumerate(names):
@@ -59,9 +67,10 @@ def find_images(
     return found
 
 
-def verify_images(annotations: Annotations, config: DataConfig, decode: bool, problems: Problems) -> Annotations:
+def verify_images(annotations: Annotations, reading: Reading) -> Annotations:
     """Fill in each image's real size and whether to turn it. Stop at bad images, or leave them out if allowed."""
-    headers, faults = _probe_all(annotations, decode or config.skip_unreadable)  # none may fail later
+    config, problems = reading.config, reading.problems
+    headers, faults = _probe_all(annotations, decode=reading.images == "decoded" or config.skip_unreadable)
     readable = headers[:, 0] > 0
     stored, orientations, declared = headers[:, :2], headers[:, 2], annotations.sizes
     sideways = (orientations >= 5) & (stored[:, 0] != stored[:, 1])
@@ -78,12 +87,13 @@ def verify_images(annotations: Annotations, config: DataConfig, decode: bool, pr
         unsettled = (orientations > 1) & upright & ~(sideways & (declared == sizes).all(1))
         problems.add_where("turned images that may be labelled as stored too (see data.exif)", unsettled, name)
 
-    known = (declared > 0).all(1)
-    differs = readable & known & (declared != sizes).any(1) & ~(sideways & (declared == sizes[:, ::-1]).all(1))
-    # Either the size is wrong, or the image was resized without its boxes. It is the size if only the image holds them.
-    misfits = [_past_edge(annotations, frame, 1) & differs[annotations.box_images()] for frame in (declared, sizes)]
+    as_declared = (declared == sizes).all(1) | (sideways & (declared == sizes[:, ::-1]).all(1))
+    differs = readable & (declared > 0).all(1) & ~as_declared
+    # The declared size is at fault if boxes overflow it and all fit their image. Otherwise the image was resized.
     doubtful = differs & (np.abs(declared - sizes).max(1) > 1) & (np.diff(annotations.starts) > 0)
-    doubtful &= not misfits[0].any() or misfits[1].any()
+    suspects = differs[annotations.box_images()]
+    if _past_edge(annotations, declared, 1)[suspects].any() and not _past_edge(annotations, sizes, 1)[suspects].any():
+        doubtful[:] = False
     problems.add_where("images with a wrong declared size, measured", differs & ~doubtful, name)
     for index in map(int, np.flatnonzero(doubtful)):
         faults[index] = "{} is {}x{}, but was labelled at {}x{}. Restore it, or correct the size and its boxes.".format(
@@ -102,8 +112,8 @@ def verify_images(annotations: Annotations, config: DataConfig, decode: bool, pr
     return replace(annotations, sizes=sizes, upright=upright).select(readable & ~doubtful)
 
 
-def note_box_faults(annotations: Annotations, in_fractions: bool, problems: Problems) -> None:
-    """Count what `Annotations.targets` repairs, and name the likely cause where it is much."""
+def note_box_faults(annotations: Annotations, problems: Problems, normalised: bool = False) -> None:
+    """Count what `Annotations.targets` repairs, and name the likely cause if that is many boxes."""
     boxes, images = annotations.boxes, annotations.box_images()
     clipped, _, usable = annotations.all_targets()
     empty = (clipped[:, 2:] - clipped[:, :2]).min(1) <= 0
@@ -123,7 +133,7 @@ def note_box_faults(annotations: Annotations, in_fractions: bool, problems: Prob
     fit_as_corners = (boxes[:, 2:] > boxes[:, :2]) & (boxes[:, 2:] <= annotations.sizes[images, ::-1] + 2)
     if (tiny := (np.abs(boxes) <= 1.001).all(1) & boxes.any(1)).mean() > 0.5:
         problems.add_where("boxes within one pixel, so they look normalised to 0..1 and not in pixels", tiny, name)
-    elif faulty.mean() > 0.1 and in_fractions:
+    elif faulty.mean() > 0.1 and normalised:
         problems.add_where("so many boxes do not fit that they may be pixels or xyxy, not normalised", faulty, name)
     elif faulty.mean() > 0.1 and fit_as_corners.all(1).mean() > 0.95:
         problems.add_where("so many boxes do not fit that they look like xyxy, not x, y, width, height", faulty, name)
@@ -138,7 +148,7 @@ def crowding_warning(annotations: Annotations, max_detections: int) -> str | Non
     return (
         f"Images with more than {max_detections} objects: {(counts > max_detections).sum():,} (the most has "
         f"{counts.max():,}). Only {max_detections} detections an image are kept, so recall and AP come out too low. "
-        f"Set model.max_detections={(counts.max() * 3 // 200 + 1) * 100}."
+        f"Set model.max_detections={math.ceil(1.5 * counts.max() / 100) * 100}."
     )
 
 
@@ -161,8 +171,9 @@ def _probe_all(annotations: Annotations, decode: bool) -> tuple[np.ndarray, dict
         return len(indices)
 
     first, *rest = (range(start, min(start + 64, len(annotations))) for start in range(0, len(annotations), 64))
-    began, done = time.perf_counter(), probe(first)
-    # Threads pay while the disk or a decoder is the wait. On cached headers they only fight for the interpreter.
+    began = time.perf_counter()
+    done = probe(first)
+    # Threads help with a slow disk or with decoding. On cached headers they only compete for the interpreter.
     threads = 8 if time.perf_counter() - began > done * 3e-4 else 1
     bar = tqdm(desc="Checking images", initial=done, total=len(annotations), delay=2, leave=False, disable=None)
     with bar, ThreadPoolExecutor(threads) as pool:

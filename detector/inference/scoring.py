@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 from detector.data.annotations import Annotations, Id, clean_name
 from detector.data.formats.coco import Records
-from detector.data.formats.parsing import id_key, id_order, paused_collector, read_json
+from detector.data.formats.parsing import id_key, id_order, naming_unreadable_paths, paused_collector, read_json
 from detector.data.problems import Problems
 from detector.errors import UserError
 
@@ -47,7 +47,8 @@ def to_results(
 
 def read_results(path: str | Path, annotations: Annotations) -> list[dict]:
     """A user's results file, checked against the annotations and with their spelling of the ids."""
-    content = read_json(Path(path).expanduser())
+    with naming_unreadable_paths():
+        content = read_json(Path(path).expanduser(), encoding=None)
     if isinstance(content, dict):  # some tools write their detections as an annotation file
         content = content.get("annotations", content)
     records = Records(Path(path), "results", content, Problems())

@@ -1,6 +1,7 @@
 """`detector check-data`: what training would see, as text, JSON and two pictures."""
 
-from collections.abc import Sequence
+import math
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
-from detector.config.data import DataConfig
+from detector.config.training import RunConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, suggest
 from detector.data.annotations import Annotations
 from detector.data.problems import some
@@ -24,45 +25,26 @@ _SAMPLE = 20_000  # boxes that are plotted and fitted
 _TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
 
 
-def check_data(
-    config: DataConfig,
-    seed: int,
-    chosen_output: str | None,
-    *,
-    min_size: int,
-    max_size: int,
-    anchor_sizes: Sequence[float],
-    anchor_ratios: Sequence[float],
-    max_detections: int,
-) -> str:
+def check_data(config: RunConfig) -> str:
     """Write check.json, box_sizes.png and samples.jpg into the output folder, and return the report to print."""
-    loaded = load_splits(config, seed, decode=True)
+    loaded = load_splits(config.data, config.seed, decode=True)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
     problems = list(loaded.problems)
     if unseen := [name for name, count in counts["train"]["per_class"].items() if count == 0]:
         problems.append(f"train: classes without boxes, which cannot be learnt: {some(unseen)}")
-    problems += [
-        f"{name}: {text}" for name, split in splits.items() if (text := crowding_warning(split, max_detections))
-    ]
+    for name, split in splits.items():
+        if warning := crowding_warning(split, config.model.max_detections):
+            problems.append(f"{name}: {warning}")
 
-    random = np.random.default_rng(seed % 2**64)
-    boxes, _, usable = loaded.train.all_targets()
-    chosen = random.permutation(np.flatnonzero(usable))[:_SAMPLE]
-    sides = (
-        (boxes[chosen, 2:] - boxes[chosen, :2])[:, ::-1].astype(float),
-        loaded.train.sizes[loaded.train.box_images()[chosen]],
-    )
-    current = Geometry(min_size, max_size, tuple(anchor_sizes), tuple(anchor_ratios))
+    random, model = np.random.default_rng(config.seed % 2**64), config.model
+    sides = _sample_sides(loaded.train, random)
+    current = Geometry(model.min_size, model.max_size, model.anchor_sizes, model.anchor_ratios)
     better = suggest(current, *sides)
-    overrides = [
-        f"model.{key}=" + (f"[{','.join(f'{item:g}' for item in value)}]" if isinstance(value, tuple) else str(value))
-        for key, value in asdict(better).items()
-        if value != getattr(current, key)
-    ]
+    overrides = [_override(key, value) for key, value in asdict(better).items() if value != getattr(current, key)]
     geometries = {"As configured": current} | ({"With the overrides": better} if overrides else {})
 
-    output = output_folder(chosen_output)
+    output = output_folder(config.output)
     write_json(output / "check.json", {**counts, "problems": problems, "overrides": overrides})
     _plot_box_sizes(geometries, *sides, output / "box_sizes.png")
     _draw_sheet(splits, random, output / "samples.jpg")
@@ -73,7 +55,7 @@ def check_data(
     lines += ["", "Problems and notes:" if problems else "No problems.", *(f"  {line}" for line in problems), ""]
     lines += [f"{title}: {_describe_fit(geometry, *sides)}." for title, geometry in geometries.items()]
     lines.append(
-        "  " + " ".join(map(_for_shell, overrides)) if overrides else "These sizes and anchors suit the boxes."
+        "  " + " ".join(map(shlex.quote, overrides)) if overrides else "These sizes and anchors suit the boxes."
     )
     return "\n".join([*lines, "", f"Wrote check.json, box_sizes.png and samples.jpg in {output}"])
 
@@ -91,8 +73,17 @@ def _count(split: Annotations) -> dict[str, Any]:
     }
 
 
-def _for_shell(override: str) -> str:
-    return f'"{override}"' if "[" in override else override  # zsh reads brackets as a file pattern
+def _sample_sides(split: Annotations, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The heights and widths [B, 2] of some boxes, and those of their images."""
+    boxes, _, usable = split.all_targets()
+    chosen = random.permutation(np.flatnonzero(usable))[:_SAMPLE]
+    box_sides = (boxes[chosen, 2:] - boxes[chosen, :2])[:, ::-1].astype(float)
+    return box_sides, split.sizes[split.box_images()[chosen]]
+
+
+def _override(key: str, value: int | tuple[float, ...]) -> str:
+    text = "[" + ",".join(f"{item:g}" for item in value) + "]" if isinstance(value, tuple) else value
+    return f"model.{key}={text}"
 
 
 def _describe_fit(geometry: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> str:
@@ -133,7 +124,7 @@ def _draw_sheet(splits: dict[str, Annotations], random: np.random.Generator, pat
     ]
     tiles = [_tile(split, index) for _, split, index in picks]
     row_height = max(tile.height for tile in tiles) + _CAPTION
-    size = (min(len(tiles), _COLUMNS) * (_TILE + 4), -(-len(tiles) // _COLUMNS) * row_height)
+    size = (min(len(tiles), _COLUMNS) * (_TILE + 4), math.ceil(len(tiles) / _COLUMNS) * row_height)
     sheet = Image.new("RGB", size, "white")
     for position, ((name, split, index), tile) in enumerate(zip(picks, tiles)):
         left, top = position % _COLUMNS * (_TILE + 4), position // _COLUMNS * row_height

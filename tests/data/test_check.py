@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 
 from detector.config.data import DataConfig
+from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
 from detector.data.anchor_fit import Geometry, suggest
 from detector.errors import UserError
 from detector.reports.data_check import check_data
@@ -13,7 +15,8 @@ USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
 
 
 def check(path, **keys):
-    return check_data(DataConfig(train=str(path), val=str(path)), 0, str(path.parent / "out"), **vars(USUAL), **keys)
+    data = DataConfig(train=str(path), val=str(path))
+    return check_data(RunConfig(data=data, model=ModelConfig(**vars(USUAL), **keys), output=str(path.parent / "out")))
 
 
 def test_the_report(coco, load_coco, tmp_path):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from pycocotools import mask as masks
 
-from detector.data import annotations
 from detector.errors import UserError
 
 
@@ -97,7 +96,6 @@ def test_a_segmentation_gives_the_box(coco, load_coco, seen, clean, form):
     [
         ("images", {"id": "1"}, r"images\[1\].*same id as images\[0\]"),
         ("images", {"id": None}, r"images\[1\].*needs an id"),
-        ("images", {"file_name": "x" * 2000}, "over 1024 characters"),
         ("categories", {"id": 1}, r"categories\[1\].*'dog'.*also 'cat'"),
         ("annotations", {"category_id": None}, r"annotations\[1\] with id 2 has no category_id"),
         ("annotations", {"category_id": 9}, r"annotations\[1\].*category_id 9.*1, 2"),
@@ -124,7 +122,7 @@ def test_what_is_ambiguous_is_refused_with_file_and_record(coco, load_coco, part
         ("[]", "not a COCO annotation file"),
         ('{"images": []}', "lists no images"),
         ('{"images": [3]}', r"images\[0\] must be a record"),
-        ('{"images": ' + "[" * 200_000, "nested more than 100 levels"),
+        ('{"images": ' + "[" * 200_000, "not valid JSON"),
     ],
     ids=range(6),
 )
@@ -156,12 +154,6 @@ def test_another_box_convention_is_named(coco, load_coco, box, hint):
     for row in coco["annotations"]:
         row["bbox"] = box
     assert hint in load_coco(coco)[1]
-
-
-def test_the_limit_on_boxes(coco, load_coco, monkeypatch):
-    monkeypatch.setattr(annotations, "MAX_BOXES_PER_IMAGE", 1)
-    with pytest.raises(UserError, match=r"a\.jpg has 2 boxes; the limit is 1"):
-        load_coco(coco)
 
 
 def test_any_value_anywhere_is_read_or_refused(coco, load_coco):

@@ -75,10 +75,8 @@ def test_names_that_are_the_same_number_get_different_ids(write, write_image, lo
         (xml([("cat", [1, 2, 3, "nan"])]), "object 1 has a bad <bndbox/ymax>"),
         ("<annotation>\n<object>", "not valid XML.*line 2"),
         ("<annotations/>", "not a Pascal VOC annotation"),
-        ('<!DOCTYPE a [<!ENTITY e "cat">]>' + xml([("&e;", [1, 2, 3, 4])]), "entities, which are not expanded"),
-        ("<annotation>" + "<a>" * 500 + "</a>" * 500 + "</annotation>", "nested more than 100"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_bad_files_are_named(voc, write, load, text, message, encoding):

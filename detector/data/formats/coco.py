@@ -1,4 +1,4 @@
-"""COCO JSON. Each field is converted as a whole column; only a column with a fault is gone through by record."""
+"""COCO JSON. For speed each field is converted as a whole column, and record by record only if that fails."""
 
 import json
 import reprlib
@@ -15,7 +15,9 @@ from pycocotools import mask as masks
 
 from detector.data.annotations import Annotations, Category, Id, box_areas, clean_name, collect
 from detector.data.formats.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
+from detector.data.formats.source import Reading, Source
 from detector.data.problems import Problems, some
+from detector.data.verify import with_images
 from detector.errors import UserError
 
 _FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -86,7 +88,7 @@ class Records:
         if numbers is None:
             numbers = np.full(len(values), np.nan)
             for index, value in enumerate(values):
-                if value not in (None, "") and value == value:
+                if value not in (None, "") and value == value:  # NaN differs from itself
                     numbers[index] = self._convert(index, key, value, convert)
         return numbers
 
@@ -103,7 +105,7 @@ class Records:
         if not box and "segmentation" in row:
             try:
                 box = _outline_box(row["segmentation"])
-            except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            except (ValueError, TypeError, KeyError, OverflowError) as error:
                 raise self.error(index, "has no bbox, nor a segmentation that is polygons or a mask.") from error
             self.problems.add("annotations with only a segmentation, given the box around it", self.describe(index))
         if not isinstance(box, list) or len(box) != 4:
@@ -119,10 +121,13 @@ class Records:
             raise self.error(index, f"has a bad {key}: {error}.") from error
 
 
+def read_coco(source: Source, reading: Reading) -> Annotations:
+    return with_images(_parse(source.path, reading.config.encoding, reading.problems), reading)
+
+
 @paused_collector()
-def read_coco(path: Path, problems: Problems) -> Annotations:
-    """The file's content, with image names and sizes as it declares them."""
-    content = read_json(path, _File)
+def _parse(path: Path, encoding: str | None, problems: Problems) -> Annotations:
+    content = read_json(path, encoding, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
             f"{path} is not a COCO annotation file: it has no 'images' list.\n"
@@ -183,8 +188,9 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
     classes: dict[str, Category] = {}
     for key, count in zip(keys, counts):
         entry = entries[key]
-        # Popped, since Roboflow's parent often shares its name with a real class that follows it.
-        if children.pop(entry.name, set()) - {key} and count == 0:
+        # Only the first of a name can be the parent: Roboflow often gives a real class its parent's name.
+        is_parent = bool(children.pop(entry.name, set()) - {key})
+        if is_parent and count == 0:
             categories.problems.add("categories that are only the others' parent, left out", entry.name)
         elif first := classes.get(entry.name):
             classes[entry.name] = first._replace(merged_ids=(*first.merged_ids, entry.id))
@@ -192,7 +198,8 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
         else:
             classes[entry.name] = entry
     positions = {name: index for index, name in enumerate(classes)}
-    return list(classes.values()), np.array([positions.get(entries[key].name, -1) for key in keys], int)[box_entries]
+    entry_classes = np.array([positions.get(entries[key].name, -1) for key in keys], int)
+    return list(classes.values()), entry_classes[box_entries]
 
 
 def _note_annotation_ids(rows: Records) -> None:

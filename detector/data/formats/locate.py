@@ -1,6 +1,6 @@
 """Finding the files that an export names, after it was moved from another machine."""
 
-# ruff: noqa: PTH100, PTH112, PTH113, PTH118, PTH208
+# ruff: noqa: PTH112, PTH113, PTH118, PTH208
 # os.path is several times faster than pathlib over 100,000 names.
 
 import os
@@ -11,8 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
-TRAIN_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test)(?![a-z])\d*", re.IGNORECASE)
+SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test)(?![a-z])\d*", re.IGNORECASE)
 
 
 class FileFinder:
@@ -29,14 +28,10 @@ class FileFinder:
         for spelling in dict.fromkeys([name, unquote(name)]):
             parts = path_parts(spelling)
             for start in range(len(parts)):
-                found = self._follow(str(folder), parts[start:])
+                found = self.follow(str(folder), parts[start:])
                 if found and os.path.isfile(found):
                     return found
         return None
-
-    def folder(self, parent: Path, name: str) -> Path | None:
-        found = self._follow(str(parent), path_parts(name))
-        return Path(found) if found and os.path.isdir(found) else None
 
     def best_folder(self, folders: Sequence[Path], names: Sequence[str]) -> Path | None:
         """The first of the folders that hold the most of a sample of the names."""
@@ -55,7 +50,7 @@ class FileFinder:
             matches = [match for suffix in self._suffixes for match in listing.get(stem + suffix, [])]
         return matches[0] if len(matches) == 1 else None
 
-    def _follow(self, path: str, parts: Sequence[str]) -> str | None:
+    def follow(self, path: str, parts: Sequence[str]) -> str | None:
         for part in parts:
             entry = part if part == ".." else self.entry(path, part)
             if entry is None:
@@ -76,7 +71,7 @@ def files_in(folder: Path, suffixes: tuple[str, ...], recursive: bool = False) -
     for name in _names_in(folder):
         if name.lower().endswith(suffixes):
             files.append(folder / name)
-        elif recursive and os.path.isdir(folder / name) and not _leads_back(folder / name):
+        elif recursive and os.path.isdir(folder / name) and not _links_to_a_parent(folder / name):
             files += files_in(folder / name, suffixes, recursive)
     return files
 
@@ -85,26 +80,18 @@ def folders_in(folder: Path) -> list[Path]:
     return [folder / name for name in _names_in(folder) if os.path.isdir(folder / name)]
 
 
-def image_folders(source: Path) -> list[Path]:
-    """Where exports keep the images of the annotations at `source`, the likeliest first."""
-    source = Path(os.path.abspath(source))
-    home = source if source.is_dir() else source.parent
-    splits = []
-    for name in (source.stem.replace("-dev", ""), home.name):
-        if word := _SPLIT_WORD.search(name):
-            splits += [name, word[0], *SPLIT_NAMES.get(split_of(name) or "", ())]
-    layouts = ("{}", "{}/images", "images/{}", "{}_images", "JPEGImages/{}")
-    names = [layout.format(split) for split in splits for layout in layouts]
-    names += ["images", "JPEGImages", "img", "imgs", "data", "."]
+def folders_at(parent: Path, places: Sequence[str]) -> list[Path]:
+    """Those of the places below `parent` that are folders, in any letter case."""
     finder = FileFinder(())
-    found = [finder.folder(base, name) for base in (home, *home.parents[:2]) for name in names]
-    return list(dict.fromkeys([home, *filter(None, found)]))
+    found = [finder.follow(str(parent), path_parts(place)) for place in places]
+    return [Path(folder) for folder in found if folder and os.path.isdir(folder)]
 
 
 def split_of(name: str) -> str | None:
     """The split that a file or folder's name speaks of: train, val, trainval or test."""
-    words = [word.lower() for word in _SPLIT_WORD.findall(name)]
-    return next((split for split, names in SPLIT_NAMES.items() if words[-1] in names), words[-1]) if words else None
+    words = SPLIT_WORD.findall(name.lower())
+    synonyms = {word: split for split, names in SPLIT_NAMES.items() for word in names}
+    return synonyms.get(words[-1], words[-1]) if words else None
 
 
 def path_parts(name: str) -> list[str]:
@@ -119,10 +106,11 @@ def _names_in(folder: str | Path) -> list[str]:
         return []
 
 
-def _leads_back(folder: Path) -> bool:
+def _links_to_a_parent(folder: Path) -> bool:
     return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.absolute().parents)
 
 
 def _fold(name: str) -> str:
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")  # a listing in an ASCII locale
+    # In an ASCII locale, a listing holds UTF-8 names as escaped bytes.
+    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()

@@ -1,6 +1,5 @@
 """Text, JSON, XML and YAML as people save them, with errors that name the file and the line."""
 
-import codecs
 import gc
 import json
 import math
@@ -14,78 +13,63 @@ from xml.etree import ElementTree
 
 import msgspec
 import yaml
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from detector.data.annotations import Id
 from detector.errors import UserError
 
-MAX_NESTING = 100
 MAX_NUMBER = 1e15  # products of two stay finite in fp32
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,100})(\.0*)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))([eE][-+]?[0-9]+)?")  # 1,234 is ambiguous
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, -16 or -32; failing that, the encoding that an XML file declares, or else Windows-1252."""
-    data = _read_bytes(path)
-    encodings = [name for mark, name in _MARKS.items() if data.startswith(mark)][:1]
-    if not encodings and 0 in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    declared = re.match(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""", data[:200])
-    for encoding in encodings or ["utf-8-sig", declared[1].decode() if declared else "cp1252"]:
-        with suppress(UnicodeError, LookupError):
-            return data.decode(encoding)
-    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+def read_text(path: Path, encoding: str | None) -> str:
+    """Decode by the byte-order mark, or else `encoding`. None means Unicode, XML's declaration or Windows-1252."""
+    data = path.read_bytes()
+    if not data.strip(b"\xef\xbb\xbf\xff\xfe\0"):  # empty but for a mark, which the decoder would report as damage
+        return ""
+    # A fixed list, since guessing by statistics misreads files as short as a class list.
+    usual = [json.detect_encoding(data), EncodingDetector.find_declared_encoding(data) or "cp1252"]
+    decoded = UnicodeDammit(data, user_encodings=[encoding] if encoding else usual)
+    allowed = [decoded.detector.sniffed_encoding, *map(str.lower, decoded.detector.user_encodings)]
+    if decoded.contains_replacement_characters or decoded.original_encoding not in allowed:
+        raise UserError(f"{path} is not {encoding or ' or '.join(usual)} text. Set data.encoding, or save it as UTF-8.")
+    return str(decoded.unicode_markup)
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
+def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
     """The lines that are neither blank nor comments, each with its number."""
     # Files that were joined with cat keep their byte-order marks; DOS editors end with Ctrl-Z.
-    lines = enumerate((line.strip("\ufeff\x1a").strip() for line in read_text(path).splitlines()), 1)
-    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+    lines = [line.strip("\ufeff\x1a").strip() for line in read_text(path, encoding).splitlines()]
+    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
 
 
-def read_json(path: Path, layout: Any = Any) -> Any:
-    """`layout` is a type that names the keys worth parsing. A file that does not fit it comes back whole."""
+def read_json(path: Path, encoding: str | None, schema: Any = Any) -> Any:
+    """Parse the keys that the type `schema` names. A file that does not fit it comes back whole."""
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return msgspec.json.decode(_read_bytes(path), type=layout)
-    text = read_text(path)
+        return msgspec.json.decode(read_text(path, encoding) if encoding else path.read_bytes(), type=schema)
+    text = read_text(path, encoding)
     try:
-        return json.loads(text)  # slower, but it takes NaN and other encodings, and names the line of an error
-    except RecursionError:
-        raise _too_deep(path) from None
-    except ValueError as error:
+        return json.loads(text)  # slower, but it takes NaN and names the line of an error
+    except (ValueError, RecursionError) as error:
         fault = error if text.strip() else "it is empty"
         raise UserError(f"{path} is not valid JSON: {fault}.\nCorrect it, or export it again.") from error
 
 
-def read_xml(path: Path) -> ElementTree.Element:
+def read_xml(path: Path, encoding: str | None) -> ElementTree.Element:
     """The root element, with tags in lower case and without namespaces."""
-    text = read_text(path)
-    if "<!ENTITY" in text:
-        raise UserError(f"{path} declares XML entities, which are not expanded. Write their text in place.")
     try:
-        root = ElementTree.fromstring(text.lstrip().rstrip("\0\x1a"))
-    except (ElementTree.ParseError, ValueError) as error:
+        root = ElementTree.fromstring(read_text(path, encoding).lstrip().rstrip("\0\x1a"))
+    except ElementTree.ParseError as error:
         raise UserError(f"{path} is not valid XML: {error}.") from error
-    level = [root]
-    for _ in range(MAX_NESTING):
-        for element in level:
-            element.tag = element.tag.rpartition("}")[2].lower()
-        level = [child for element in level for child in element]
-        if not level:
-            return root
-    raise _too_deep(path)
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Builds only lists, dicts and text: no tag runs code, and a class called `no` or `007` keeps its name."""
+    """Builds only lists, dicts and text, so that a class called `no` or `007` keeps its name."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         mapping = super().construct_mapping(node, deep)
@@ -95,16 +79,10 @@ class _TextLoader(yaml.BaseLoader):
         return mapping
 
 
-def read_yaml(path: Path) -> Any:
-    text = read_text(path).replace("\xa0", " ").expandtabs(2)
+def read_yaml(path: Path, encoding: str | None) -> Any:
     try:
-        depth = 0
-        for event in yaml.parse(text, _TextLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                raise _too_deep(path)
-        return yaml.load(text, _TextLoader)
-    except yaml.YAMLError as error:
+        return yaml.load(read_text(path, encoding).replace("\xa0", " ").expandtabs(2), _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
 
 
@@ -144,6 +122,14 @@ def id_order(value: object) -> tuple[bool, Id | None]:
 
 
 @contextmanager
+def naming_unreadable_paths() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+@contextmanager
 def paused_collector() -> Iterator[None]:
     """Parsed JSON has no cycles, yet the garbage collector would spend longer on it than the parser does."""
     was_enabled = gc.isenabled()
@@ -153,14 +139,3 @@ def paused_collector() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _too_deep(path: Path) -> UserError:
-    return UserError(f"{path} is nested more than {MAX_NESTING} levels deep, so it is not an annotation file.")

@@ -5,22 +5,25 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from detector.data.annotations import Annotations, Category, clean_name, collect
-from detector.data.formats.locate import FileFinder, files_in
+from detector.data.formats.locate import FileFinder, files_in, folders_at
 from detector.data.formats.parsing import ids_from_stems, read_lines, read_xml, to_number
+from detector.data.formats.source import Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
-from detector.data.problems import Problems, some
+from detector.data.problems import some
+from detector.data.verify import with_images
 from detector.errors import UserError
 
 
-def read_voc(path: Path, problems: Problems) -> tuple[Annotations, list[str]]:
-    """Read a folder of XML, one XML file or a split list. Also returns the image name that each file declares."""
+def read_voc(source: Source, reading: Reading) -> Annotations:
+    """Read a folder of XML, one XML file or a split list."""
+    path, problems = source.path, reading.problems
     if path.is_dir():
         folder, files = path, files_in(path, (".xml",))
     else:
-        folder, files = (path.parent, [path]) if path.suffix.lower() == ".xml" else _listed_files(path, problems)
+        folder, files = (path.parent, [path]) if path.suffix.lower() == ".xml" else _listed_files(path, reading)
     sizes, declared_names, box_images, boxes, names = [], [], [], [], []
     for index, file in enumerate(files):
-        root = read_xml(file)
+        root = read_xml(file, reading.config.encoding)
         if root.tag != "annotation":
             raise UserError(f"{file} is not a Pascal VOC annotation: it starts with <{root.tag}>, not <annotation>.")
         declared_names.append(_text(root, "filename"))
@@ -49,16 +52,15 @@ def read_voc(path: Path, problems: Problems) -> tuple[Annotations, list[str]]:
         boxes=boxes,
         box_categories=[positions[name] for name in names],
     )
-    return annotations, declared_names
+    return with_images(annotations, reading, declared_names)
 
 
-def _listed_files(path: Path, problems: Problems) -> tuple[Path, list[Path]]:
+def _listed_files(path: Path, reading: Reading) -> tuple[Path, list[Path]]:
     finder = FileFinder((".xml",))
-    homes = [finder.folder(parent, "Annotations") for parent in path.absolute().parents[:3]]
-    folder = next(filter(None, homes), path.parent)
+    folder = next((home for parent in path.parents[:3] for home in folders_at(parent, ["Annotations"])), path.parent)
     files: dict[str, None] = {}
     missing = []
-    for number, line in read_lines(path):
+    for number, line in read_lines(path, reading.config.encoding):
         name = line.strip("\"'")
         name = name.rpartition(".")[0] if name.lower().endswith((*IMAGE_SUFFIXES, ".xml")) else name
         # A class's own list follows each name with 1, 0 or -1.
@@ -66,7 +68,7 @@ def _listed_files(path: Path, problems: Problems) -> tuple[Path, list[Path]]:
         if file is None:
             missing.append(f"line {number}: {line[:200]}")
         elif file in files:
-            problems.add("images listed twice, read once", line)
+            reading.problems.add("images listed twice, read once", line)
         else:
             files[file] = None
     if missing:

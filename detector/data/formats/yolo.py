@@ -1,30 +1,38 @@
 """YOLO: a data.yaml, and per image a text file of `class cx cy w h` rows in fractions of the image's size."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from detector.data.annotations import Annotations, Category, clean_name, collect
-from detector.data.formats.locate import SPLIT_NAMES, FileFinder, files_in, path_parts, split_of
-from detector.data.formats.parsing import id_key, ids_from_stems, read_lines, read_yaml, to_number
+from detector.data.annotations import Annotations, Category, box_areas, clean_name, collect
+from detector.data.formats.locate import SPLIT_NAMES, FileFinder, files_in, folders_at, path_parts, split_of
+from detector.data.formats.parsing import id_key, ids_from_stems, read_lines, read_text, read_yaml, to_number
+from detector.data.formats.source import Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems
+from detector.data.verify import note_box_faults, verify_images
 from detector.errors import UserError
 
 CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
 
-def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -> Annotations:
-    """Read one split of the data.yaml or class list `path`, or the images in `folder`. Boxes stay in fractions."""
-    settings = _read_settings(path)
+def read_yolo(source: Source, reading: Reading) -> Annotations:
+    """Read one split of a data.yaml, or a folder of images. The images are always opened, for their sizes."""
+    path, encoding, problems = source.settings or source.path, reading.config.encoding, reading.problems
+    settings = _read_settings(path, encoding)
     categories, class_indices = _categories(path, settings, problems)
-    images = _images_in(folder) if folder else _split_images(path, settings, split, problems)
+    if reading.named_folder or not source.subset:
+        places = [(reading.named_folder or source.path, [])]
+    else:
+        places = _split_places(path, settings, source.subset, reading)
+    images = list(dict.fromkeys(image for place, homes in places for image in _images_at(place, homes, encoding)))
     label_files = _label_files(images)
     box_images, boxes, box_categories = [], [], []
     for index, file in enumerate(label_files):
-        for number, line in read_lines(file) if file else []:
+        for number, line in read_lines(file, encoding) if file else []:
             try:
                 label, box = _row(line, "kpt_shape" in settings, f"{file}, line {number}", problems)
                 if label not in class_indices:
@@ -34,10 +42,9 @@ def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -
             box_images.append(index)
             boxes.append(box)
             box_categories.append(class_indices[label])
-    # A list picks some of a folder's images, so there labels are left over by design.
-    if folder or not any(entry.lower().endswith(".txt") for entry in _entries(path, settings, split)[1]):
+    if all(place.is_dir() for place, _ in places):  # a list picks some of a folder's images on purpose
         _note_spare_labels(set(filter(None, label_files)), problems)
-    return collect(
+    fractions = collect(
         path,
         categories,
         image_ids=ids_from_stems(images),
@@ -47,20 +54,42 @@ def read_yolo(path: Path, split: str, folder: Path | None, problems: Problems) -
         boxes=boxes,
         box_categories=box_categories,
     )
+    measured = verify_images(fractions, reading)
+    pixels = measured.boxes * np.tile(measured.sizes[measured.box_images(), ::-1], 2)
+    annotations = replace(measured, boxes=pixels, areas=box_areas(pixels))
+    note_box_faults(annotations, problems, normalised=True)
+    return annotations
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def settings_in(folder: Path, encoding: str | None) -> list[Path]:
+    """The folder's data.yaml, or else its YAML files that name classes."""
+    files = files_in(folder, (".yaml", ".yml"))
+    usual = [file for file in files if file.stem in ("data", "dataset")]
+    return usual or [file for file in files if re.search(r"^names\s*:", read_text(file, encoding), re.MULTILINE)]
+
+
+def class_file(folder: Path, encoding: str | None) -> Path | None:
+    """What names the classes of a folder of images. It lies among them or up to two folders above."""
+    if (folder / "images").is_dir() or files_in(folder, IMAGE_SUFFIXES):
+        for home in (folder, folder / "labels", *folder.parents[:2]):
+            for file in (*settings_in(home, encoding), *(home / name for name in CLASS_LISTS)):
+                if file.is_file():
+                    return file
+    return None
+
+
+def _read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
     if path.name in CLASS_LISTS:
-        return {"names": [line for _, line in read_lines(path)]}
-    settings = read_yaml(path)
+        return {"names": [line for _, line in read_lines(path, encoding)]}
+    settings = read_yaml(path, encoding)
     if not isinstance(settings, dict):
         raise UserError(f"{path} is not a YOLO data.yaml: it needs the keys 'train', 'val' and 'names'.")
     return {key.strip().lower(): value for key, value in settings.items() if value not in ("", "~", "null", "None")}
 
 
-def has_split(path: Path, split: str) -> bool:
-    """Exports name a validation folder even where they have none."""
-    homes, entries = _entries(path, _read_settings(path), split)
+def has_split(path: Path, split: str, encoding: str | None) -> bool:
+    """Whether the split's images exist. A data.yaml may name a folder that was never exported."""
+    homes, entries = _entries(path, _read_settings(path, encoding), split)
     return any(_find_entry(homes, entry, Problems()) for entry in entries)
 
 
@@ -97,23 +126,18 @@ def _categories(path: Path, settings: dict[str, Any], problems: Problems) -> tup
     return categories, {number: index for index, group in enumerate(numbers.values()) for number in group}
 
 
-def _split_images(path: Path, settings: dict[str, Any], split: str, problems: Problems) -> list[Path]:
+def _split_places(path: Path, settings: dict[str, Any], split: str, reading: Reading) -> list[tuple[Path, list[Path]]]:
+    """The split's image folders and lists, each with the folders that a list's names may start from."""
     homes, entries = _entries(path, settings, split)
     if not entries:
         raise UserError(f"{path} needs a '{split}' key that names an image folder or a list of images.")
-    images: list[Path] = []
+    places = []
     for entry in entries:
-        found = _find_entry(homes, entry, problems)
-        if found is None:
-            key = "data.images" if split == "train" else "data.val_images"
-            raise UserError(f"{path}: '{split}: {entry}' is not found. Correct it, or set {key} to the image folder.")
-        if found.is_dir():
-            images += _images_in(found)
-        else:
-            finder, names = FileFinder(IMAGE_SUFFIXES), [line for _, line in read_lines(found)]
-            home = finder.best_folder([found.parent, *homes], names) or found.parent
-            images += [Path(finder.find(home, name) or home / name) for name in names]
-    return list(dict.fromkeys(images))
+        if not (found := _find_entry(homes, entry, reading.problems)):
+            fix = f"Correct it, or set {reading.images_key} to the image folder."
+            raise UserError(f"{path}: '{split}: {entry}' is not found. {fix}")
+        places.append((found, homes))
+    return places
 
 
 def _find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None:
@@ -132,28 +156,33 @@ def _find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | Non
     return None
 
 
-def _images_in(folder: Path) -> list[Path]:
-    return files_in(FileFinder(()).folder(folder, "images") or folder, IMAGE_SUFFIXES, recursive=True)
+def _images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path]:
+    if place.is_dir():
+        return files_in(folders_at(place, ["images", "."])[0], IMAGE_SUFFIXES, recursive=True)
+    finder, names = FileFinder(IMAGE_SUFFIXES), [line for _, line in read_lines(place, encoding)]
+    home = finder.best_folder([place.parent, *homes], names) or place.parent
+    return [Path(finder.find(home, name) or home / name) for name in names]
 
 
 def _label_files(images: list[Path]) -> list[Path | None]:
     finder = FileFinder(())
-    homes = {folder: _label_folders(folder, finder) for folder in {image.parent for image in images}}
-    return [
-        next(
-            (home / name for home in homes[image.parent] if (name := finder.entry(str(home), f"{image.stem}.txt"))),
-            None,
-        )
-        for image in images
-    ]
+    homes = {folder: _label_folders(folder) for folder in {image.parent for image in images}}
+
+    def label_file(image: Path) -> Path | None:
+        for home in homes[image.parent]:
+            if name := finder.entry(str(home), f"{image.stem}.txt"):
+                return home / name
+        return None
+
+    return list(map(label_file, images))
 
 
-def _label_folders(folder: Path, finder: FileFinder) -> list[Path]:
+def _label_folders(folder: Path) -> list[Path]:
     """With "labels" in place of the last "images"; else among the images, or in a "labels" beside them."""
-    for index, part in reversed(list(enumerate(folder.parts))):
-        if part.lower() == "images" and (mirror := finder.folder(Path(*folder.parts[:index]), "labels")):
-            return [mirror.joinpath(*folder.parts[index + 1 :]), folder]
-    return [folder, *filter(None, (finder.folder(home, "labels") for home in (folder, folder.parent)))]
+    for above in (folder, *folder.parents):
+        if above.name.lower() == "images" and (mirrors := folders_at(above.parent, ["labels"])):
+            return [mirrors[0] / folder.relative_to(above), folder]
+    return [folder, *folders_at(folder, ["labels"]), *folders_at(folder.parent, ["labels"])]
 
 
 def _note_spare_labels(used: set[Path], problems: Problems) -> None:

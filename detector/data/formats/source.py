@@ -1,0 +1,30 @@
+"""What a reader is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from detector.config.data import DataConfig
+from detector.data.problems import Problems
+
+
+class Source(NamedTuple):
+    """Where one split's annotations are."""
+
+    format: str
+    path: Path
+    subset: str = ""  # which split, of a file that holds several
+    settings: Path | None = None  # for a folder of YOLO images, the file that names its classes
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is read, and what was found amiss."""
+
+    config: DataConfig
+    images: Literal["unused", "probed", "decoded"] = "unused"  # how closely the image files are checked
+    images_key: str = "data.images"  # for messages
+    named_folder: Path | None = None  # that key's value
+    likely_folders: Sequence[Path] = ()  # where the images are looked for without it
+    problems: Problems = field(default_factory=Problems)
