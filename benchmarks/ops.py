@@ -1,105 +1,35 @@
-"""Each op beside torchvision's, in one run: python -m benchmarks.ops [--device cuda] [--only NAME ...]
+"""Each op beside torchvision's, forward and backward, on a trained model's own offsets and proposals.
 
 Results are compared before anything is timed. torchvision gets the layout in which it is faster. On the CPU it runs
 in fp32 throughout; on a GPU it gets our inputs, under autocast if they are half.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
-import torchvision
 from torch import Tensor
-from torch.nn import functional
-from torchvision.models.detection._utils import Matcher
 
-from benchmarks.measure import copy_bandwidth, hardware, median_seconds, peak_bytes
-from detector import ops
-from detector.ops.match import match_boxes
+from benchmarks.command import Table, option_parser
+from benchmarks.measure import MIB, copy_bandwidth, milliseconds, peak_bytes, speed_up, time_rounds
+from benchmarks.op_cases import CASES, Case, Op, Setting
+from benchmarks.recording import Recording, from_checkpoint, from_seeded_training, read_images, record
+from benchmarks.scenes import make_scenes
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-Op = Callable[..., Tensor]
-
-
-@dataclass
-class Case:
-    ours: Op
-    theirs: Op
-    features: list[Tensor]  # the arguments, which take the dtype under test
-    differentiable: bool = True
-    plain: Op | None = None  # the limit, where that is not the bytes moved
-
-
-def random_boxes(count: int, height: int, width: int, device: torch.device) -> Tensor:
-    """Sides from 16 to 512 px, as many small as large, clipped to the image."""
-    size = torch.tensor([width, height])
-    centres, sides = torch.rand(count, 2) * size, 16 * 32 ** torch.rand(count, 1) * (0.7 + 0.6 * torch.rand(count, 2))
-    return torch.cat([(centres - sides / 2).clamp(min=0), (centres + sides / 2).minimum(size)], 1).to(device)
-
-
-def deform_conv(channels: int, height: int, width: int, device: torch.device) -> Case:
-    def run(op: Op, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
-        return op(input, offset, weight, padding=(1, 1), mask=mask)
-
-    features = [
-        torch.randn(2, channels, height, width),
-        (torch.randn(2, 18, height, width) * 16).floor() / 8 + 1 / 16,  # off the pixel grid, where gradients jump
-        torch.randn(channels, channels, 3, 3) / (3 * channels**0.5),
-        torch.rand(2, 9, height, width),
-    ]
-    return Case(
-        partial(run, ops.deform_conv2d),
-        partial(run, torchvision.ops.deform_conv2d),
-        features,
-        plain=lambda input, offset, weight, mask: functional.conv2d(input, weight, padding=1),
-    )
-
-
-def pooling(ours: Op, theirs: Op, device: torch.device, **options: int) -> Case:
-    boxes = list(random_boxes(1024, 800, 1344, device).chunk(2))
-    ours, theirs = (partial(op, boxes=boxes, output_size=7, spatial_scale=0.25, **options) for op in (ours, theirs))
-    return Case(ours, theirs, [torch.randn(2, 256, 200, 336)])
-
-
-def nms(device: torch.device) -> Case:
-    boxes, scores = random_boxes(8000, 800, 1344, device), torch.rand(8000).to(device)
-    ours, theirs = (partial(op, scores=scores, iou_threshold=0.7) for op in (ops.nms, torchvision.ops.nms))
-    return Case(ours, theirs, [boxes], differentiable=False)
-
-
-def match(device: torch.device) -> Case:
-    gt_boxes = random_boxes(2 * 50, 800, 1344, device).view(2, 50, 4)
-    gt_valid = torch.ones(2, 50, dtype=torch.bool, device=device)
-    matcher = Matcher(0.7, 0.3, allow_low_quality_matches=True)
-    return Case(
-        lambda anchors: match_boxes(anchors, gt_boxes, gt_valid, 0.3, 0.7, True),
-        lambda anchors: torch.stack([matcher(torchvision.ops.box_iou(gt, anchors.float())) for gt in gt_boxes]),
-        [random_boxes(268_569, 800, 1344, device)],  # as many as the anchors of an 800x1344 image
-        differentiable=False,
-    )
-
-
-CASES: dict[str, Callable[[torch.device], Case]] = {
-    "dcn": partial(deform_conv, 256, 50, 84),
-    "dcn_stage3": partial(deform_conv, 128, 75, 100),
-    "dcn_stage5": partial(deform_conv, 512, 19, 25),
-    "roi_align": partial(pooling, ops.roi_align, torchvision.ops.roi_align, sampling_ratio=2),
-    "roi_pool": partial(pooling, ops.roi_pool, torchvision.ops.roi_pool),
-    "nms": nms,
-    "match": match,
-}
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # of the relative L2 error
+TRAINING_STEPS = 150
+COLUMNS = ("op", "dtype", "torchvision", "ours", "speed-up", "peak MiB, theirs / ours", "ours over the limit")
 
 
 class Run:
     """One op on fixed inputs. A call runs it forward and backward, and returns the result and the gradients."""
 
-    def __init__(self, op: Op, features: Sequence[Tensor], differentiable: bool, channels_last: bool) -> None:
-        layout = torch.channels_last if channels_last and differentiable else torch.contiguous_format
+    def __init__(self, op: Op, features: Sequence[Tensor], layout: torch.memory_format) -> None:
         self.op = op
-        self.features = [x.clone(memory_format=layout).requires_grad_(differentiable) for x in features]
+        self.features = [x.clone(memory_format=layout).requires_grad_() if x.dim() == 4 else x for x in features]
         self.grad: Tensor | None = None
 
     def __call__(self) -> list[Tensor]:
@@ -111,69 +41,98 @@ class Run:
         if self.grad is None:  # exact in every dtype, and in the result's layout
             steps = torch.randint(-64, 65, result.shape, generator=torch.Generator().manual_seed(0))
             self.grad = torch.empty_like(result).copy_(steps / 64)
-        return [result.detach(), *torch.autograd.grad(result, self.features, self.grad, allow_unused=True)]
+        gradients = torch.autograd.grad(result, self.features, self.grad, allow_unused=True)
+        return [result.detach(), *gradients]
 
 
-def check(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+def require_agreement(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
     for ours, theirs in zip(found, expected, strict=True):
         if ours.is_floating_point():
-            agree = bool((ours.double() - theirs).norm() < tolerance * theirs.double().norm())
+            agree = bool((ours.float() - theirs).norm() <= tolerance * theirs.norm())  # false for a NaN
         else:
             agree = torch.equal(ours, theirs)
         if not agree:
             raise SystemExit(f"{name}: the result or a gradient differs from torchvision's")
 
 
-def benchmark(name: str, device: torch.device, bandwidth: float, rounds: int) -> None:
-    torch.manual_seed(0)
-    case = CASES[name](device)
-    # Values that all three dtypes hold exactly, so that one result of torchvision's checks them all.
-    wide = [x.to(device).bfloat16().half().float() for x in case.features]
-    expected = Run(case.theirs, wide, case.differentiable, channels_last=False)()
-    rows: dict[str, list[Run]] = {}  # ours, torchvision's in both layouts, and the plain op if there is one
-    for label, dtype in DTYPES.items():
-        if device.type == "cuda" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
-            continue
+def dtypes_for(case: Case, device: torch.device) -> list[torch.dtype]:
+    if not case.on_maps or case.our_layout != torch.channels_last:
+        return [torch.float32]
+    has_bf16 = device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return [dtype for dtype in DTYPE_NAMES if has_bf16 or dtype != torch.bfloat16]
+
+
+def in_faster_layout(op: Op, features: Sequence[Tensor], burst: float) -> Run:
+    runs = [Run(op, features, layout) for layout in (torch.contiguous_format, torch.channels_last)]
+    contiguous, channels_last = time_rounds(runs, features[0].device, 1, burst)
+    return runs[0] if contiguous <= channels_last else runs[1]
+
+
+def benchmark(case: Case, table: Table, options: argparse.Namespace, bandwidth: float) -> None:
+    device, burst = options.device, 0 if options.toy else 0.1
+    wide = [x.to(device) for x in case.features]
+    if case.on_maps:  # values that all three dtypes hold exactly, so that one result of torchvision's checks them all
+        wide = [x.bfloat16().half().float() for x in wide]
+    expected = Run(case.theirs, wide, torch.contiguous_format)()
+
+    ours: dict[torch.dtype, Run] = {}
+    theirs: dict[torch.dtype, Run] = {}
+    plain: dict[torch.dtype, Run] = {}
+    for dtype in dtypes_for(case, device):
         features = [x.to(dtype) for x in wide]
-        ours = Run(case.ours, features, case.differentiable, channels_last=True)
-        check(f"{name} in {label}", ours(), expected, TOLERANCES[dtype])
-        if device.type == "cpu" and rows:
-            rows[label] = [ours, *rows["fp32"][1:]]
-            continue
-        peers = [(case.theirs, False), (case.theirs, True), *([(case.plain, True)] if case.plain else [])]
-        rows[label] = [ours, *(Run(op, features, case.differentiable, layout) for op, layout in peers)]
+        ours[dtype] = Run(case.ours, features, case.our_layout)
+        require_agreement(f"{case.title}, {DTYPE_NAMES[dtype]}", ours[dtype](), expected, TOLERANCES[dtype])
+        if device.type == "cuda" or dtype == torch.float32:
+            theirs[dtype] = in_faster_layout(case.theirs, features, burst)
+            if case.plain:
+                plain[dtype] = Run(case.plain, features, torch.channels_last)
 
-    runs = list(dict.fromkeys(run for row in rows.values() for run in row))
-    seconds = dict(zip(runs, median_seconds(runs, device, rounds)))
-    memory: dict[Run, int] = {}
-    for label, (ours, *peers) in rows.items():
-        theirs = min(peers[:2], key=seconds.__getitem__)
-        memory.update({run: peak_bytes(run, device) for run in (ours, theirs) if run not in memory})
-        moved = sum(x.nbytes for x in [*ours.features, *ours(), ours.grad] if x is not None)
-        limit = seconds[peers[2]] if case.plain else moved / bandwidth
-        print(
-            f"| {name} | {label} | {1e3 * seconds[ours]:.2f} | {1e3 * seconds[theirs]:.2f} "
-            f"| {seconds[theirs] / seconds[ours]:.1f}x | {memory[ours] / 2**20:.1f} | {memory[theirs] / 2**20:.1f} "
-            f"| {seconds[ours] / limit:.1f}x {'conv' if case.plain else 'copy'} |",
-            flush=True,
-        )
+    runs = [*theirs.values(), *ours.values(), *plain.values()]
+    seconds = dict(zip(runs, time_rounds(runs, device, options.rounds, burst)))
+    memory = {run: peak_bytes(run, device) / MIB for run in (*theirs.values(), *ours.values())}
+    for dtype, run in ours.items():
+        peer_dtype = dtype if dtype in theirs else torch.float32
+        peer, our_seconds = theirs[peer_dtype], statistics.median(seconds[run])
+        if case.plain:
+            over_limit = f"{our_seconds / statistics.median(seconds[plain[peer_dtype]]):.1f}x conv"
+        elif run.grad is not None:
+            moved = sum(x.nbytes for x in [*run.features, *run(), run.grad])
+            over_limit = f"{our_seconds / (moved / bandwidth):.1f}x copy"
+        else:
+            over_limit = ""
+        times = milliseconds(seconds[peer]), milliseconds(seconds[run]), speed_up(seconds[peer], seconds[run])
+        table.row(case.title, DTYPE_NAMES[dtype], *times, f"{memory[peer]:.1f} / {memory[run]:.1f}", over_limit)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=5, help="each time is the median of this many")
-    options = parser.parse_args()
-    if options.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch finds no CUDA device")
+def make_recording(options: argparse.Namespace) -> tuple[Recording, str]:
+    """The model's inputs to its ops, and where they come from."""
+    size, steps = ((64, 96), 1) if options.toy else ((800, 1344), TRAINING_STEPS)
+    if options.checkpoint:
+        source, model = from_checkpoint(options.checkpoint), options.checkpoint.name
+    else:
+        source, model = from_seeded_training(steps, options.device), f"a small model after {steps} seeded steps"
+    images = read_images(options.images, size) if options.images else make_scenes(2, size, objects=10).images
+    origin = f"{model}, on {len(images)} {'given' if options.images else 'generated'} images of {size[0]}x{size[1]}"
+    return record(source, images, options.device), origin
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = option_parser(__doc__, rounds=5)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--checkpoint", type=Path, help="a trained detector, in place of the seeded one")
+    parser.add_argument("--images", type=Path, nargs="+", help="files, in place of the two generated images")
+    options = parser.parse_args(arguments)
     torch.backends.cudnn.allow_tf32 = False  # the plain convolution does the same arithmetic as the rest
+
+    recording, origin = make_recording(options)
+    if len(recording.offsets) < 3 and any(name.startswith("dcn") for name in options.only):
+        parser.error("the DCN cases need a checkpoint with DCN in stages 3 to 5. Choose other cases with --only.")
+    setting = Setting(recording, 8 if options.toy else 256, options.device)
     bandwidth = copy_bandwidth(options.device)
-    print(f"{hardware(options.device)}; copies {bandwidth / 1e9:.0f} GB/s; torchvision {torchvision.__version__}\n")
-    print("| op | dtype | ours, ms | torchvision, ms | speed-up | ours, MiB | torchvision, MiB | ours / limit |")
-    print("| --- | --- |" + " ---: |" * 6)
+    table = Table(options, f"Copies move {bandwidth / 1e9:.0f} GB/s. Offsets and boxes are from {origin}.", COLUMNS)
     for name in options.only:
-        benchmark(name, options.device, bandwidth, options.rounds)
+        torch.manual_seed(0)
+        benchmark(CASES[name](setting), table, options, bandwidth)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,115 @@
+"""The benchmarks run at toy size, and refuse to time a wrong result. No test here judges a speed."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from torchvision.ops import box_iou
+
+import detector
+from benchmarks import checkout, measure, op_cases, ops, recording, step
+from benchmarks.scenes import make_scenes
+
+TOY = ["--toy", "--device=cpu", "--rounds=1"]
+CPU = torch.device("cpu")
+
+
+def table_rows(text):
+    """The cells of each row below the heading."""
+    heading, _, *rows = [line.split("|")[1:-1] for line in text.splitlines() if line.startswith("|")]
+    assert all(len(row) == len(heading) for row in rows)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+@pytest.mark.slow
+def test_every_op_case_gives_a_row(capsys, tmp_path):
+    ops.main([*TOY, f"--output={tmp_path / 'ops.md'}"])
+    printed = capsys.readouterr().out
+    assert printed == (tmp_path / "ops.md").read_text() and "seeded steps" in printed
+    assert [row[1] for row in table_rows(printed)].count("fp32") == len(op_cases.CASES)
+
+
+def test_the_ops_take_a_checkpoint_and_images(trained, shapes, capsys):
+    images = map(str, sorted(shapes.glob("val/*.jpg"))[:3])
+    ops.main([*TOY, f"--checkpoint={trained}", "--only", "nms_30", "--images", *images])
+    printed = capsys.readouterr().out
+    assert "best.pt, on 3 given images" in printed and table_rows(printed)[0][0] == "NMS, 30 boxes"
+
+
+def test_the_recording_holds_the_models_own_offsets_and_proposals(trained, shapes):
+    paths = sorted(shapes.glob("val/*.jpg"))[:1]
+    images = recording.read_images(paths, Image.open(paths[0]).size)
+    recorded = recording.record(recording.from_checkpoint(trained), images, CPU)
+    assert recorded.offsets[5].shape == (1, 18, 4, 4) and recorded.offsets[5].abs().max() > 0
+    assert len(recorded.candidates) > recorded.proposals.shape[1]
+    assert torch.equal(recorded.candidates[0], recorded.proposals[0, 0])
+    best_object = detector.load(trained)([images[0] / 255])[0]["boxes"][:1]
+    assert box_iou(best_object, recorded.proposals[0, :50]).max() > 0.5
+
+
+@pytest.mark.parametrize("wrong", [1.01, float("nan")])
+def test_a_wrong_result_is_not_timed(wrong):
+    expected = [torch.ones(3), torch.ones(3)]
+    ops.require_agreement("op", expected, expected, 1e-4)
+    with pytest.raises(SystemExit, match="differs"):
+        ops.require_agreement("op", [torch.ones(3), torch.tensor([1, 1, wrong])], expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_every_part_of_the_step_gives_its_rows(capsys):
+    step.main(TOY)
+    printed = capsys.readouterr().out
+    rows = {row[0]: row[1:] for row in table_rows(printed)}
+    assert "seeded weights" in printed and len(rows) == 15
+    assert rows["ops that make the host wait, per step"][1] == "0"
+
+
+@pytest.mark.slow
+def test_a_run_gives_a_loss_for_every_step(quick):
+    losses = checkout.logged_values(checkout.THIS_TREE, quick[1:], "train/loss")
+    assert len(losses) == 6 and min(losses) > 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "verdict"), [(2.0, "identical"), (2.02, "up to 1.0e-02"), (float("nan"), "up to nan")]
+)
+def test_two_checkouts_are_compared(loss, verdict, tmp_path, monkeypatch, capsys):
+    (tmp_path / "detector").mkdir()
+    (tmp_path / "detector/__main__.py").touch()
+    theirs = {"train/loss": [3.0, 2.0], "train/images_per_second": [0.1, 10.0]}
+    ours = {"train/loss": [3.0, loss], "train/images_per_second": [0.1, 20.0]}
+    monkeypatch.setattr(checkout, "logged_values", lambda tree, _, tag: (theirs if tree == tmp_path else ours)[tag])
+    checkout.main([*TOY, str(tmp_path)])
+    *_, losses, speed = table_rows(capsys.readouterr().out)
+    assert verdict in losses[-1] and speed[1:] == ["200 ms", "100 ms", "2.00x (2.00 to 2.00)"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_kept_memory_needs_no_fresh_pages():
+    script = """
+import resource
+from benchmarks.measure import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    b"x" * 2**27
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+by_default = faults()
+keep_freed_memory()
+faults()
+assert 10 * faults() < by_default
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=checkout.THIS_TREE, check=True)
+
+
+def test_a_speed_up_compares_within_each_round():
+    assert measure.speed_up([2, 30, 8], [1, 10, 2]) == "3.00x (2.00 to 4.00)"
+
+
+def test_every_box_of_a_scene_has_an_area_inside_the_image():
+    boxes = make_scenes(1, (64, 96), objects=500).targets[0]["boxes"]
+    assert (boxes[:, 2:] > boxes[:, :2]).all() and boxes.min() >= 0 and (boxes[:, 2:] <= torch.tensor([96, 64])).all()
