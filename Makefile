@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Two workers with one thread each, so that they do not compete for cores.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
-.PHONY: demo test test-slow test-all lint gpu
+.PHONY: demo test test-slow test-all lint gpu wheels
 
 demo: .venv/.installed
 	$(BIN)/detector train experiment=demo
@@ -23,12 +23,20 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# All that needs a GPU: the tests, then the benchmarks' tables.
-gpu: .venv/.installed-dev
-	$(BIN)/detector doctor device=cuda
-	$(BIN)/pytest -m gpu -q
-	$(BIN)/python -m benchmarks.ops --device cuda
-	$(BIN)/python -m benchmarks.step --device cuda
+# $(call option,NAME,flag) gives --flag 'VALUE' if NAME is set, and $(call switch,NAME,flag) gives --flag unless it is 0.
+option = $(if $($(1)),--$(2) '$(subst ','\'',$($(1)))')
+switch = $(if $(filter-out 0,$($(1))),--$(2))
+
+# These two run in the active Python and install nothing. docs/gpu.md lists their variables.
+gpu:
+	@$(PYTHON) -m scripts.gpu $(call switch,SHORT,short) $(call option,DEVICE,device) \
+		$(call option,STAGES,stages) $(call option,MINUTES,minutes) $(call option,OUTPUT,output) \
+		$(call option,DATA,data) $(call option,VAL,val) $(call option,IMAGES,images) \
+		$(call option,WEIGHTS,weights) $(call option,MIN_AP,min-ap)
+
+wheels:
+	@$(PYTHON) -m scripts.wheels $(call option,FOR_PYTHON,python) $(call option,FOR_MACHINE,machine) \
+		$(call option,HAS,has) $(call switch,ONNX,onnx)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,136 @@
+"""The checks of the main job: train the demo in fp16, interrupt, resume, evaluate, predict, export; then real data."""
+
+import json
+import math
+import re
+import signal
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from scripts.gpu.commands import Failed, Skipped
+from scripts.gpu.stage import Stage, path_key
+
+DEMO_AP = 0.85  # it reaches about 0.92
+SHORT_STEPS, SHORT_DEMO_AP = 60, 0.05
+STEPS_BEFORE_INTERRUPT = 20
+AP_TOLERANCE = 0.01
+# predict takes one image at a time and eval several, so in fp16 NMS may choose another box of a near tie.
+SAME_BOX_PIXELS, SHARE_OF_SAME_BOXES = 1.0, 0.9
+
+
+def interrupt(stage: Stage) -> str:
+    run = stage.scratch / "demo"
+    keys = ["experiment=demo", "precision=fp16", f"train.checkpoint_every={STEPS_BEFORE_INTERRUPT}"]
+    if stage.options.short:
+        keys += [f"train.steps={SHORT_STEPS}", "train.warmup_steps=10"]
+    command = ["detector", "train", *keys, stage.device_key, path_key("output", run)]
+    printed = stage.python(*command, status=128 + signal.SIGINT, interrupt_at=run / "last.pt")
+    return f"Ctrl-C stopped the demo at step {_step_after('Interrupted at step', printed)}"
+
+
+def resume(stage: Stage) -> str:
+    run = _made_earlier(stage, "demo/last.pt").parent
+    stopped_at = _step_after("Interrupted at step", stage.commands.log.read_text(errors="replace"))
+    printed = stage.python("detector", "train", path_key("resume", run), stage.device_key)
+    resumed_at = _step_after("resumed at step", printed)
+    if resumed_at != stopped_at:
+        raise Failed(f"it stopped at step {stopped_at}, but went on from step {resumed_at}")
+    return f"from step {resumed_at}: {judge_run(run, SHORT_DEMO_AP if stage.options.short else DEMO_AP)}"
+
+
+def evaluate(stage: Stage) -> str:
+    output, val = stage.scratch / "eval", stage.scratch / "demo/data/val.json"
+    stage.python("detector", "eval", *_demo_keys(stage, output), path_key("data.val", val), stage.device_key)
+    found, expected = _read(output / "metrics.json")["AP"], _read(stage.scratch / "demo/metrics.json")["best_AP"]
+    finding = f"AP {found:.3f}, and {expected:.3f} in training"
+    if not abs(found - expected) <= AP_TOLERANCE:
+        raise Failed(finding)
+    return finding
+
+
+def predict(stage: Stage) -> str:
+    output, images = stage.scratch / "predict", stage.scratch / "demo/data/val"
+    stage.python("detector", "predict", *_demo_keys(stage, output), path_key("source", images), stage.device_key)
+    count, pictures = len(list(images.iterdir())), len(list((output / "pictures").iterdir()))
+    evaluated = _read(_made_earlier(stage, "eval/detections.json"))
+    agreeing = count_agreeing_images(_read(output / "detections.json"), evaluated)
+    finding = f"{pictures} pictures; the best box is also eval's in {agreeing} of {count} images"
+    if pictures != count or agreeing < SHARE_OF_SAME_BOXES * count:
+        raise Failed(finding)
+    return finding
+
+
+def export_safetensors(stage: Stage) -> str:
+    return _export(stage, "safetensors")
+
+
+def export_onnx(stage: Stage) -> str:
+    if missing := [package for package in ("onnx", "onnxruntime", "onnxscript") if not find_spec(package)]:
+        raise Skipped(f"this Python lacks {', '.join(missing)}")
+    return _export(stage, "onnx")
+
+
+def real_data(stage: Stage) -> str:
+    options, run = stage.options, stage.scratch / "real"
+    if not options.data:
+        raise Skipped("no DATA is given")
+    paths = {"data.train": options.data, "data.val": options.val, "data.images": options.images}
+    paths |= {"weights": options.weights, "output": run}
+    keys = ["experiment=lite", "model=r18_lite_dcn", "precision=fp16", stage.device_key]
+    keys += [path_key(key, path) for key, path in paths.items() if path]
+    stage.python("detector", "train", *keys, *(["train.steps=2"] if options.short else []))
+    return judge_run(run, options.min_ap or 0.0)
+
+
+def judge_run(run: Path, min_ap: float) -> str:
+    """Describe a finished run. Its last AP counts, since the best is chosen on the same images."""
+    metrics = _read(run / "metrics.json")
+    finding = (
+        f"AP {metrics['AP']:.3f} (at least {min_ap}) after {metrics['step']} steps in {metrics['precision']}, "
+        f"{metrics['skipped_steps']} skipped, {metrics['images_per_second']:.1f} images/s"
+    )
+    if not metrics["AP"] >= min_ap or metrics["precision"] != "fp16":
+        raise Failed(finding)
+    return finding
+
+
+def count_agreeing_images(rows: list[dict[str, Any]], other_rows: list[dict[str, Any]]) -> int:
+    """In how many images the best of `rows` is among `other_rows`, with the same class and box."""
+    other_boxes = defaultdict(list)
+    for row in other_rows:
+        other_boxes[row["image_id"], row["category_id"]].append(row["bbox"])
+    best_by_image = {row["image_id"]: row for row in sorted(rows, key=lambda row: row["score"])}
+    return sum(
+        any(math.dist(best["bbox"], box) <= SAME_BOX_PIXELS for box in other_boxes[image, best["category_id"]])
+        for image, best in best_by_image.items()
+    )
+
+
+def _export(stage: Stage, format: str) -> str:
+    """The command itself runs the file, and fails unless its results are the checkpoint's."""
+    output = stage.scratch / format
+    stage.python("detector", "export", *_demo_keys(stage, output), f"format={format}")
+    return f"{(output / f'model.{format}').stat().st_size / 1e6:.1f} MB, compared with the checkpoint"
+
+
+def _demo_keys(stage: Stage, output: Path) -> list[str]:
+    return [path_key("checkpoint", _made_earlier(stage, "demo/best.pt")), path_key("output", output)]
+
+
+def _made_earlier(stage: Stage, name: str) -> Path:
+    if not (stage.scratch / name).exists():
+        raise Skipped(f"a check that failed left no {name}")
+    return stage.scratch / name
+
+
+def _step_after(words: str, printed: str) -> int:
+    found = re.search(rf"{words} (\d+)", printed)
+    if not found:
+        raise Failed(f"the output lacks '{words} N'")
+    return int(found[1])
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))

@@ -1,0 +1,60 @@
+"""The options of `make gpu`."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+STAGE_NAMES = ("doctor", "train", "benchmarks", "tests")
+DEFAULT_MINUTES = {"cuda": 8, "cpu": 60}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    stages: Sequence[str]
+    short: bool
+    minutes: float
+    output: Path
+    data: Path | None
+    val: Path | None
+    images: Path | None
+    weights: Path | None
+    min_ap: float | None
+
+
+def parse_options(arguments: Sequence[str] | None = None) -> Options:
+    parser = argparse.ArgumentParser("python -m scripts.gpu", description="Check the main job on one device.")
+    parser.add_argument("--device", choices=DEFAULT_MINUTES, default="cuda")
+    parser.add_argument("--stages", type=_stages, default=STAGE_NAMES, help=f"1 to 4, or {','.join(STAGE_NAMES)}")
+    parser.add_argument("--short", action="store_true", help="few steps and toy sizes, to try the script itself")
+    parser.add_argument("--minutes", type=float, help="the limit of each stage; 8 on a GPU, 60 on the CPU")
+    parser.add_argument("--output", type=Path, help="the report's folder; by default a new one under outputs/")
+    parser.add_argument("--data", type=_existing, help="a real set to train on, as data.train")
+    parser.add_argument("--val", type=_existing, help="its data.val")
+    parser.add_argument("--images", type=_existing, help="its data.images")
+    parser.add_argument("--weights", type=_existing, help="ResNet-18's ImageNet weights; by default the cached ones")
+    parser.add_argument("--min-ap", type=float, help="the AP that the real set must reach")
+    options = parser.parse_args(arguments)
+    if not options.data and (options.val or options.images or options.weights or options.min_ap is not None):
+        parser.error("VAL, IMAGES, WEIGHTS and MIN_AP belong to a real set. Name it with DATA.")
+    if options.minutes is None:
+        options.minutes = DEFAULT_MINUTES[options.device]
+    options.output = (options.output or Path("outputs", time.strftime("gpu-%Y-%m-%d-%H-%M-%S"))).expanduser().absolute()
+    return Options(**vars(options))
+
+
+def _stages(text: str) -> list[str]:
+    by_number = {str(number): name for number, name in enumerate(STAGE_NAMES, 1)}
+    chosen = {by_number.get(word, word) for word in text.replace(",", " ").split()}
+    if not chosen or not chosen <= set(STAGE_NAMES):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of 1 to 4, or of {', '.join(STAGE_NAMES)}")
+    return [name for name in STAGE_NAMES if name in chosen]
+
+
+def _existing(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if not path.exists():
+        raise argparse.ArgumentTypeError(f"{path} does not exist")
+    return path
