@@ -20,7 +20,7 @@ from benchmarks.scenes import make_scenes
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}  # of the relative L2 error
-TRAINING_STEPS = 150
+TRAINING_STEPS = 120
 COLUMNS = ("op", "dtype", "torchvision", "ours", "speed-up", "peak MiB, theirs / ours", "ours over the limit")
 
 

@@ -19,7 +19,7 @@ from benchmarks.scenes import CLASSES, make_scenes
 from detector.model.pooler import Pooler
 
 ROIS_PER_IMAGE, CANDIDATES_PER_LEVEL = 512, 2000  # as R50-FPN trains
-_SMALL_MODEL = {"dcn_stages": (3, 4, 5), "anchor_sizes": (32, 64, 128, 256, 512), "min_size": 192, "max_size": 256}
+_SMALL_MODEL = {"dcn_stages": (3, 4, 5), "anchor_sizes": (32, 64, 128, 256, 512), "min_size": 352, "max_size": 352}
 
 # A function from `model.*` keys to a detector with the same trained weights.
 Source = Callable[..., nn.Module]
@@ -41,9 +41,9 @@ def from_seeded_training(steps: int, device: torch.device) -> Source:
     """Train the demo's model, with DCN in stages 3 to 5 and the usual anchors, on generated scenes."""
     torch.manual_seed(0)
     trained = detector.build("tiny", CLASSES, **_SMALL_MODEL).to(device)
-    optimizer = torch.optim.AdamW(trained.parameters(), 2e-3)
+    optimizer = torch.optim.AdamW(trained.parameters(), 1e-3)
     for step in range(steps):
-        losses = trained(*make_scenes(2, (192, 256), objects=5, seed=1 + step).on(device))
+        losses = trained(*make_scenes(1, (352, 352), objects=6, seed=1 + step).on(device))
         sum(losses.values()).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -21,7 +21,7 @@ from detector.training.step import Stepper
 
 LEARNING_RATE = 0.0  # the weights stay as they are, so every round does the same work
 _TRAIN = TrainConfig(optimizer="sgd", weight_decay=1e-4, clip_norm=None, loss_scale=128.0)
-_TOY_HEADS = {"box_batch_size_per_image": 24, "rpn_post_nms_top_n_test": 8}
+_TOY_HEADS = {"box_batch_size_per_image": 48, "rpn_post_nms_top_n_test": 8}
 
 
 @dataclass
