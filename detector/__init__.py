@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from detector.errors import UserError
 
 if TYPE_CHECKING:
-    from detector.api import build, from_torchvision, load
+    from detector.api import build, draw, evaluate, export, from_torchvision, load, predict, save, train
 
-__all__ = ["UserError", "build", "from_torchvision", "load"]
-__version__ = "0.1.0"
+__all__ = ["UserError", "build", "draw", "evaluate", "export", "from_torchvision", "load", "predict", "save", "train"]
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

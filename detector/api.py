@@ -1,37 +1,100 @@
-"""The three ways to get a detector in Python."""
+"""The Python interface. docs/python.md shows it in use."""
 
-import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from PIL import Image
 from torch import nn
 
-from detector.errors import UserError
+from detector.config.export import ExportConfig
+from detector.config.inference import EvalConfig, InferenceConfig
+from detector.config.keys import from_dict
+from detector.config.presets import read_preset, with_presets
+from detector.deploy import command as deploy
+from detector.errors import UserError, advice_on_memory
+from detector.inference import evaluation
+from detector.inference.predictor import Predictor
+from detector.inference.sources import each_image, one_image
 from detector.model.faster_rcnn import FasterRCNN
-from detector.runtime.paths import shipped_folder
+from detector.reports.pictures import draw_boxes
+from detector.runtime import ranks
+from detector.training import run as training
 from detector.weights import torchvision_import
-from detector.weights.checkpoint import Checkpoint, load_weights, read_file
+from detector.weights.checkpoint import Checkpoint, load_weights
+from detector.weights.opening import open_detector, unwrapped
 from detector.weights.pretrained import initial_model
 
+PathLike = str | os.PathLike[str]
 
-def build(
-    name: str, classes: Sequence[str], weights: str | os.PathLike[str] | None = None, **overrides: Any
-) -> FasterRCNN:
-    """A detector in training mode. `name`, `weights` and `overrides` are as `model=`, `weights=` and `model.*`."""
-    presets = {path.stem: path for path in (shipped_folder("configs") / "model").glob("*.yaml")}
-    if name not in presets:
-        raise UserError(f"There is no model '{name}'. Choose from {', '.join(sorted(presets))}.")
-    chosen = {**yaml.safe_load(presets[name].read_text()), **overrides}
+
+def train(**keys: Any) -> training.Run:
+    """Train a detector. Takes the keys of `detector train`, as in `train(experiment="lite", data={"train": path})`."""
+    return training.train(with_presets(keys, ("experiment", "model", "data")))
+
+
+def evaluate(**keys: Any) -> dict[str, Any]:
+    """Score a detector or a results file, with the keys of `detector eval`. `checkpoint` may also be a model."""
+    model, chosen = _model_and_keys(keys, ("data",))
+    config = from_dict(EvalConfig, chosen)
+    if (model is None and config.checkpoint is None) == (config.detections is None):
+        raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
+    with ranks.joined(), advice_on_memory("data.val_batch_size"):
+        predictor = None if config.detections else Predictor.open(config, chosen.get("model", {}), model)
+        return evaluation.evaluate(config, predictor)
+
+
+def export(**keys: Any) -> Path:
+    """Write a detector for deployment, with the keys of `detector export`. `checkpoint` may also be a model."""
+    model, chosen = _model_and_keys(keys, ())
+    config = from_dict(ExportConfig, chosen)
+    return deploy.export(config, *open_detector(model or config.checkpoint, chosen.get("model", {})))
+
+
+def predict(
+    model: nn.Module | PathLike, images: Any, *, device: str = "auto", precision: str | None = None, **keys: Any
+) -> list[dict[str, Any]]:
+    """For each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
+
+    `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
+    `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
+    """
+    own_model, chosen = _model_and_keys({"checkpoint": model, "device": device, "precision": precision}, ())
+    predictor = Predictor.open(from_dict(InferenceConfig, chosen), keys, own_model)
+    return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in each_image(images)]
+
+
+def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
+    """A copy of the image with all the boxes of `result`, which is one of `predict`'s or a training target."""
+    if not isinstance(result, Mapping):
+        raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
+    return draw_boxes(one_image(image), result["boxes"], result["labels"], classes, result.get("scores"))
+
+
+def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **overrides: Any) -> FasterRCNN:
+    """A detector in training mode. `name`, `weights` and `overrides` are as `model=`, `weights=` and `model.*`.
+
+    `backbone` may also be a module of your own, with the attributes `channels` and `strides`.
+    """
     source = None if weights is None else os.fspath(weights)
-    return initial_model(chosen, _checked_classes(classes), source, logging.getLogger("detector").warning)
+    return initial_model(read_preset("model", name) | overrides, _checked_classes(classes), source)
 
 
-def load(path: str | os.PathLike[str], **overrides: Any) -> FasterRCNN:
-    """A stored detector in eval mode and fp32, on the CPU. `overrides` are `model.*` keys, such as `min_size`."""
-    return read_detector(Path(path)).to_model(path, overrides)
+def load(path: PathLike, **overrides: Any) -> FasterRCNN:
+    """A stored detector, or a run's best, in eval mode and fp32 on the CPU. `overrides` are `model.*` keys."""
+    return open_detector(path, overrides)[0]
+
+
+def save(model: nn.Module, path: PathLike) -> Path:
+    """Store a detector for `load` and `checkpoint=`: as safetensors if the path ends so, or else as a `.pt` file."""
+    checkpoint, file = Checkpoint.of(unwrapped(model)), Path(path).expanduser()
+    if file.suffix == ".onnx":
+        raise UserError(f"{file}: ONNX files are written by detector.export(checkpoint=model, format='onnx').")
+    if checkpoint.config.backbone != "custom":
+        checkpoint.to_model("this model, whose layers were changed,")  # raises if `load` could not open the file
+    checkpoint.save(file)
+    return file
 
 
 def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> FasterRCNN:
@@ -43,14 +106,10 @@ def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> 
     return ours.train(model.training)
 
 
-def read_detector(path: Path) -> Checkpoint:
-    """A checkpoint, a safetensors export or the state dict of torchvision's Faster R-CNN."""
-    content = read_file(path.expanduser())
-    if isinstance(content, Checkpoint):
-        return content
-    if not torchvision_import.is_torchvision_detector(content):
-        raise UserError(f"{path} holds bare weights, not a whole detector. Start training from it with weights=.")
-    return torchvision_import.from_state_dict(content, path.expanduser())
+def _model_and_keys(keys: dict[str, Any], groups: Sequence[str]) -> tuple[nn.Module | None, dict[str, Any]]:
+    """Takes `checkpoint` out of the keys if it is a model and not a path."""
+    model = keys.pop("checkpoint") if isinstance(keys.get("checkpoint"), nn.Module) else None
+    return model, with_presets(keys, groups)
 
 
 def _checked_classes(classes: Sequence[str]) -> list[str]:

@@ -1,5 +1,9 @@
 """The ways in which a command ends early, with a message and no traceback."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """A wrong key, path or file. The message names the cause and the fix; commands print it and exit with 2."""
@@ -15,3 +19,15 @@ class Interrupted(BaseException):
     def __init__(self, signal: int, message: str = "Interrupted.") -> None:
         super().__init__(message)
         self.signal = signal
+
+
+@contextmanager
+def advice_on_memory(batch_keys: str) -> Iterator[None]:
+    """Turns running out of memory, on any device, into a UserError that names the keys to lower."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not re.search("MemoryError|out.of.memory|allocate memory|bad_alloc", repr(error), re.IGNORECASE):
+            raise
+        advice = f"Lower {batch_keys}, or model.min_size and model.max_size."
+        raise UserError(f"out of memory. {advice}\n{str(error)[:200]}") from error

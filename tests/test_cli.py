@@ -1,6 +1,7 @@
 """Mistakes on the command line, and the ways to give a config."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,11 @@ import sys
 import pytest
 import yaml
 
+from detector.cli.help import COMMANDS as DECLARED
+from detector.cli.overrides import Composer
+from detector.config.keys import declared_keys, meaning
+from detector.config.presets import with_presets
+from detector.config.training import RunConfig
 from detector.runtime.paths import shipped_folder
 
 COMMANDS = ["train", "eval", "predict", "export", "check-data", "doctor"]
@@ -90,6 +96,36 @@ def test_every_preset_is_valid_and_a_key_goes_over_it(run, group):
     for path in presets:
         config = config_of(run, f"{group}={path.stem}", "data.root=coco", "model.min_size=77", "train.epochs=3")
         assert (config["model"]["min_size"], config["train"]["epochs"]) == (77, 3)
+
+
+@pytest.mark.parametrize("model", [None, "r18_lite_dcn"])
+def test_python_reads_the_presets_as_hydra_does(model):
+    composer = Composer(RunConfig, "train", None, None)
+    for experiment in composer.choices("experiment"):
+        arguments = [f"experiment={experiment}", "data.root=coco", "model.min_size=77"]
+        arguments += [f"model={model}"] if model else []
+        keys = {"experiment": experiment, "data.root": "coco", "model": {"preset": model, "min_size": 77}}
+        assert with_presets(keys, ("experiment", "model", "data")) == composer.jobs(arguments, False)[0][0]
+
+
+@pytest.mark.parametrize(
+    "command, listed, left_out",
+    [
+        ("eval", "data.val model.max_detections detections", "data.generate model.rpn_samples"),
+        ("predict", "source data.exif model.score_threshold", "data.val model.backbone"),
+        ("export", "format model.min_size", "model.box_loss"),
+        ("check-data", "data.train model.anchor_sizes", "train.lr precision model.fpn_channels"),
+    ],
+)
+def test_help_lists_only_the_keys_that_a_command_uses(run, command, listed, left_out):
+    keys = set(re.findall(r"^  ([\w.]+)=", run(command, "--help"), re.MULTILINE))
+    assert set(listed.split()) <= keys and not keys & set(left_out.split())
+    run(command, "--cfg", "job", "model.rpn_samples=3")
+
+
+def test_every_key_says_what_it_means():
+    hints = {key: hint for command in DECLARED.values() for key, hint in declared_keys(command.schema).items()}
+    assert len(hints) > 80 and not [key for key, hint in hints.items() if not meaning(hint)]
 
 
 def test_a_model_goes_over_the_experiments(run):

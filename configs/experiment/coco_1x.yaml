@@ -19,8 +19,8 @@ train:
   optimizer: sgd
   base_lr: 0.02
   base_batch_size: 16
-  weight_decay: 1e-4
-  norm_weight_decay: 1e-4
+  weight_decay: 1.0e-4
+  norm_weight_decay: 1.0e-4
   clip_norm: null
   schedule: step  # drops after epochs 8 and 11 of 12
   warmup_steps: 500

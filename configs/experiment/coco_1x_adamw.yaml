@@ -7,6 +7,6 @@ defaults:
 weights: imagenet
 train:
   optimizer: adamw
-  base_lr: 2e-4
+  base_lr: 2.0e-4
   weight_decay: 0.05
   norm_weight_decay: 0.0

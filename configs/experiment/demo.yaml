@@ -12,6 +12,6 @@ augment:
 train:
   epochs: 6
   batch_size: 8
-  base_lr: 2e-3
+  base_lr: 2.0e-3
   base_batch_size: 8
   eval_every: 128

@@ -9,7 +9,7 @@ augment:
 train:
   epochs: 6
   batch_size: 4
-  base_lr: 5e-4
+  base_lr: 5.0e-4
   base_batch_size: 4
   warmup_steps: 30
   clip_norm: null

@@ -1,21 +1,116 @@
-"""The list of keys in `--help`."""
+"""The commands' arguments and `--help`."""
 
-from collections.abc import Callable
+import argparse
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
 
 from msgspec import inspect
 
+from detector import __version__
+from detector.cli.overrides import Composer
+from detector.config.common import DoctorConfig
+from detector.config.export import ExportConfig
+from detector.config.inference import EvalConfig, PredictConfig
 from detector.config.keys import alternatives, declared_keys, flatten, meaning, to_dict
+from detector.config.model import DETECTION_KEYS
+from detector.config.training import RunConfig
 
 
-def describe_keys(schema: type, is_listed: Callable[[str], bool], model_is_stored: bool) -> str:
+@dataclass(frozen=True)
+class Command:
+    schema: type
+    purpose: str
+    example: str
+    presets: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # patterns of keys that it takes, so that a config can serve several commands
+    used: tuple[str, ...] = ()  # the exceptions among them
+
+    def uses(self, key: str) -> bool:
+        return key in self.used or not any(fnmatch(key, pattern) for pattern in self.unused)
+
+
+_DETECTION = tuple(f"model.{key}" for key in DETECTION_KEYS)
+_GEOMETRY = ("model.min_size", "model.max_size", "model.anchor_sizes", "model.anchor_ratios", "model.max_detections")
+_TRAINING = ("train.*", "augment.*", "weights", "precision", "device", "resume", "compile*")
+COMMANDS = {
+    "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", ("experiment", "model", "data")),
+    "eval": Command(
+        EvalConfig,
+        "score a checkpoint or a results file",
+        "checkpoint=RUN data.val=FILE_OR_FOLDER",
+        presets=("data",),
+        unused=("model.*", "data.train", "data.generate"),
+        used=_DETECTION,
+    ),
+    "predict": Command(
+        PredictConfig,
+        "detect objects in images",
+        "checkpoint=RUN source=IMAGE_FOLDER_OR_GLOB",
+        unused=("model.*", "data.*"),
+        used=(*_DETECTION, "data.exif", "data.workers"),
+    ),
+    "export": Command(
+        ExportConfig,
+        "write a checkpoint as safetensors or ONNX",
+        "checkpoint=RUN format=onnx",
+        unused=("model.*",),
+        used=_DETECTION,
+    ),
+    "check-data": Command(
+        RunConfig,
+        "read a data set and report on it",
+        "data.train=FILE_OR_FOLDER",
+        presets=("experiment", "model", "data"),
+        unused=(*_TRAINING, "model.*", "data.workers", "data.val_batch_size"),
+        used=_GEOMETRY,
+    ),
+    "doctor": Command(DoctorConfig, "print versions and check every kernel against its reference", "device=cuda"),
+}
+
+
+def command_parser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<11} {command.purpose}" for name, command in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "detector",
+        usage="detector COMMAND [key=value ...]",
+        description=f"Faster R-CNN / DCN in half precision.\n\ncommands:\n{listing}",
+        epilog="detector COMMAND --help lists a command's keys. To try it: detector train experiment=demo",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"amp-detector {__version__}")
+    return parser
+
+
+def options_parser(name: str) -> argparse.ArgumentParser:
+    command = COMMANDS[name]
+    composer = Composer(command.schema, name, None, None)
+    presets = "".join(f"  {group}={'|'.join(composer.choices(group))}\n" for group in command.presets)
+    parser = argparse.ArgumentParser(
+        f"detector {name}",
+        usage=f"detector {name} {command.example} [key=value ...]",
+        description=f"{command.purpose[0].upper()}{command.purpose[1:]}.",
+        epilog=(f"presets:\n{presets}\n" if presets else "") + f"keys, with their defaults:\n{_describe_keys(command)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="one job for each value of key=a,b")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="a folder of your own configs")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help=f"the file to start from, instead of {name}.yaml")
+    parser.add_argument("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop")
+    return parser
+
+
+def _describe_keys(command: Command) -> str:
     """One line for each key, with its default, its choices and its meaning. A blank line sets each group apart."""
-    defaults = flatten(to_dict(schema()))
+    defaults = flatten(to_dict(command.schema()))
     groups: dict[str, list[str]] = {"": []}
-    for key, hint in declared_keys(schema).items():
-        if not is_listed(key):
+    for key, hint in declared_keys(command.schema).items():
+        if not command.uses(key):
             continue
         group = key.rpartition(".")[0]
-        default = "(stored)" if group == "model" and model_is_stored else _as_typed(defaults[key])
+        default = "(stored)" if group == "model" and "checkpoint" in defaults else _as_typed(defaults.get(key))
         choices = [
             ", ".join(map(str, kind.values)) for kind in alternatives(hint) if isinstance(kind, inspect.LiteralType)
         ]

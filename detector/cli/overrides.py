@@ -19,10 +19,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from msgspec import inspect
-from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detector.config.keys import alternatives, declared_keys, flatten, to_dict, unknown_key
+from detector.config.keys import alternatives, declared_keys, to_dict, unknown_key
+from detector.config.presets import require_all_set
 from detector.errors import UserError
 from detector.runtime.files import require_known_format
 from detector.runtime.paths import shipped_folder
@@ -85,8 +86,7 @@ class Composer:
             chosen = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
             if "format_version" in chosen:  # a run's own config.yaml
                 require_known_format(chosen.pop("format_version"), self.folders[0] / self.name)
-            if missing := [key for key, value in flatten(chosen).items() if value == MISSING]:
-                raise UserError(f"{missing[0]} is not set. Add {missing[0]}=VALUE.")
+            require_all_set(chosen)
             # Interpolations may name keys that have their default value.
             return _resolved(chosen, OmegaConf.merge(to_dict(self.schema()), chosen))
 

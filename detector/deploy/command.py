@@ -3,11 +3,9 @@
 import importlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from detector.api import load, read_detector
 from detector.config.export import ExportConfig
 from detector.deploy.comparison import Mismatch, compare_graph, compare_weights
 from detector.deploy.weights import stored_weights
@@ -16,24 +14,20 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.files import atomic_write
 from detector.runtime.paths import output_folder
 from detector.weights.checkpoint import Checkpoint
+from detector.weights.opening import open_detector
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
-def export(config: ExportConfig, model_overrides: dict[str, Any]) -> Path:
-    """`model_overrides` holds only the `model.*` keys that the user has set."""
-    if not config.checkpoint:
-        raise UserError("Name the file to export, such as checkpoint=outputs/RUN/best.pt.")
+def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
     if config.format == "onnx":
         _require_onnx()
-    source = Path(config.checkpoint).expanduser()
-    original = read_detector(source)
-    model = original.to_model(source, model_overrides)
+    source = Path(config.checkpoint or "the model").expanduser()
     dtype = torch.float16 if config.dtype == "fp16" else torch.float32
-    content = _serialize(model, original.precision, config.format, dtype)
+    content = _serialize(model, precision, config.format, dtype)
 
     path = output_folder(config.output) / f"model.{config.format}"
-    if path.exists() and path.samefile(source):
+    if config.checkpoint and path.exists() and path.samefile(source):
         raise UserError(f"The export would overwrite its own checkpoint, {source}. Set output= to another folder.")
     try:
         with atomic_write(path) as partial:
@@ -71,7 +65,7 @@ def _serialize(model: FasterRCNN, precision: str, format: str, dtype: torch.dtyp
 
 def _compare(model: FasterRCNN, path: Path, dtype: torch.dtype) -> str:
     if path.suffix == ".safetensors":
-        return compare_weights(model, load(path), dtype)
+        return compare_weights(model, open_detector(path, {})[0], dtype)
     from detector.deploy.runtime import Session
 
     return compare_graph(model, Session(path).run, dtype)

@@ -1,6 +1,5 @@
 """`detector eval`: score a checkpoint or a results file."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,9 @@ from detector.data.annotations import Annotations
 from detector.data.splits import load_val
 from detector.data.verify import crowding_warning
 from detector.errors import UserError
-from detector.inference.predictor import detect_all, open_detector
-from detector.inference.scoring import read_results, score
+from detector.inference.detections import Detections, read_results
+from detector.inference.predictor import Predictor
+from detector.inference.scoring import score
 from detector.reports.scores import format_scores, write_curves
 from detector.runtime import ranks
 from detector.runtime.files import write_json
@@ -19,27 +19,22 @@ from detector.runtime.paths import output_folder
 from detector.weights.torchvision_import import numbered_classes
 
 
-def evaluate(config: EvalConfig, model_overrides: Mapping[str, Any]) -> None:
-    if (config.checkpoint is None) == (config.detections is None):
-        raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
+def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
+    """The metrics of the predictor, or else of `config.detections`. There are none for a split without boxes."""
     if config.output and Path(config.output, "last.pt").expanduser().exists():
         raise UserError(f"output: {config.output} is a run's folder, whose metrics.json would be lost. Choose another.")
-
-    if config.detections is not None:
-        val, cap = _read_val(config, None, config.model.max_detections), config.model.max_detections
-        results = read_results(config.detections, val)
-        folder = ranks.on_first(lambda: output_folder(config.output))
-    else:
-        model, device, precision = open_detector(config, model_overrides)
-        cap = model.config.max_detections
-        val = _read_val(config, model.classes, cap)
-        folder = ranks.on_first(lambda: output_folder(config.output))
-        results = detect_all(model, val, config.data, device, precision)
-        ranks.on_first(lambda: write_json(folder / "detections.json", results, indent=None))
+    cap = (predictor.model.config if predictor else config.model).max_detections
+    val = _read_val(config, predictor.model.classes if predictor else None, cap)
+    if predictor is None:
+        detections = read_results(Path(config.detections or ""), val)
+    folder = ranks.on_first(lambda: output_folder(config.output))
+    if predictor:
+        detections = predictor.detect_split(val, config.data)
+        ranks.on_first(lambda: write_json(folder / "detections.json", detections.rows(val), indent=None))
         if not val.labelled:
             log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
-            return
-    ranks.on_first(lambda: _report(val, results, cap, folder))
+            return {}
+    return ranks.on_first(lambda: _report(val, detections, cap, folder))
 
 
 def _read_val(config: EvalConfig, classes: list[str] | None, max_detections: int) -> Annotations:
@@ -65,8 +60,9 @@ def _names_for_numbers(config: EvalConfig, numbers: list[str]) -> list[str]:
     return [by_id.get(number, number) for number in numbers]
 
 
-def _report(val: Annotations, results: list[dict[str, Any]], max_detections: int, folder: Path) -> None:
-    scores = score(val, results, max_detections)
+def _report(val: Annotations, detections: Detections, max_detections: int, folder: Path) -> dict[str, Any]:
+    scores = score(val, detections, max_detections)
     write_json(folder / "metrics.json", scores.metrics)
     write_curves(scores, folder)
-    print(f"{format_scores(scores, per_class=True)}\nWrote {folder}")
+    log.info(f"{format_scores(scores, per_class=True)}\nWrote {folder}")
+    return scores.metrics

@@ -36,6 +36,7 @@ class DeformableConv(DeformConv2d):
 
     def __init__(self, inputs: int, outputs: int, stride: int, version: int) -> None:
         super().__init__(inputs, outputs, 3, stride, 1, bias=False)
+        self.version = version
         self.conv_offset_mask = Conv(inputs, 27 if version == 2 else 18, 3, stride)
         for parameter in self.conv_offset_mask.parameters():
             nn.init.zeros_(parameter)

@@ -1,16 +1,26 @@
 """Scores as text for the terminal, and as precision-recall curves."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from detector.data.problems import some
-from detector.inference.scoring import Scores
 from detector.reports.pictures import printable
 from detector.runtime.files import atomic_write, write_json
 
 _NAMED_CURVES = 10  # as many as the default palette has colours
+
+
+@dataclass(frozen=True)
+class Scores:
+    metrics: dict[str, Any]  # as metrics.json holds them
+    max_detections: int  # per image and class; AR100 is the recall at this cap
+    box_counts: dict[str, int]  # per class, without crowds
+    curves: dict[str, np.ndarray]  # per class with boxes, the precision [10 IoU thresholds, 101 recalls]
+    thresholds: np.ndarray  # [T, 4] score threshold, precision, recall and F1 over all classes, at IoU 0.5
 
 
 def format_scores(scores: Scores, per_class: bool) -> str:

@@ -14,7 +14,7 @@ from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
 from detector.data.verify import crowding_warning
-from detector.errors import UserError
+from detector.errors import UserError, advice_on_memory
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
 from detector.runtime import ranks
@@ -38,6 +38,7 @@ class Run:
     metrics: dict[str, Any]  # of the last evaluation, as in metrics.json
 
 
+@advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size")
 def train(chosen: Mapping[str, Any], stop: Stop | None = None) -> Run:
     """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig."""
     with ranks.joined(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
@@ -106,7 +107,7 @@ def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRC
     classes = list(splits.train.classes)
     if start.checkpoint is None:
         torch.manual_seed(config.seed)
-        model = initial_model(start.chosen_model, classes, config.weights, log.info)
+        model = initial_model(start.chosen_model, classes, config.weights)
         model.category_ids = [category.id for category in splits.train.categories]
         return model
     if classes != start.checkpoint.classes:

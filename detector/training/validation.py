@@ -9,12 +9,13 @@ from torch import distributed
 
 from detector.config.training import RunConfig
 from detector.data.annotations import Annotations
-from detector.inference.predictor import detect_all, detect_images, read_groups
-from detector.inference.scoring import Scores, score
+from detector.inference.predictor import Predictor
+from detector.inference.scoring import score
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch
 from detector.model.layers import running_statistics
 from detector.reports.pictures import draw_boxes
+from detector.reports.scores import Scores
 from detector.runtime import ranks
 from detector.runtime.devices import autocast, scoring_precision
 
@@ -36,12 +37,14 @@ def validate(model: FasterRCNN, val: Annotations, config: RunConfig, device: tor
         for tensor in running_statistics(model):  # only GPUs synchronise these; rank 0's are the ones that are saved
             distributed.broadcast(tensor, 0)
     model.eval()
-    results = detect_all(model, val, config.data, device, precision)
+    predictor = Predictor(model, device, precision)
+    results = predictor.detect_split(val, config.data)
     losses = _mean_losses(model, val, config, device, precision) if config.train.val_loss else {}
     pictures = []
     for index in range(min(_PICTURES, len(val)) if ranks.index() == 0 else 0):
         image = val.read_image(index)
-        boxes, scores, labels = detect_images(model, [image], device, precision)[0]
+        [found] = predictor([image])
+        boxes, scores, labels = found["boxes"], found["scores"], found["labels"]
         sure = scores >= _DRAWN_SCORE
         pictures.append(draw_boxes(image, boxes[sure], labels[sure], model.classes, scores[sure]))
     model.train(was_training)
@@ -53,7 +56,7 @@ def _mean_losses(
     model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device, precision: str
 ) -> dict[str, float]:
     rows = []
-    with read_groups(model, val, config.data, device, "val loss") as groups:
+    with Predictor(model, device, precision).read_groups(val, config.data, "val loss") as groups:
         for index, image in (pair for indices, images in groups for pair in zip(indices, images)):
             target = dict(zip(("boxes", "labels"), val.targets(index)))
             batch, _ = make_batch([image], [target], model.config, len(model.classes), torch.float32, device)

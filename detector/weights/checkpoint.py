@@ -1,18 +1,20 @@
-"""Stored detectors: `.pt` checkpoints and `.safetensors` exports. docs/export.md describes the format."""
+"""Stored detectors: `.pt` checkpoints and `.safetensors` exports. docs/formats.md describes the format."""
 
 import io
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from msgspec import Meta
+from torch import Tensor, nn
 
+from detector.config.common import Precision
 from detector.config.keys import from_dict, to_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
@@ -22,7 +24,16 @@ from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_f
 Weights = dict[str, Tensor]
 _METADATA_KEY = "detector"
 _COUNTER = "num_batches_tracked"  # only a BatchNorm that trains has one, and its value changes nothing
-_MAX_COMPRESSION = 20  # torch.save does not compress, and weights that someone has zipped shrink far less
+
+
+@dataclass(frozen=True)
+class _Header:
+    """What a file says besides its tensors."""
+
+    model: ModelConfig
+    classes: Annotated[tuple[str, ...], Meta(min_length=1)]
+    category_ids: tuple[int | str, ...]
+    precision: Precision
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,8 @@ class Checkpoint:
 
     @staticmethod
     def of(model: FasterRCNN, precision: str = "fp32") -> "Checkpoint":
-        return Checkpoint(model.config, model.classes, model.category_ids, dict(model.state_dict()), precision)
+        weights = _without_wrappers(model.state_dict())
+        return Checkpoint(model.config, model.classes, model.category_ids, weights, precision)
 
     def header(self) -> dict[str, Any]:
         return {
@@ -62,19 +74,33 @@ class Checkpoint:
 
     def to_model(self, source: object, overrides: Mapping[str, Any] | None = None) -> FasterRCNN:
         """In eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
-        config = from_dict(ModelConfig, {**to_dict(self.config), **(overrides or {})}, "model.")
-        _require_fit(_outline(config, self.classes), self.weights, source)
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = FasterRCNN(config, self.classes)
+            model = make_detector({**to_dict(self.config), **(overrides or {})}, self.classes)
         model.category_ids = list(self.category_ids)
         load_weights(model, self.weights, source)
         return model.eval()
 
 
+def make_detector(keys: Mapping[str, Any], classes: Sequence[str]) -> FasterRCNN:
+    """From `model.*` keys, of which `backbone` may be a module."""
+    return FasterRCNN(model_config(keys), classes, _own_backbone(keys))
+
+
+def model_config(keys: Mapping[str, Any]) -> ModelConfig:
+    custom = {} if _own_backbone(keys) is None else {"backbone": "custom", "dcn_stages": []}
+    return from_dict(ModelConfig, {**keys, **custom}, "model.")
+
+
+def weights_file(path: Path) -> Path:
+    """The path itself, or the best checkpoint in a run's folder."""
+    path = path.expanduser()
+    return path / "best.pt" if (path / "best.pt").is_file() else path
+
+
 def read_file(path: Path) -> Checkpoint | Weights:
     """One of our own files, or else whatever named tensors the file holds. Nothing in it is run."""
     if not path.is_file():
-        hint = " Name a file in it, such as best.pt." if path.is_dir() else ""
+        hint = " It holds no best.pt either, so name a file in it." if path.is_dir() else ""
         raise UserError(f"{path} is not a file.{hint}")
     if path.suffix == ".onnx":
         raise UserError(f"{path} is for an ONNX runtime. Name the .pt or .safetensors file that it was exported from.")
@@ -98,20 +124,9 @@ def read_file(path: Path) -> Checkpoint | Weights:
     return _named_tensors(content, path)
 
 
-def load_weights(module: torch.nn.Module, weights: Weights, source: object) -> None:
+def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
     """Strictly, with a short error."""
-    own = module.state_dict()
-    _require_fit(own, weights, source)
-    module.load_state_dict({name: weights.get(name, tensor) for name, tensor in own.items()})
-
-
-def _outline(config: ModelConfig, classes: list[str]) -> Weights:
-    """The model's tensors without their memory, of which a wrong config may ask for terabytes."""
-    with torch.device("meta"):
-        return FasterRCNN(config, classes).state_dict()
-
-
-def _require_fit(own: Weights, weights: Weights, source: object, advice: str = "Check model= and model.*.") -> None:
+    own = _without_wrappers(module.state_dict())
     shared = [(name, weights[name], tensor) for name, tensor in own.items() if name in weights]
     faults = {
         "missing": [name for name in own if name not in weights and not name.endswith(_COUNTER)],
@@ -129,7 +144,13 @@ def _require_fit(own: Weights, weights: Weights, source: object, advice: str = "
     }
     lines = [f"  {len(names)} {fault}: {'; '.join(names[:2])}" for fault, names in faults.items() if names]
     if lines:
-        raise UserError("\n".join([f"The weights in {source} do not fit the model.", *lines, advice]))
+        title = f"The weights in {source} do not fit the model."
+        raise UserError("\n".join([title, *lines, "Check model= and model.*."]))
+    module.load_state_dict({name: weights.get(_plain_name(name), own) for name, own in module.state_dict().items()})
+
+
+def _own_backbone(keys: Mapping[str, Any]) -> nn.Module | None:
+    return keys["backbone"] if isinstance(keys.get("backbone"), nn.Module) else None
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -147,57 +168,37 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 def _read_torch(path: Path) -> object:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            entries = archive.infolist()
-            if sum(entry.file_size for entry in entries) > _MAX_COMPRESSION * path.stat().st_size:
-                raise ValueError(f"it unpacks to over {_MAX_COMPRESSION} times its size")
             # torch.load does not look at the checksums, and torch.save can be told to leave them out.
-            if any(entry.CRC for entry in entries) and (damaged := archive.testzip()):
+            if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
                 raise ValueError(f"wrong checksum in {damaged}")
     with path.open("rb") as file:  # given a path, torch.load would go by its suffix
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
-    header = {key: value for key, value in content.items() if _is_plain(value, depth=2)}
-    require_known_format(header.get("format_version"), path)
-    classes, ids, training = header.get("classes"), header.get("category_ids"), content.get("training")
+    require_known_format(content["format_version"], path)
     try:
-        if not isinstance(header.get("model"), dict):
-            raise UserError("model must be a group of keys that hold numbers, text or lists of them.")
-        config = from_dict(ModelConfig, header["model"], "model.")
-        if not (isinstance(classes, list) and classes and all(isinstance(name, str) for name in classes)):
-            raise UserError("classes must be a list of names.")
-        if not (isinstance(ids, list) and len(ids) == len(classes) and all(type(id) in (int, str) for id in ids)):
-            raise UserError("category_ids must hold one whole number or text per class.")
-        if header.get("precision") not in ("fp16", "bf16", "fp32"):
-            raise UserError("precision must be fp16, bf16 or fp32.")
-        if not isinstance(training, dict | None):
-            raise UserError("training must be a group of keys.")
+        header = from_dict(_Header, {field.name: content.get(field.name) for field in fields(_Header)})
+        if len(header.category_ids) != len(header.classes):
+            raise UserError("category_ids must hold one id for each class.")
     except UserError as error:
-        advice = "If a later release wrote it, upgrade amp-detector."  # a new model key keeps the format version
+        advice = "If a later release wrote it, upgrade amp-detector."
         raise UserError(f"{path} is not a valid checkpoint: {error}\n{advice}") from error
     weights = _named_tensors(content.get("weights"), path)
-    _require_fit(_outline(config, classes), weights, path, "Its own config describes another one. Use another copy.")
-    return Checkpoint(config, classes, ids, weights, header["precision"], training)
-
-
-def _is_plain(value: object, depth: int) -> bool:
-    """Numbers and text, at most `depth` containers down. A few pickled lists that nest can print as gigabytes."""
-    if isinstance(value, list | tuple | dict):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
-    return isinstance(value, int | float | str | None)
+    classes, ids = list(header.classes), list(header.category_ids)
+    return Checkpoint(header.model, classes, ids, weights, header.precision, content.get("training"))
 
 
 def _named_tensors(content: object, path: Path) -> Weights:
-    """Without the prefixes that DistributedDataParallel and torch.compile add."""
     if not isinstance(content, dict) or not content or not all(isinstance(value, Tensor) for value in content.values()):
         raise UserError(f"{path} holds no weights: expected a checkpoint or a state dict.")
-    dense = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in content.values())
-    # An expanded tensor has any size at no cost to the file, and the model is built to that size.
-    if not dense or sum(tensor.numel() for tensor in content.values()) > _MAX_COMPRESSION * path.stat().st_size:
-        raise UserError(f"{path} does not hold the values of its tensors: they are sparse, expanded or meta tensors.")
-    return {
-        ".".join(part for part in str(name).split(".") if part not in ("module", "_orig_mod")): tensor
-        for name, tensor in content.items()
-    }
+    return _without_wrappers(content)
+
+
+def _without_wrappers(weights: Weights) -> Weights:
+    return {_plain_name(name): tensor for name, tensor in weights.items()}
+
+
+def _plain_name(name: object) -> str:
+    """Without the parts that DistributedDataParallel and torch.compile add."""
+    return ".".join(part for part in str(name).split(".") if part not in ("module", "_orig_mod"))

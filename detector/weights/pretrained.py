@@ -1,36 +1,47 @@
 """Where training starts: turning the `weights` key into an initialised model."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torchvision
+from torch import nn
 
-from detector.config.keys import from_dict, to_dict
+from detector.config.keys import to_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers import DeformableConv
+from detector.runtime.log import log
 from detector.weights import download
-from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file
+from detector.weights.checkpoint import (
+    Checkpoint,
+    Weights,
+    load_weights,
+    make_detector,
+    model_config,
+    read_file,
+    weights_file,
+)
 from detector.weights.torchvision_import import COCO_WEIGHTS, from_state_dict, is_torchvision_detector
 
 # What a detector's weights were trained with, and go on with unless the user sets these keys.
 _CONVENTIONS = ("norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "roi_aligned", "roi_sampling_ratio")
+_PRETRAINED: dict[str, Any] = {"norm": "frozen_bn", "frozen_stages": 2}
+_FROM_SCRATCH: dict[str, Any] = {"norm": "gn", "frozen_stages": 0}
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
-def initial_model(
-    chosen: Mapping[str, Any], classes: Sequence[str], weights: str | None, report: Callable[[str], object]
-) -> FasterRCNN:
+def initial_model(chosen: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
     """`chosen` holds only the `model.*` keys that the user, or the preset they named, has set."""
-    config = from_dict(ModelConfig, chosen, "model.")
+    config = model_config(chosen)
+    chosen = {key: value for key, value in chosen.items() if value is not None}
+    weights = best_weights_for(config) if weights == "auto" else weights
     if weights is None:
         if config.norm == "frozen_bn":
             raise UserError("model.norm=frozen_bn needs pretrained statistics. Set weights=imagenet, or model.norm=gn.")
-        return FasterRCNN(replace(config, norm=config.norm or "gn", frozen_stages=config.frozen_stages or 0), classes)
+        return make_detector(_FROM_SCRATCH | chosen, classes)
 
     path = _locate(weights, config)
     source = read_file(path)
@@ -40,19 +51,16 @@ def initial_model(
         source = source if isinstance(source, Checkpoint) else from_state_dict(source, path)
         inherited = {key: getattr(source.config, key) for key in _CONVENTIONS}
     else:
-        has_statistics = any(name.endswith("running_var") for name in source)
-        inherited = {"norm": "frozen_bn", "frozen_stages": 2} if has_statistics else {"norm": "gn", "frozen_stages": 0}
-    values = {**inherited, **{key: value for key, value in chosen.items() if value is not None}}
-    model = FasterRCNN(from_dict(ModelConfig, values, "model."), classes)
+        inherited = _PRETRAINED if any(name.endswith("running_var") for name in source) else _FROM_SCRATCH
+    model = make_detector(inherited | chosen, classes)
 
     if isinstance(source, Checkpoint):
-        state = _with_new_rows(model, source, report)
-        load_weights(model, _with_new_offsets(model, state, "", report), weights)
-    elif any(name.startswith("box_head.") for name in source):
-        load_weights(model, _with_new_offsets(model, source, "", report), weights)  # our own model's state dict
+        load_weights(model, _with_new_offsets(model, _with_new_rows(model, source)), weights)
+    elif any(name.startswith("box_head.") for name in source):  # our own model's state dict
+        load_weights(model, _with_new_offsets(model, source), weights)
     else:
         state = {name: tensor for name, tensor in source.items() if not name.startswith("fc.")}
-        load_weights(model.backbone, _with_new_offsets(model, state, "backbone.", report), weights)
+        load_weights(model.backbone, _with_new_offsets(model.backbone, state), weights)
     return model
 
 
@@ -68,7 +76,7 @@ def _fits_coco(config: ModelConfig) -> bool:
 
 
 def _fits_imagenet(config: ModelConfig) -> bool:
-    return config.stem_channels == 64 and config.backbone != "resnet10"
+    return config.stem_channels == 64 and config.backbone not in ("resnet10", "custom")
 
 
 def _locate(weights: str, config: ModelConfig) -> Path:
@@ -76,8 +84,8 @@ def _locate(weights: str, config: ModelConfig) -> Path:
         if not _fits_coco(config):
             raise UserError("weights=coco fits only model=r50_fpn and model=r50_fpn_dcn. Set weights=imagenet or null.")
         return download.from_torchvision_url(COCO_WEIGHTS.url, weights)
-    if Path(weights).expanduser().is_file():
-        return Path(weights).expanduser()
+    if weights_file(Path(weights)).is_file():
+        return weights_file(Path(weights))
     if not re.fullmatch(r"imagenet|(timm|torchvision)/[\w.-]+", weights):
         raise UserError(
             f"weights: {weights} is not a file.\nIt takes a file, coco, imagenet, null, "
@@ -93,7 +101,7 @@ def _locate(weights: str, config: ModelConfig) -> Path:
     return download.from_torchvision_url(known[weights], weights)
 
 
-def _with_new_rows(model: FasterRCNN, source: Checkpoint, report: Callable[[str], object]) -> Weights:
+def _with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     """The source's weights, with the output layers' rows rearranged for the model's classes and anchors."""
     state, fresh = dict(source.weights), model.state_dict()
 
@@ -112,27 +120,26 @@ def _with_new_rows(model: FasterRCNN, source: Checkpoint, report: Callable[[str]
         rearrange("box_head.regressor", source.classes, model.classes)
         new = [name for name in model.classes if name not in source.classes]
         kept = [name for name in model.classes if name in source.classes]
-        report(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
+        log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
     old_ratios, ratios = source.config.anchor_ratios, model.config.anchor_ratios
     if len(old_ratios) != len(ratios):
         rearrange("rpn.predictor", old_ratios, ratios)
-        report(f"Anchor ratios started afresh: {_some([str(ratio) for ratio in ratios if ratio not in old_ratios])}.")
+        log.info(f"Anchor ratios started afresh: {_some([str(ratio) for ratio in ratios if ratio not in old_ratios])}.")
     return state
 
 
-def _with_new_offsets(model: FasterRCNN, state: Weights, prefix: str, report: Callable[[str], object]) -> Weights:
-    """Plain convolutions' weights for deformable ones, with the same output. `state` lacks `prefix` in its names."""
+def _with_new_offsets(module: nn.Module, state: Weights) -> Weights:
+    """`state`, with plain convolutions' weights made into those of deformable ones that give the same output."""
     state, added = dict(state), 0
-    for full_name, layer in model.named_modules():
-        name = full_name.removeprefix(prefix)
+    for name, layer in module.named_modules():
         plain = f"{name}.weight" in state and f"{name}.conv_offset_mask.weight" not in state
         if isinstance(layer, DeformableConv) and plain:
             state |= layer.conv_offset_mask.state_dict(prefix=f"{name}.conv_offset_mask.")
-            if model.config.dcn_version == 2:
+            if layer.version == 2:
                 state[f"{name}.weight"] = 2 * state[f"{name}.weight"]  # the mask starts at 0.5
             added += 1
     if added:
-        report(f"{added} convolutions are now deformable, starting from zero offsets.")
+        log.info(f"{added} convolutions are now deformable, starting from zero offsets.")
     return state
 
 

@@ -1,22 +1,25 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from detector.data.annotations import Category, collect
+from detector.inference.detections import Detections
 from detector.inference.scoring import score
 from detector.reports.scores import format_scores, write_curves
 
 NAMES = ["_under", r"$\bad{$", "猫", "unused"]
-FOUND = [{"image_id": 1, "category_id": 0, "bbox": [0, 0, 20, 20], "score": 0.75}]
+FOUND = [[0, 0, 20, 20]]
 
 
 def scores_for(results, max_detections=100):
     categories = [Category(index, name) for index, name in enumerate(NAMES)]
     boxes = {"box_images": [0] * 3, "boxes": [[0, 0, 20, 20]] * 3, "box_categories": [0, 1, 2]}
     annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **boxes)
-    return score(annotations, results, max_detections)
+    first = np.zeros(len(results), int)
+    return score(annotations, Detections(first, first, np.reshape(results, (-1, 4)), first + 0.75), max_detections)
 
 
 def test_the_table():

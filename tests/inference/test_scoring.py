@@ -1,6 +1,8 @@
 import copy
 import json
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,8 @@ from detector.config.data import DataConfig
 from detector.data.splits import load_val
 from detector.data.verify import crowding_warning
 from detector.errors import UserError
-from detector.inference.scoring import read_results, score, to_results
+from detector.inference import scoring
+from detector.inference.detections import Detections, read_results
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 
@@ -33,6 +36,13 @@ def perfect(file):
     return [
         {key: row[key] for key in ("image_id", "category_id", "bbox")} | {"score": 0.9} for row in file["annotations"]
     ]
+
+
+def score(annotations, rows, *cap):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "results.json")
+        path.write_text(json.dumps(rows))
+        return scoring.score(annotations, read_results(path, annotations), *cap)
 
 
 @pytest.fixture
@@ -133,7 +143,8 @@ def test_results_carry_the_files_ids_and_unknown_classes_count_as_missed(read):
     file = content([("x", 0, [0, 0, 20, 20]), ("x", "7", [1, 2, 30, 40])], ["x"], [0, "7"])
     annotations = replace(read(file), classes=("N/A", "class 7", "N/A", "fox"))
     boxes = np.array([[1, 2, 31, 42]] * 3 + [[0, 0, np.nan, 1]], np.float32)
-    results = to_results(annotations, 0, boxes, np.full(4, 0.5, np.float32), np.array([1, 2, 4, 2]))
+    found = {"boxes": boxes, "scores": np.full(4, 0.5, np.float32), "labels": np.array([1, 2, 4, 2])}
+    results = Detections.of([found], annotations).rows(annotations)
     assert results == [{"image_id": "x", "category_id": "7", "bbox": [1, 2, 30, 40], "score": 0.5}]
     assert score(annotations, results).metrics["per_class"] == {"class 7": pytest.approx(1), "class 0": 0, "fox": None}
 
@@ -142,7 +153,7 @@ def test_a_results_file_may_spell_ids_and_numbers_its_own_way(read, tmp_path):
     file = content([(5, 7, [1, 2, 30, 40])])
     rows = [{"image_id": "5", "category_id": 7.0, "bbox": ["1", 2, 30, 40], "score": "0.9"}]
     (tmp_path / "results.json").write_text(json.dumps(rows), encoding="utf-16")
-    assert read_results(tmp_path / "results.json", read(file)) == perfect(file)
+    assert read_results(tmp_path / "results.json", read(file)).rows(read(file)) == perfect(file)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,47 @@
+"""The rules of docs/architecture.md that a program can check."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "detector"
+# Each may import only from the groups after its own.
+ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "weights", "data model"]
+ORDER += ["ops", "config", "runtime", "batch errors"]
+RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
+
+
+def nodes(kind):
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        yield from ((own, node) for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, kind))
+
+
+def test_imports_run_one_way_and_take_public_names():
+    imports = [(own, node) for own, node in nodes(ast.ImportFrom) if node.module.startswith("detector.")]
+    assert len(imports) > 100
+    for own, node in imports:
+        other, names = node.module.split(".")[1], [*node.module.split("."), *(name.name for name in node.names)]
+        if other != own:
+            assert RANKS[other] > RANKS[own], f"{own} imports {node.module}"
+            assert not any(name.startswith("_") for name in names), f"{own} imports {names}"
+
+
+def test_only_the_command_line_prints_or_exits():
+    callers = {own for own, node in nodes(ast.Call) if ast.unparse(node.func) in ("print", "sys.exit", "exit")}
+    assert callers == {"cli"}
+
+
+def test_importing_changes_nothing_global():
+    script = """
+import logging, signal, warnings
+import torch, torchvision
+from PIL import Image
+def state():
+    return Image.MAX_IMAGE_PIXELS, logging.root.handlers[:], signal.getsignal(2), warnings.formatwarning
+before = state()
+import detector.api, detector.cli, detector.reports.data_check
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
