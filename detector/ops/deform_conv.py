@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detector.ops import reference as _reference
-from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams, uses_cuda
+from detector.ops import reference
+from detector.ops.backend.launch import alert_atomics, launch_teams
 from detector.ops.backend.sources import DTYPES
+from detector.ops.checks import check_floats, check_map, check_shape
+from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import (
+    Pair,
+    cast,
     channels_last,
-    check_floats,
-    check_map,
-    check_shape,
     compute_dtype,
     empty_channels_last,
     in_layout_of,
@@ -27,41 +28,41 @@ from detector.ops.tensors import (
 # Columns are K times the size of the input, so they exist one chunk at a time. The CPU's stays in its cache.
 _CPU_CHUNK_BYTES = 8 << 20
 _CUDA_CHUNK_BYTES = 128 << 20
+_Geometry = list[tuple[int, int]]  # stride, padding and dilation
 
 
+@public_op
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: int | Sequence[int] = (1, 1),
-    padding: int | Sequence[int] = (0, 0),
-    dilation: int | Sequence[int] = (1, 1),
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
     """torchvision's `deform_conv2d`: DCNv2 with a mask, v1 without.
 
     It runs in autocast's dtype, or else in that of `input`. Offset and mask are read in whatever dtype they have.
     """
-    stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
-    _check(input, offset, weight, bias, mask, stride, padding, dilation)
+    return _convolve(input, offset, weight, bias, mask, [pair(stride), pair(padding), pair(dilation)])
+
+
+@torch.jit.ignore
+def _convolve(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, geometry: _Geometry
+) -> Tensor:
+    _check(input, offset, weight, bias, mask, geometry)
     dtype = compute_dtype(input)
-    run = _forward if has_kernel("deform_conv", input.device.type, dtype) else _reference.deform_conv2d
-    bias = None if bias is None else bias.to(dtype)
     features, weight = channels_last(input.to(dtype)), channels_last(weight.to(dtype))
-    return in_layout_of(input, run(features, offset, weight, bias, mask, stride, padding, dilation))
+    return in_layout_of(input, _operator(features, offset, weight, cast(bias, dtype), mask, *geometry))
 
 
 def _check(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, geometry: _Geometry
 ) -> None:
+    stride, padding, dilation = geometry
     op = "deform_conv2d"
     check_floats(op, input=input, offset=offset, weight=weight, bias=bias, mask=mask)
     check_map(op, input)
@@ -85,18 +86,16 @@ def _check(
         raise ValueError(
             f"{op}: offset has {offset.shape[1]} channels, not {per_group} times a divisor of the input's {channels}"
         )
-    if mask is not None:
-        check_shape(op, "mask", mask, batch, offset.shape[1] // 2, *size)
-    if bias is not None:
-        check_shape(op, "bias", bias, weight.shape[0])
+    check_shape(op, "mask", mask, batch, offset.shape[1] // 2, *size)
+    check_shape(op, "bias", bias, weight.shape[0])
 
 
 class _Columns:
     """The chunks of one call, and the views that make each a batch of G matrix products."""
 
-    def __init__(self, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None, **geometry: Any) -> None:
+    def __init__(self, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None, *geometry: Any) -> None:
         self.input = channels_last(input)
-        self.dtype = input.dtype if uses_cuda(input) else wide_dtype(input.dtype)  # `Column` in the kernels
+        self.dtype = input.dtype if input.is_cuda else wide_dtype(input.dtype)  # `Column` in the kernels
         self.groups, self.taps = input.shape[1] // weight.shape[1], weight.shape[2] * weight.shape[3]
         self.offset_groups = offset.shape[1] // (2 * self.taps)
         self.positions = offset.shape[0] * offset.shape[2] * offset.shape[3]
@@ -112,27 +111,23 @@ class _Columns:
             "kernel": weight.shape[2:],
             "channels": input.shape[1],
             "offset_groups": self.offset_groups,
-            **geometry,
+            **dict(zip(("stride", "padding", "dilation"), geometry)),
         }
         if mask is not None:
             self.fields.update(mask=mask, mask_strides=mask.stride(), mask_dtype=list(DTYPES).index(mask.dtype))
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of positions, each with a [P, K, C] buffer."""
-        budget = _CUDA_CHUNK_BYTES if uses_cuda(self.input) else _CPU_CHUNK_BYTES
+        budget = _CUDA_CHUNK_BYTES if self.input.is_cuda else _CPU_CHUNK_BYTES
         size = max(1, min(self.positions, budget // (self.taps * self.input.shape[1] * self.dtype.itemsize)))
         buffer = self.input.new_empty(size, self.taps, self.input.shape[1], dtype=self.dtype)
         for first in range(0, self.positions, size):
             yield slice(first, first + size), buffer[: self.positions - first]
 
     def launch(self, kernel: str, chunk: slice, columns: Tensor, **gradients: Tensor | None) -> None:
-        fields = {
-            **self.fields,
-            **gradients,
-            "columns": columns,
-            "first_position": chunk.start,
-            "positions": len(columns),
-        }
+        fields = (
+            self.fields | gradients | {"columns": columns, "first_position": chunk.start, "positions": len(columns)}
+        )
         items = len(columns) * self.offset_groups * self.taps
         launch_teams("deform_conv", kernel, [self.input], fields, items, self.input.shape[1] // self.offset_groups)
 
@@ -147,7 +142,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _multiply_into(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
-    """Without a copy in the usual case of one group and one dtype."""
+    """Write `left @ right + bias` to `out`, without a copy in the usual case of one group and one dtype."""
     direct = out.is_contiguous() and out.dtype == left.dtype
     target = out.flatten(2) if direct else None
     product = torch.bmm(left, right, out=target) if bias is None else torch.baddbmm(bias, left, right, out=target)
@@ -159,27 +154,15 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     """A product whose sums come back unrounded, so that chunks add up in fp32."""
     dtype = wide_dtype(left.dtype)
     # PyTorch has this form on CUDA only, and for bf16 only from compute capability 8.0.
-    if left.is_cuda and (
-        left.dtype == torch.float16
-        or (left.dtype == torch.bfloat16 and torch.cuda.get_device_capability(left.device)[0] >= 8)
-    ):
+    on_cuda_in_half = left.is_cuda and left.dtype.itemsize == 2
+    if on_cuda_in_half and (left.dtype == torch.float16 or torch.cuda.get_device_capability(left.device)[0] >= 8):
         return torch.bmm(left, right, out_dtype=dtype)
     return torch.bmm(left.to(dtype), right.to(dtype))
 
 
-@torch.library.custom_op("detector::deform_conv2d", mutates_args=())
-def _forward(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-) -> Tensor:
+def _forward(input: Tensor, offset: Tensor, weight: Tensor, bias: Any, mask: Tensor | None, *geometry: Any) -> Tensor:
     output = _empty_result(input, offset, weight)
-    plan = _Columns(input, offset, weight, mask, stride=stride, padding=padding, dilation=dilation)
+    plan = _Columns(input, offset, weight, mask, *geometry)
     bias = None if bias is None else bias.to(plan.dtype).reshape(plan.groups, 1, -1)
     with torch.autocast(input.device.type, enabled=False):
         for chunk, columns in plan.chunks():
@@ -188,7 +171,6 @@ def _forward(
     return output
 
 
-@_forward.register_fake
 def _empty_result(input: Tensor, offset: Tensor, weight: Tensor, *_: object) -> Tensor:
     return empty_channels_last((input.shape[0], weight.shape[0], *offset.shape[2:]), input)
 
@@ -213,7 +195,7 @@ def _backward(
     grad_offset = empty_channels_last(offset.shape, offset)
     grad_mask = None if mask is None else empty_channels_last(mask.shape, mask)
     grad_weight = empty_channels_last(weight.shape, weight, wide).zero_()
-    plan = _Columns(input, offset, weight, mask, stride=stride, padding=padding, dilation=dilation)
+    plan = _Columns(input, offset, weight, mask, stride, padding, dilation)
     grad_rows, weight_sums = _rows(grad), _rows(grad_weight).view(plan.weight.shape)
     with torch.autocast(input.device.type, enabled=False):
         for chunk, columns in plan.chunks():
@@ -221,15 +203,16 @@ def _backward(
             _multiply_into(plan.by_group(columns), grad_chunk, plan.weight)
             plan.launch("backward", chunk, columns, grad_input=grad_input, grad_offset=grad_offset, grad_mask=grad_mask)
             weight_sums += _wide_product(grad_chunk.mT, plan.by_group(columns).flatten(2))
-    optional = [grad_mask, None if grad_input is None else grad_input.to(input.dtype)]
-    return [grad_offset, grad_weight.to(weight.dtype), *(tensor for tensor in optional if tensor is not None)]
+    gradients = [grad_offset, grad_weight.to(weight.dtype), grad_mask, cast(grad_input, input.dtype)]
+    return [tensor for tensor in gradients if tensor is not None]
 
 
 @_backward.register_fake
 def _empty_gradients(
-    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor | None, *rest: Any
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Any, *rest: Any
 ) -> list[Tensor]:
-    tensors = [offset, weight, mask, input if rest[-1] else None]
+    input_needs_grad = rest[-1]
+    tensors = [offset, weight, mask, input if input_needs_grad else None]
     return [empty_channels_last(tensor.shape, tensor) for tensor in tensors if tensor is not None]
 
 
@@ -247,4 +230,5 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grad_input, grad_offset, grad_weight, grad_bias, None if mask is None else rest[0], None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = Operator("deform_conv2d", "deform_conv", _forward, _empty_result, reference.deform_conv2d)
+_operator.custom_op.register_autograd(_differentiate, setup_context=_save)

@@ -1,27 +1,26 @@
 """Checking each kernel on the user's own device against the plain PyTorch reference on the CPU."""
 
-import hashlib
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib import metadata
 
 import torch
-from torch import Tensor
+import torchvision
+from torch import Generator, Tensor
 
+from detector import __version__
 from detector.errors import UserError
-from detector.ops import deform_conv2d, roi_pool
-from detector.ops import reference as _reference
-from detector.ops.backend import cpu as _cpu
-from detector.ops.backend import cuda as _cuda
-from detector.ops.backend.launch import missing_reason
-from detector.ops.backend.sources import DTYPES, BuildError, digest
+from detector.ops import deform_conv2d, reference, roi_pool, winograd
+from detector.ops.backend import cpu, cuda
+from detector.ops.backend.launch import launches, missing_reason
+from detector.ops.backend.sources import DTYPES, BuildError, digest, fingerprint, kernel_names
 from detector.ops.match import match_boxes
 from detector.ops.nms import keep_mask
 from detector.ops.roi_align import pyramid_roi_align
 from detector.ops.tensors import wide_dtype
+from detector.runtime.log import log
 from detector.runtime.paths import cache_folder
 
 # Of the relative L2 error of a result or a gradient.
@@ -37,29 +36,29 @@ class _Problem:
     kernel: Callable[..., Tensor]
     reference: Callable[..., Tensor]
     features: list[Tensor]
-    others: list[Tensor]
+    others: Sequence[Tensor] = ()
 
 
 def run_doctor(device: torch.device) -> bool:
-    """Print the versions, the device and each kernel's error. True if no kernel disagrees with its reference."""
-    for name, value in _environment(device).items():
-        print(f"{name:<14}{value}")
-    print(f"{'cache':<14}{cache_folder()}\n\nRelative error against the reference on the CPU:")
+    """Report the versions, the device and each kernel's error. True if no kernel fails its check."""
+    for name, value in (_environment(device) | {"cache": str(cache_folder())}).items():
+        log.info(f"{name:<14}{value}")
+    log.info("\nRelative error against the reference on the CPU:")
     passed, absent = True, False
-    for op, dtype in _kernels(device):
-        if reason := missing_reason(op, device.type, dtype):
-            absent, finding = True, f"no kernel, runs as plain PyTorch: {reason}"
+    for op, dtype in _builds(device):
+        if reason := missing_reason(op, device, dtype):
+            absent, finding = True, f"no kernel: {reason}"
         else:
             agrees, finding = _check(op, dtype, device)
             passed &= agrees
             finding = f"{'ok' if agrees else 'FAILED':<8}{finding}"
-        print(f"{op:<14}{DTYPES[dtype]:<6}{finding}", flush=True)
+        log.info(f"{op:<14}{DTYPES[dtype]:<6}{finding}")
     if not passed:
-        print("\nSome kernels are wrong on this device. Do not train on it, and report this output.")
+        log.info("\nSome kernels fail their check on this device. Do not train on it, and report this output.")
     elif absent:
-        print("\nSome kernels are missing. Everything works, but slowly.")
+        log.info("\nSome kernels are missing. Everything works, more slowly, on torchvision's ops or plain PyTorch.")
     else:
-        print("\nEvery kernel agrees with its reference.")
+        log.info("\nEvery kernel agrees with its reference.")
     return passed
 
 
@@ -67,13 +66,13 @@ def ensure_kernels_checked(device: torch.device) -> None:
     """On a GPU, run the doctor's check unless this build of the kernels has already passed it on such a card."""
     if device.type != "cuda":
         return
-    stamp = cache_folder() / f"checked-{hashlib.sha256(repr(_environment(device)).encode()).hexdigest()[:16]}"
+    stamp = cache_folder() / f"checked-{fingerprint(repr(_environment(device)).encode())}"
     with suppress(OSError):
         if stamp.exists():
             return
-    for op, dtype in _kernels(device):
-        if missing_reason(op, device.type, dtype):
-            return  # nothing to check: the ops warn, and run as the reference
+    for op, dtype in _builds(device):
+        if missing_reason(op, device, dtype):
+            return  # nothing to check: the ops warn, and fall back
         agrees, finding = _check(op, dtype, device)
         if not agrees:
             raise UserError(
@@ -89,34 +88,36 @@ def ensure_kernels_checked(device: torch.device) -> None:
 def _environment(device: torch.device) -> dict[str, str]:
     """Everything that a build of the kernels depends on."""
     found = {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
-    for package in ("amp-detector", "torch", "torchvision"):
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    found["kernels"] = digest()[:16]
+    found |= {"amp-detector": __version__, "torch": torch.__version__, "torchvision": torchvision.__version__}
+    found["kernels"] = digest()
     try:
         if device.type == "cuda":
             major, minor = torch.cuda.get_device_capability(device)
             found["device"] = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
-            found["compiler"] = "NVRTC {}.{}".format(*_cuda.nvrtc_version())
-            found["driver"] = "CUDA {}.{}".format(*_cuda.driver_version())
+            found["compiler"] = "NVRTC {}.{}".format(*cuda.nvrtc_version())
+            found["driver"] = "CUDA {}.{}".format(*cuda.driver_version())
         else:
             found["device"] = f"{device}, {torch.get_num_threads()} threads"
-            found["compiler"] = _cpu.compiler()[1]
+            found["compiler"] = cpu.compiler()[1]
     except BuildError as error:
         found["compiler"] = str(error)
     return found
 
 
-def _kernels(device: torch.device) -> list[tuple[str, torch.dtype]]:
+def _builds(device: torch.device) -> list[tuple[str, torch.dtype]]:
+    """Each op in the sources, with each dtype that it runs in on this device."""
     has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
-    return [(op, dtype) for op in _PROBLEMS for dtype in DTYPES if has_bf16 or dtype != torch.bfloat16]
+    dtypes = [dtype for dtype in DTYPES if has_bf16 or dtype != torch.bfloat16]
+    builds = [(op, dtype) for op in kernel_names(device.type) for dtype in dtypes]
+    return [build for build in builds if build != ("winograd", torch.float64)]
 
 
 def _check(op: str, dtype: torch.dtype, device: torch.device) -> tuple[bool, str]:
-    """Whether the kernel agrees with the reference, and its worst error or why it did not run."""
-    errors = []
+    """Whether all of the op's kernels ran and agree with the reference, and the worst error or what went wrong."""
+    errors, earlier_launches = [], launches.copy()
+    problems = _PROBLEMS[op](Generator().manual_seed(0)) if op in _PROBLEMS else ()
     with _plain_arithmetic(device):
-        for problem in _PROBLEMS[op](torch.Generator().manual_seed(0)):
+        for problem in problems:
             features = [tensor.to(dtype) for tensor in problem.features]
             others = [x.to(wide_dtype(dtype)) if x.is_floating_point() else x for x in problem.others]
             expected = _run(problem.reference, [tensor.to(wide_dtype(dtype)) for tensor in features], others)
@@ -125,6 +126,8 @@ def _check(op: str, dtype: torch.dtype, device: torch.device) -> tuple[bool, str
             except RuntimeError as error:
                 return False, str(error).strip()
             errors += [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
+    if unchecked := kernel_names(device.type)[op] - set(launches - earlier_launches):
+        return False, f"no check launches {', '.join(sorted(unchecked))}"
     worst = float(torch.stack(errors).max())  # unlike Python's max, this keeps a NaN
     return worst < TOLERANCES[dtype], f"{worst:.1e} (limit {TOLERANCES[dtype]:.1e})"
 
@@ -135,7 +138,7 @@ def _run(function: Callable[..., Tensor], features: Sequence[Tensor], others: Se
     result = function(*features, *others)
     if not result.is_floating_point():
         return [result.cpu()]
-    grad = torch.randint(-64, 65, result.shape, generator=torch.Generator().manual_seed(1)) / 64  # exact in bf16
+    grad = torch.randint(-64, 65, result.shape, generator=Generator().manual_seed(1)) / 64  # exact in bf16
     return [tensor.detach().cpu() for tensor in (result, *torch.autograd.grad(result, features, grad.to(result)))]
 
 
@@ -148,75 +151,80 @@ def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
 @contextmanager
 def _plain_arithmetic(device: torch.device) -> Iterator[None]:
     """No TF32, autocast or ban on atomics, whatever the caller has set."""
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    precisions = [backend.fp32_precision for backend in backends]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        if deterministic:
-            torch.use_deterministic_algorithms(False)
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+    with ExitStack() as restore:
+        for setting in settings:
+            restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
+        if torch.are_deterministic_algorithms_enabled():
+            restore.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("default")
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False), torch.enable_grad():
             yield
-    finally:
-        if deterministic:
-            torch.use_deterministic_algorithms(True, warn_only=warn_only)
-        for backend, precision in zip(backends, precisions):
-            backend.fp32_precision = precision
 
 
-def _boxes(generator: torch.Generator, *shape: int) -> Tensor:
+def _boxes(generator: Generator, *shape: int) -> Tensor:
     """In and around an image of 100 px."""
     corners = torch.rand(*shape, 2, generator=generator) * 100 - 20
     return torch.cat([corners, corners + 4 + torch.rand(*shape, 2, generator=generator) * 60], -1)
 
 
-def _rois(generator: torch.Generator) -> Tensor:
+def _rois(generator: Generator) -> Tensor:
     return torch.cat([torch.arange(24)[:, None] % 2, _boxes(generator, 24)], 1)
 
 
-def _roi_align(generator: torch.Generator) -> Iterator[_Problem]:
+def _roi_align(generator: Generator) -> Iterator[_Problem]:
     def pool(op: Callable[..., Tensor], ratio: int, fine: Tensor, coarse: Tensor, *rois_and_levels: Tensor) -> Tensor:
         return op([fine, coarse], [0.25, 0.125], *rois_and_levels, (3, 4), ratio, ratio > 0)
 
     for channels, ratio in zip(_CHANNELS, (2, -1)):
         maps = [torch.randn(2, channels, size, size + 1, generator=generator) for size in (24, 12)]
-        kernel, reference = (partial(pool, op, ratio) for op in (pyramid_roi_align, _reference.pyramid_roi_align))
-        yield _Problem(kernel, reference, maps, [_rois(generator), torch.arange(24) // 12])
+        ours, oracle = (partial(pool, op, ratio) for op in (pyramid_roi_align, reference.pyramid_roi_align))
+        yield _Problem(ours, oracle, maps, [_rois(generator), torch.arange(24) // 12])
 
 
-def _roi_pool(generator: torch.Generator) -> Iterator[_Problem]:
+def _roi_pool(generator: Generator) -> Iterator[_Problem]:
     for channels in _CHANNELS:
         yield _Problem(
             partial(roi_pool, output_size=(3, 4), spatial_scale=0.25),
-            partial(_reference.roi_pool, bins=(3, 4), scale=0.25),
+            lambda input, rois: reference.roi_pool(input, rois, (3, 4), 0.25)[0],
             [torch.randn(2, channels, 24, 25, generator=generator)],
             [_rois(generator)],
         )
 
 
-def _deform_conv(generator: torch.Generator) -> Iterator[_Problem]:
+def _deform_conv(generator: Generator) -> Iterator[_Problem]:
     for channels in _CHANNELS:
         shapes = (2, 2 * channels, 9, 11), (2, 36, 9, 11), (8, 2 * channels, 3, 3), (8,), (2, 18, 9, 11)
         yield _Problem(
             lambda input, offset, weight, bias, mask: deform_conv2d(input, offset, weight, bias, 1, 1, 1, mask),
-            partial(_reference.deform_conv2d, stride=(1, 1), padding=(1, 1), dilation=(1, 1)),
+            partial(reference.deform_conv2d, stride=(1, 1), padding=(1, 1), dilation=(1, 1)),
             [torch.randn(shape, generator=generator) for shape in shapes],
-            [],
         )
 
 
-def _nms(generator: torch.Generator) -> Iterator[_Problem]:
-    kernel, reference = (partial(op, threshold=0.5, limit=150) for op in (keep_mask, _reference.keep_mask))
+def _nms(generator: Generator) -> Iterator[_Problem]:
+    ours, oracle = (partial(op, threshold=0.5, limit=150) for op in (keep_mask, reference.keep_mask))
     valid, groups = torch.rand(2, 600, generator=generator) < 0.9, (torch.arange(600) // 400).expand(2, -1)
-    yield _Problem(kernel, reference, [_boxes(generator, 2, 600)], [valid, groups])
+    yield _Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])
 
 
-def _match(generator: torch.Generator) -> Iterator[_Problem]:
-    kernel, reference = (partial(op, low=0.3, high=0.7, rescue=True) for op in (match_boxes, _reference.match_boxes))
+def _match(generator: Generator) -> Iterator[_Problem]:
+    ours, oracle = (partial(op, low=0.3, high=0.7, rescue=True) for op in (match_boxes, reference.match_boxes))
     boxes = [_boxes(generator, 700), _boxes(generator, 2, 9)]
-    yield _Problem(kernel, reference, boxes, [torch.rand(2, 9, generator=generator) < 0.8])
+    yield _Problem(ours, oracle, boxes, [torch.rand(2, 9, generator=generator) < 0.8])
 
 
-_PROBLEMS = {"roi_align": _roi_align, "roi_pool": _roi_pool, "deform_conv": _deform_conv, "nms": _nms, "match": _match}
+def _winograd(generator: Generator) -> Iterator[_Problem]:
+    operands = [torch.randn(shape, generator=generator) for shape in [(2, 64, 13, 15), (80, 64, 3, 3), (80,)]]
+    yield _Problem(winograd.conv2d, partial(torch.conv2d, padding=1), operands)
+
+
+_PROBLEMS = {
+    "deform_conv": _deform_conv,
+    "match": _match,
+    "nms": _nms,
+    "roi_align": _roi_align,
+    "roi_pool": _roi_pool,
+    "winograd": _winograd,
+}

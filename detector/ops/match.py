@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from detector.ops import reference as _reference
-from detector.ops.backend.launch import has_kernel, launch
-from detector.ops.tensors import aligned_boxes, check_device, check_floats, check_shape, wide_dtype
+from detector.ops import reference
+from detector.ops.backend.launch import launch
+from detector.ops.checks import check_device, check_floats, check_shape
+from detector.ops.dispatch import Operator, public_op
+from detector.ops.tensors import aligned_boxes, wide_dtype
 
 
+@public_op
 def match_boxes(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, high: float, rescue: bool) -> Tensor:
     """[B, N]: a box's best ground truth from an IoU of `high` up, BACKGROUND below `low`, and IGNORED between.
 
@@ -15,16 +18,15 @@ def match_boxes(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, h
     """
     check_shape("match_boxes", "gt_boxes", gt_boxes, "B", "G", 4)
     check_shape("match_boxes", "gt_valid", gt_valid, *gt_boxes.shape[:2])
-    check_shape("match_boxes", "boxes", boxes, *gt_boxes.shape[: boxes.dim() == 3], "N", 4)
+    batch = gt_boxes.shape[:1] if boxes.dim() == 3 else ()
+    check_shape("match_boxes", "boxes", boxes, *batch, "N", 4)
     check_floats("match_boxes", boxes=boxes, gt_boxes=gt_boxes)
     check_device("match_boxes", boxes=boxes, gt_valid=gt_valid)
     dtype = torch.promote_types(boxes.dtype, gt_boxes.dtype)
-    run = _match if has_kernel("match", boxes.device.type, dtype) else _reference.match_boxes
-    return run(boxes.detach().to(dtype), gt_boxes.detach().to(dtype), gt_valid.bool(), low, high, rescue)
+    return _operator(boxes.detach().to(dtype), gt_boxes.detach().to(dtype), gt_valid.bool(), low, high, rescue)
 
 
-@torch.library.custom_op("detector::match_boxes", mutates_args=())
-def _match(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, high: float, rescue: bool) -> Tensor:
+def _forward(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, high: float, rescue: bool) -> Tensor:
     matches = _empty_result(boxes, gt_boxes)
     fields = {
         "boxes": aligned_boxes(boxes),
@@ -45,6 +47,8 @@ def _match(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, high: 
     return matches
 
 
-@_match.register_fake
 def _empty_result(boxes: Tensor, gt_boxes: Tensor, *_: object) -> Tensor:
     return boxes.new_empty(gt_boxes.shape[0], boxes.shape[-2], dtype=torch.int64)
+
+
+_operator = Operator("match_boxes", "match", _forward, _empty_result, reference.match_boxes)

@@ -1,6 +1,6 @@
-"""Every op in plain PyTorch: the oracle for the kernels, and the path where there is no kernel.
+"""Every op in plain PyTorch: the oracle for the kernels, and the last resort where no compiled op runs.
 
-The signatures are those of the kernels' ops, whose headers in kernels/ say what each computes.
+The custom ops take their schemas from these signatures. The headers in kernels/ say what each computes.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.ops.tensors import wide_dtype
+from detector.ops.tensors import channels_last, wide_dtype
 
 BACKGROUND, IGNORED = -1, -2  # as in match.h
 _FAR = 2**29  # as in numeric.h
@@ -72,7 +72,8 @@ def _axis_taps(starts: Tensor, bin_sizes: Tensor, bins: int, samples: int, size:
     return pixels.where(inside, -1), weights
 
 
-def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> Tensor:
+def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
+    """The maxima, and the pixel of its image that each comes from, or -1."""
     batch, channels, height, width = input.shape
     rows = _pixel_rows(input)
     pixels = torch.arange(len(rows) - 1, device=input.device).view(batch, height, width)
@@ -88,7 +89,9 @@ def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> 
                 window = pixels[int(roi[0]), y_span, x_span].flatten()
                 if len(window):
                     winners[k, bin_y, bin_x] = window[rows.detach()[window].argmax(0)]
-    return rows.gather(0, winners.flatten(0, 2)).view(winners.shape).permute(0, 3, 1, 2).to(input.dtype)
+    pooled = rows.gather(0, winners.flatten(0, 2)).view(winners.shape).to(input.dtype)
+    winners = (winners % (height * width)).where(winners < len(rows) - 1, -1).int()
+    return pooled.permute(0, 3, 1, 2), winners.permute(0, 3, 1, 2)
 
 
 def _bin_spans(first: int, last: int, bins: int, size: int, dtype: torch.dtype) -> list[slice]:
@@ -140,9 +143,8 @@ def deform_conv2d(
     groups = channels // group_channels
     columns = columns.reshape(*columns.shape[:3], taps, groups, group_channels)
     weights = weight.to(dtype).reshape(groups, out_channels // groups, group_channels, taps)
-    with torch.autocast(input.device.type, enabled=False):
-        output = torch.einsum("byxkgc,gock->byxgo", columns, weights).flatten(3)
-    return (output if bias is None else output + bias).permute(0, 3, 1, 2).to(input.dtype)
+    output = torch.einsum("byxkgc,gock->byxgo", columns, weights).flatten(3)
+    return channels_last((output if bias is None else output + bias).permute(0, 3, 1, 2).to(input.dtype))
 
 
 def _iou(box: Tensor, others: Tensor) -> Tensor:

@@ -4,29 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torchvision
+from torch import Tensor
 
-from detector.ops import reference as _reference
-from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams, uses_cuda
-from detector.ops.tensors import (
-    channels_last,
-    check_device,
-    check_map,
-    check_shape,
-    checked_rois,
-    empty_channels_last,
-    in_layout_of,
-    pair,
-    wide_dtype,
-)
+from detector.ops import reference
+from detector.ops.backend.launch import alert_atomics, launch_teams
+from detector.ops.checks import check_device, check_map, check_shape, checked_rois
+from detector.ops.dispatch import Operator, public_op
+from detector.ops.tensors import Pair, cast, channels_last, empty_channels_last, in_layout_of, pair, wide_dtype
 
 _MAX_LEVELS = 8  # as in roi_align.h
 
 
+@public_op
 def roi_align(
     input: Tensor,
-    boxes: Tensor | Sequence[Tensor],
-    output_size: int | Sequence[int],
+    boxes: Tensor | list[Tensor],
+    output_size: Pair,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = False,
@@ -37,23 +31,15 @@ def roi_align(
     return in_layout_of(input, pyramid_roi_align([input], [spatial_scale], rois, None, bins, sampling_ratio, aligned))
 
 
-class RoIAlign(nn.Module):
-    """`roi_align` as a module."""
+class RoIAlign(torchvision.ops.RoIAlign):
+    """torchvision's module on our op."""
 
-    def __init__(
-        self, output_size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, aligned: bool = False
-    ) -> None:
-        super().__init__()
-        self.output_size, self.spatial_scale = output_size, spatial_scale
-        self.sampling_ratio, self.aligned = sampling_ratio, aligned
-
-    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 
-    def extra_repr(self) -> str:
-        return f"{self.output_size}, {self.spatial_scale}, {self.sampling_ratio}, aligned={self.aligned}"
 
-
+@torch.jit.ignore
+@public_op
 def pyramid_roi_align(
     maps: list[Tensor],
     scales: list[float],
@@ -64,46 +50,27 @@ def pyramid_roi_align(
     aligned: bool,
 ) -> Tensor:
     """Pool RoI k from `maps[levels[k]]`. The up to eight maps share dtype, B and C. The result is channels-last."""
-    _check_pyramid(maps, scales, rois, levels)
-    rois, levels = rois.to(wide_dtype(maps[0].dtype)), None if levels is None else levels.long()
-    if not has_kernel("roi_align", rois.device.type, maps[0].dtype):
-        return _reference.pyramid_roi_align(maps, scales, rois, levels, bins, sampling_ratio, aligned)
-    return _forward(maps, scales, rois, levels, bins, sampling_ratio, aligned)
-
-
-def _check_pyramid(maps: list[Tensor], scales: list[float], rois: Tensor, levels: Tensor | None) -> None:
-    """The kernel reads every map as it reads the first."""
     op = "roi_align"
     if not 1 <= len(maps) == len(scales) <= _MAX_LEVELS:
         raise ValueError(f"{op}: need 1 to {_MAX_LEVELS} maps and as many scales, not {len(maps)} and {len(scales)}")
     check_shape(op, "rois", rois, "K", 5)
-    if levels is not None:
-        check_shape(op, "levels", levels, rois.shape[0])
-    for index, level in enumerate(maps):
+    check_shape(op, "levels", levels, rois.shape[0])
+    for index, level in enumerate(maps):  # the kernel reads every map as it reads the first
         check_map(op, level)
         check_shape(op, f"maps[{index}]", level, *maps[0].shape[:2], "H", "W")
         check_device(op, map=level, rois=rois, levels=levels)
         if level.dtype != maps[0].dtype:
             raise TypeError(f"{op}: the maps must share a dtype, but found {maps[0].dtype} and {level.dtype}")
+    rois, levels = rois.to(wide_dtype(maps[0].dtype)), cast(levels, torch.int64)
+    return _operator(maps, scales, rois, levels, bins, sampling_ratio, aligned)
 
 
-@torch.library.custom_op("detector::roi_align", mutates_args=())
-def _forward(
-    maps: list[Tensor],
-    scales: Sequence[float],
-    rois: Tensor,
-    levels: Tensor | None,
-    bins: Sequence[int],
-    sampling_ratio: int,
-    aligned: bool,
-) -> Tensor:
-    maps = [channels_last(level) for level in maps]
+def _forward(maps: list[Tensor], scales: Any, rois: Tensor, levels: Any, bins: Sequence[int], *sampling: Any) -> Tensor:
     pooled = _empty_result(maps, scales, rois, levels, bins)
-    _launch("forward", maps, pooled, scales, rois, levels, sampling_ratio, aligned)
+    _launch("forward", [channels_last(level) for level in maps], pooled, scales, rois, levels, *sampling)
     return pooled
 
 
-@_forward.register_fake
 def _empty_result(maps: list[Tensor], scales: Any, rois: Tensor, levels: Any, bins: Sequence[int], *_: Any) -> Tensor:
     return empty_channels_last((rois.shape[0], maps[0].shape[1], *bins), maps[0])
 
@@ -119,7 +86,7 @@ def _backward(
     aligned: bool,
 ) -> list[Tensor]:
     alert_atomics("roi_align", grad)
-    if uses_cuda(grad):
+    if grad.is_cuda:  # adds to fp32 sums, where the CPU's kernel overwrites
         grad_maps = [level.zero_() for level in _empty_maps(grad, shapes, rois.dtype)]
     else:
         grad_maps = _empty_maps(grad, shapes, grad.dtype)
@@ -128,6 +95,7 @@ def _backward(
 
 
 def _empty_maps(grad: Tensor, shapes: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+    """`shapes` holds four sizes for each map, since a custom op takes no nested list."""
     return [empty_channels_last(shapes[i : i + 4], grad, dtype) for i in range(0, len(shapes), 4)]
 
 
@@ -176,4 +144,5 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return _backward(grad, ctx.shapes, ctx.scales, rois, levels, ctx.sampling_ratio, ctx.aligned), *[None] * 6
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = Operator("roi_align", "roi_align", _forward, _empty_result, reference.pyramid_roi_align)
+_operator.custom_op.register_autograd(_differentiate, setup_context=_save)

@@ -4,46 +4,41 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torchvision
+from torch import Tensor
 
-from detector.ops import reference as _reference
-from detector.ops.backend.launch import alert_atomics, has_kernel, launch_teams
-from detector.ops.tensors import channels_last, checked_rois, empty_channels_last, in_layout_of, pair
+from detector.ops import reference
+from detector.ops.backend.launch import alert_atomics, launch_teams
+from detector.ops.checks import checked_rois
+from detector.ops.dispatch import Operator, public_op
+from detector.ops.tensors import Pair, channels_last, empty_channels_last, in_layout_of, pair
 
 
-def roi_pool(
-    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: int | Sequence[int], spatial_scale: float = 1.0
-) -> Tensor:
+@public_op
+def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: Pair, spatial_scale: float = 1.0) -> Tensor:
     """torchvision's `roi_pool`: [K, C, *output_size] in the dtype and layout of `input`, whatever the boxes' dtype."""
-    bins = pair(output_size)
-    rois = checked_rois("roi_pool", input, boxes, bins)
-    if not has_kernel("roi_pool", input.device.type, input.dtype):
-        return in_layout_of(input, _reference.roi_pool(input, rois, bins, spatial_scale))
-    return in_layout_of(input, _forward(input, rois, bins, spatial_scale)[0])
+    return _pool(input, boxes, pair(output_size), spatial_scale)
 
 
-class RoIPool(nn.Module):
-    """`roi_pool` as a module."""
+class RoIPool(torchvision.ops.RoIPool):
+    """torchvision's module on our op."""
 
-    def __init__(self, output_size: int | Sequence[int], spatial_scale: float) -> None:
-        super().__init__()
-        self.output_size, self.spatial_scale = output_size, spatial_scale
-
-    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
-    def extra_repr(self) -> str:
-        return f"{self.output_size}, {self.spatial_scale}"
+
+@torch.jit.ignore
+def _pool(input: Tensor, boxes: Tensor | list[Tensor], bins: tuple[int, int], scale: float) -> Tensor:
+    pooled, _ = _operator(input, checked_rois("roi_pool", input, boxes, bins), bins, scale)
+    return in_layout_of(input, pooled)
 
 
-@torch.library.custom_op("detector::roi_pool", mutates_args=())
 def _forward(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
     pooled, winners = _empty_results(input, rois, bins, scale)
     _launch("forward", channels_last(input), pooled, winners, rois, scale)
     return pooled, winners
 
 
-@_forward.register_fake
 def _empty_results(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
     shape = (rois.shape[0], input.shape[1], *bins)
     return empty_channels_last(shape, input), empty_channels_last(shape, input, torch.int32)
@@ -90,4 +85,5 @@ def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
     return _backward(grad, ctx.shape, winners, rois, ctx.scale), None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_operator = Operator("roi_pool", "roi_pool", _forward, _empty_results, reference.roi_pool)
+_operator.custom_op.register_autograd(_differentiate, setup_context=_save)

@@ -12,11 +12,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from detector.ops import winograd
+from detector.ops.dispatch import is_exporting, public_op
 from detector.ops.tensors import Pair, cast, compute_dtype, in_layout_of, pair
 
+# Also slow in half, but a small part of a network: autograd may keep their widened operands.
+_OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
+_OTHER_PRODUCTS |= {functional.scaled_dot_product_attention, functional.multi_head_attention_forward}
 
+
+@torch.jit.ignore
+@public_op
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -33,7 +41,7 @@ def conv2d(
     if not _takes_cpu_path(input):
         return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
     if stride == padding == dilation == (1, 1) and groups == 1 and winograd.pays(input, weight):
-        return winograd.Winograd.apply(input, weight, bias)
+        return winograd.conv2d(input, weight, bias)
     if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding == (0, 0):
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
         return conv2d(input[:, :, :: stride[0], :: stride[1]], weight, bias, groups=groups)
@@ -41,6 +49,7 @@ def conv2d(
     return run(input, weight, bias, stride, padding, dilation, groups)
 
 
+@public_op
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer in autocast's dtype, or else in that of `input`. On the CPU it is a 1x1 convolution."""
     if not _takes_cpu_path(input) or input.numel() == 0:
@@ -52,18 +61,26 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class widened_layers(TorchFunctionMode):
-    """A context in which ordinary convolutions and linear layers are widened, if they run in half on a CPU.
+    """A context in which ordinary convolutions, linear layers and attention are widened, if they run in half on a CPU.
 
     Backward needs no context, unless it recomputes: enter this one inside a checkpointed function, not around it.
     """
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.conv2d or func is functional.linear:
-            input = args[0] if args else kwargs["input"]
-            if _takes_cpu_path(input) and compute_dtype(input).itemsize == 2:
+        if func is functional.conv2d or func is functional.linear or func in _OTHER_PRODUCTS:
+            input = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            if input.is_floating_point() and compute_dtype(input).itemsize == 2 and _takes_cpu_path(input):
+                if func in _OTHER_PRODUCTS:
+                    return _in_fp32(func, args, kwargs, compute_dtype(input))
                 func = _any_conv2d if func is functional.conv2d else _any_linear
         return func(*args, **kwargs)
+
+
+def _in_fp32(func: Callable[..., Any], args: Any, kwargs: Any, result_dtype: torch.dtype) -> Any:
+    args, kwargs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
+    with torch.autocast("cpu", enabled=False):
+        return tree_map_only(Tensor, lambda x: x.to(result_dtype), func(*args, **kwargs))
 
 
 def _any_conv2d(
@@ -95,8 +112,8 @@ def _any_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 
 def _takes_cpu_path(input: Tensor) -> bool:
-    """Not under export, `torch.jit.trace` or `torch.func`, which need PyTorch's own layers."""
-    traced = torch.compiler.is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    """Whether `input` is on the CPU, outside export, `torch.jit.trace` and `torch.func`: those need plain layers."""
+    traced = is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     return input.is_cpu and not traced
 
 

@@ -4,14 +4,17 @@ import ctypes
 import functools
 import sys
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
-from detector.ops.backend import cpu as _cpu
-from detector.ops.backend import cuda as _cuda
-from detector.ops.backend import launch as _launch
+import torch
+
+from detector.ops import dispatch
+from detector.ops.backend import cpu, cuda
 from tests.emulator import build
 
 STREAM_BASE = 0x100  # as in driver.cpp
+CAPABILITIES = [(9, 0), (7, 5), (99, 0)]  # of its three cards
 
 
 @functools.cache
@@ -19,34 +22,49 @@ def stand_in():
     return ctypes.CDLL(str(build.driver()))
 
 
+def on_card(ordinal):
+    """PyTorch's current stream is one of this emulated card."""
+    stream = SimpleNamespace(device=torch.device("cuda", ordinal), cuda_stream=STREAM_BASE + ordinal)
+    return patch.object(torch.cuda, "current_stream", lambda _: stream)
+
+
 @contextmanager
 def emulated():
     """The real launcher compiles with the real NVRTC. The driver then runs a host build in the image's place."""
-    uses_cuda, missing_reason, compile_kernels = _launch.uses_cuda, _launch.missing_reason, _cuda.compile_kernels
+    missing_reason, compile_kernels, bmm = dispatch.missing_reason, cuda.compile_kernels, torch.bmm
 
     def compile_for_both(op, dtype, pack, target):
         image, log = compile_kernels(op, dtype, pack, target, build.uncached())
-        add_image(image, int(target.partition("_")[2]), build.emulated_kernels(op, dtype, pack, _cuda.KERNELS))
+        add_image(image, int(target.partition("_")[2]), build.emulated_kernels(op, dtype, pack, cuda.KERNELS))
         return image, log
 
+    def is_cuda(_):
+        """To our code alone: PyTorch's own would reach for a GPU."""
+        return sys._getframe(1).f_globals["__name__"].startswith("detector.")
+
+    def bmm_with_out_dtype(left, right, out_dtype=None, **rest):
+        return bmm(left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **rest)
+
+    def capability(card):
+        return CAPABILITIES[card if isinstance(card, int) else 0]
+
     stand_in().emulator_seed(0)
-    with ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("detector.") and vars(module).get("uses_cuda") is uses_cuda:
-                patches.enter_context(patch.object(module, "uses_cuda", lambda _: True))
-        for module, name, replacement in [
-            (_launch, "missing_reason", lambda op, _, dtype: missing_reason(op, "cuda", dtype)),
-            (_cuda, "current_stream", lambda _: (0, STREAM_BASE)),
-            (_cuda, "only_old_cards", lambda: False),
-            (_cuda, "compile_kernels", compile_for_both),
-            (_cpu, "launch", None),  # so that no test passes on a CPU kernel
+    with ExitStack() as patches, on_card(0):
+        for owner, name, replacement in [
+            (torch.Tensor, "is_cuda", property(is_cuda)),
+            (torch, "bmm", bmm_with_out_dtype),
+            (torch.cuda, "is_available", lambda: False),  # or PyTorch would ask the stand-in driver
+            (torch.cuda, "get_device_capability", capability),
+            (dispatch, "missing_reason", lambda op, _, dtype: missing_reason(op, torch.device("cuda"), dtype)),
+            (cuda, "compile_kernels", compile_for_both),
+            (cpu, "launch", None),  # so that no test passes on a CPU kernel
         ]:
-            patches.enter_context(patch.object(module, name, replacement))
+            patches.enter_context(patch.object(owner, name, replacement))
         yield
 
 
 def sanitized():
-    return patch.object(_cpu, "library", _sanitized_library)
+    return patch.object(cpu, "library", _sanitized_library)
 
 
 def add_image(image, capability, library):
@@ -55,4 +73,4 @@ def add_image(image, capability, library):
 
 @functools.cache
 def _sanitized_library(op, dtype):
-    return ctypes.CDLL(str(build.sanitized_cpu_kernels(op, dtype, _cpu.KERNELS)))
+    return ctypes.CDLL(str(build.sanitized_cpu_kernels(op, dtype, cpu.KERNELS)))

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import torch
 
-from detector.ops.backend import cpu as _cpu
-from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import cpu, cuda
 from detector.ops.backend.sources import DTYPES, KERNELS
 from detector.runtime.paths import cache_folder
 
@@ -39,7 +38,7 @@ def sanitizer_runtime():
 
 def uncached():
     """Options that turn off NVRTC's own cache, which calls into the driver and gives no report on a hit."""
-    return ["--no-cache"] if _cuda.nvrtc_version() >= (12, 9) else []
+    return ["--no-cache"] if cuda.nvrtc_version() >= (12, 9) else []
 
 
 def driver():
@@ -51,13 +50,13 @@ def emulated_kernels(op, dtype, pack, folder=KERNELS):
     kernels = re.findall(r"^KERNEL\((.*?)\)", (folder / f"{op}.cu").read_text(), re.MULTILINE)
     source = f'#include "cuda.h"\n#include "{op}.cu"\n' + "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in kernels)
     # __FMA__ makes multiply_add round once, as on a GPU.
-    flags = [*_SANITIZERS, *_cuda.defines(dtype, pack), "-D__FMA__", "-Wl,-Bsymbolic", str(driver())]
+    flags = [*_SANITIZERS, *cuda.defines(dtype, pack), "-D__FMA__", "-Wl,-Bsymbolic", str(driver())]
     return _compiled(f"{op}.so", source, flags, folder)
 
 
 def sanitized_cpu_kernels(op, dtype, folder=KERNELS):
     """Two dtypes take the flags that most machines get; the others take the last resort, with its own threads."""
-    optional = _cpu._OPTIONAL_FLAGS[0 if dtype in (torch.float16, torch.float32) else -1]
+    optional = cpu._OPTIONAL_FLAGS[0 if dtype in (torch.float16, torch.float32) else -1]
     flags = [*optional, *_SANITIZERS, f"-DSTORAGE={DTYPES[dtype]}"]
     return _compiled(f"{op}.so", f'#include "{op}.cpp"\n', flags, folder)
 
@@ -71,8 +70,8 @@ def _compiled(name, source, flags, folder):
     """Built once for all processes and runs, until the text of a file that it includes changes."""
     import fcntl
 
-    flags = [*_cpu._FLAGS, *flags]
-    key = repr((_with_includes(source, folder), flags, _ask_compiler("--version"), _cpu._processor()))
+    flags = [*cpu._FLAGS, *flags]
+    key = repr((_with_includes(source, folder), flags, _ask_compiler("--version"), cpu._processor()))
     path = _BUILDS / hashlib.sha256(key.encode()).hexdigest()[:16] / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.with_name("lock").open("w") as lock:

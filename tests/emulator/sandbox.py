@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 
 import pytest
 
-from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import cuda
 from detector.ops.backend.sources import BuildError
 from tests.emulator import build
 
@@ -48,7 +48,7 @@ def run_alone(backend, function, **arguments):
 
 def require_nvrtc():
     try:
-        _cuda.nvrtc_version()
+        cuda.nvrtc_version()
     except BuildError as error:
         pytest.skip(str(error))
 

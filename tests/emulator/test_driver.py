@@ -2,24 +2,24 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
 
 import pytest
 import torch
 
 from detector.ops import roi_align
-from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import cuda
 from detector.ops.backend.sources import pack_arguments
 from tests.emulator import backends, sandbox
 from tests.ops import test_match
 from tests.ops.support import assert_close, random_rois, with_gradients
 
+pytestmark = pytest.mark.slow
 REFUSALS = {
     "empty_grid": ({"grid": (0, 1, 1)}, "INVALID_VALUE"),
     "grid_y": ({"grid": (1, 65536, 1)}, "INVALID_VALUE"),
     "grid_z": ({"grid": (1, 1, 65536)}, "INVALID_VALUE"),
     "threads": ({"threads": 1025}, "INVALID_VALUE"),
-    "launch_bounds": ({"threads": 2 * _cuda.BLOCK}, "LAUNCH_OUT_OF_RESOURCES"),
+    "launch_bounds": ({"threads": 2 * cuda.BLOCK}, "LAUNCH_OUT_OF_RESOURCES"),
     "shared_memory": ({"shared": 48 * 1024 + 1}, "INVALID_VALUE"),
     "struct_size": ({"missing_bytes": 8}, "INVALID_VALUE"),
     "no_context": ({"ordinal": None}, "INVALID_CONTEXT"),
@@ -28,18 +28,18 @@ REFUSALS = {
 }
 
 
-def launch_by_hand(grid=(1, 1, 1), threads=_cuda.BLOCK, shared=0, missing_bytes=0, ordinal=0, stream=0):
-    with _cuda._context(0):
-        function = _cuda._function("match", "match_assign", torch.float32, 1, 0)
+def launch_by_hand(grid=(1, 1, 1), threads=cuda.BLOCK, shared=0, missing_bytes=0, ordinal=0, stream=0):
+    with cuda._context(0):
+        function = cuda._function("match", "match_assign", torch.float32, 1, 0)
     arguments = pack_arguments("match", {})
     struct, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments) - missing_bytes)
     extra = (ctypes.c_void_p * 5)(1, ctypes.addressof(struct), 2, ctypes.addressof(size), None)
     call = "cuLaunchKernel", function, *grid, threads, 1, 1, shared, stream, 0, ctypes.addressof(extra)
     if ordinal is None:
-        _cuda._call(*call)
+        cuda._call(*call)
     else:
-        with _cuda._context(ordinal):
-            _cuda._call(*call)
+        with cuda._context(ordinal):
+            cuda._call(*call)
 
 
 @pytest.mark.parametrize(("mistake", "status"), REFUSALS.values(), ids=REFUSALS)
@@ -50,9 +50,9 @@ def test_the_driver_refuses(mistake, status):
 
 
 def match_on(ordinal):
-    with patch.object(_cuda, "current_stream", lambda _: (ordinal, backends.STREAM_BASE + ordinal)):
+    with backends.on_card(ordinal):
         test_match.test_thresholds_ties_and_rescue(torch.device("cpu"), torch.float32)
-    return _cuda._target(ordinal)
+    return cuda._target(ordinal)
 
 
 def test_each_card_gets_its_own_machine_code_and_an_unknown_one_gets_ptx():
@@ -69,14 +69,14 @@ def pool(seed=0):
 
 def pool_with_and_without_a_context():
     def on_a_new_thread():
-        assert int(_cuda._call("cuCtxGetCurrent")) == 0
+        assert int(cuda._call("cuCtxGetCurrent")) == 0
         found = pool()
-        assert int(_cuda._call("cuCtxGetCurrent")) == 0
+        assert int(cuda._call("cuCtxGetCurrent")) == 0
         return found
 
-    with _cuda._context(1), ThreadPoolExecutor(1) as threads:
+    with cuda._context(1), ThreadPoolExecutor(1) as threads:
         expected = pool()
-        assert int(_cuda._call("cuCtxGetCurrent")) == int(_cuda._primary_context(1))
+        assert int(cuda._call("cuCtxGetCurrent")) == int(cuda._primary_context(1))
         assert all(map(torch.equal, threads.submit(on_a_new_thread).result(), expected))
 
 
@@ -96,4 +96,4 @@ def test_threads_run_in_shuffled_order_which_only_the_last_bits_of_atomic_sums_s
 
 def test_a_grid_beyond_the_limit_is_refused_before_the_driver_sees_it():
     with pytest.raises(ValueError, match="too large for one launch"):
-        _cuda.launch("match", "match_assign", torch.float32, b"", torch.device("cuda"), 2**31 * _cuda.BLOCK, 1)
+        cuda.launch("match", "match_assign", torch.float32, b"", torch.device("cuda"), 2**31 * cuda.BLOCK, 1)

@@ -6,12 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from detector.ops.backend import cpu as _cpu
-from detector.ops.backend import cuda as _cuda
-from detector.ops.backend import launch as _launch
+from detector.ops.backend import cpu, cuda, launch
 from detector.ops.backend.sources import KERNELS
 from tests.emulator import sandbox
 from tests.ops import test_deform_conv, test_large_maps, test_nms, test_roi_align, test_roi_pool
+
+pytestmark = pytest.mark.slow
 
 
 def large_map(device, _):
@@ -46,7 +46,7 @@ MUTANTS = {
 
 
 def run_with_kernels(folder, test):
-    with patch.object(_cuda, "KERNELS", folder), patch.object(_cpu, "KERNELS", folder):
+    with patch.object(cuda, "KERNELS", folder), patch.object(cpu, "KERNELS", folder):
         test(torch.device("cpu"), torch.float32)
 
 
@@ -62,8 +62,8 @@ def test_a_planted_bug_is_caught(tmp_path, backend, test, file, text, bug, sign)
 
 
 def run_without_the_alignment_check():
-    launch = _launch.launch
-    with patch.object(_launch, "launch", lambda *arguments: launch(*arguments[:-1], 4)):
+    right = launch.launch
+    with patch.object(launch, "launch", lambda *arguments: right(*arguments[:-1], 4)):
         test_roi_align.check(torch.randn(1, 6, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]]), 2)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from detector.ops.backend import launch as _launch
+from detector.ops import dispatch, torchvision_ops
 from detector.ops.backend.sources import DTYPES
 from tests.emulator import build, sandbox
 from tests.ops.support import BACKENDS
@@ -15,9 +15,11 @@ _SANDBOXED = ("sanitized", "emulated")
 
 @pytest.fixture(params=BACKENDS.values(), ids=BACKENDS)
 def device(request, monkeypatch):
+    if request.param in ("torchvision", "reference"):
+        monkeypatch.setattr(dispatch, "missing_reason", lambda *_: "this is a test of the fallback")
+        monkeypatch.setattr(dispatch, "_warned_devices", {torch.device("cpu")})
     if request.param == "reference":
-        monkeypatch.setattr(_launch, "missing_reason", lambda *_: "this is a test of the reference")
-        monkeypatch.setattr(_launch, "_warned_devices", {"cpu"})
+        monkeypatch.setattr(torchvision_ops, "runs_on", lambda *_: False)
     if request.param in _SANDBOXED:
         request.getfixturevalue("builds_ahead")
     return torch.device("cuda" if request.param == "cuda" else "cpu")

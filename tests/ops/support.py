@@ -7,7 +7,8 @@ import pytest
 import torch
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-BACKENDS = {name: name for name in ("cpu", "reference", "sanitized", "emulated")}
+BACKENDS = {name: name for name in ("cpu", "torchvision", "reference")}
+BACKENDS |= {name: pytest.param(name, marks=pytest.mark.slow) for name in ("sanitized", "emulated")}
 BACKENDS["cuda"] = pytest.param("cuda", marks=NEEDS_GPU)
 HALVES = pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-10}

@@ -8,8 +8,7 @@ import torchvision
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
-from detector.ops import DCN, DeformConv2d, deform_conv2d
-from detector.ops import deform_conv as _deform_conv
+from detector.ops import DCN, DeformConv2d, deform_conv, deform_conv2d
 from tests.ops.support import (
     CHANNELS,
     HALVES,
@@ -19,6 +18,7 @@ from tests.ops.support import (
     assert_equal,
     assert_matches,
     gradient_for,
+    on,
     with_gradients,
 )
 
@@ -78,7 +78,7 @@ def test_depthwise_and_groups_that_do_not_line_up(device, dtype):
 
 def test_chunks_that_end_within_an_image(device, dtype):
     torch.manual_seed(0)
-    with patch.multiple(_deform_conv, _CPU_CHUNK_BYTES=2100, _CUDA_CHUNK_BYTES=2100):
+    with patch.multiple(deform_conv, _CPU_CHUNK_BYTES=2100, _CUDA_CHUNK_BYTES=2100):
         for groups in (1, 2):
             check(moved(problem(size=(4, 5), groups=groups, padding=1), device, dtype), dtype, padding=1)
 
@@ -106,6 +106,7 @@ def test_one_sample_between_four_pixels(device, dtype):
     assert mask.grad.item() == 12
 
 
+@on("cpu", "reference", "sanitized", "emulated", "cuda")  # torchvision adds an offset to its position in fp32
 def test_offsets_keep_their_fraction_on_a_wide_map(device, dtype):
     torch.manual_seed(0)
     geometry = {"stride": (1, 4999)}
@@ -140,7 +141,7 @@ def test_sums_over_chunks_and_positions_are_fp32(device, half):
     """Each of 4,096 positions reads the first pixel. A half sum of ones stalls at 2,048 or sooner."""
     input, weight = (torch.ones(1, 1, size, size, device=device, dtype=half, requires_grad=True) for size in (64, 1))
     offset = -torch.stack(torch.meshgrid([torch.arange(64.0, device=device)] * 2, indexing="ij"))[None]
-    with patch.multiple(_deform_conv, _CPU_CHUNK_BYTES=4 * 37, _CUDA_CHUNK_BYTES=2 * 37):
+    with patch.multiple(deform_conv, _CPU_CHUNK_BYTES=4 * 37, _CUDA_CHUNK_BYTES=2 * 37):
         deform_conv2d(input, offset, weight).sum().backward()
     assert input.grad[0, 0, 0, 0] == input.grad.sum() == weight.grad == 4096
 
@@ -152,11 +153,11 @@ def test_sums_over_chunks_and_positions_are_fp32(device, half):
 def test_cudas_weight_gradient_is_a_half_product_with_an_fp32_result_where_the_card_has_one(
     narrow, capability, unwidened
 ):
-    """The emulator's tensors are on the host, so only fake ones reach this branch without a GPU."""
+    """Fake tensors meet PyTorch's own rules for this form, which the emulator replaces."""
     with FakeTensorMode(), patch("torch.cuda.get_device_capability", lambda _: capability):
         left, right = (torch.empty(shape, device="cuda", dtype=narrow) for shape in [(2, 3, 4), (2, 4, 5)])
         with patch("torch.bmm", wraps=torch.bmm) as bmm:
-            product = _deform_conv._wide_product(left, right)
+            product = deform_conv._wide_product(left, right)
         assert (product.shape, product.dtype) == ((2, 3, 5), torch.float32)
         assert (bmm.call_args.args[0] is left) == unwidened
 

@@ -70,7 +70,7 @@ MISTAKES = [
     (match_boxes, "boxes", ones(1, 5, 4), r"boxes must have shape \[2, N, 4\]"),
     (match_boxes, "gt_boxes", ones(3, 4), r"gt_boxes must have shape \[B, G, 4\]"),
     (match_boxes, "gt_valid", ones(2, 2).bool(), r"gt_valid must have shape \[2, 3\]"),
-    (DeformConv2d, "groups", 4, r"groups \(4\) must divide"),
+    (DeformConv2d, "groups", 4, "out_channels must be divisible by groups"),
     (DCN, "deformable_groups", 3, r"deformable_groups \(3\) must divide"),
 ]
 

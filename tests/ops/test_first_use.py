@@ -14,13 +14,12 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import nms, roi_align
-from detector.ops.backend import cpu as _cpu
-from detector.ops.backend import cuda as _cuda
-from detector.ops.backend import launch as _launch
+from detector.ops import dispatch, nms, roi_align, torchvision_ops
+from detector.ops.backend import cpu, cuda, launch
 from tests.emulator import sandbox
 from tests.ops.support import assert_close, random_boxes
 
+CPU = torch.device("cpu")
 # Forked after the import, so that all three reach the empty cache together.
 RANKS = """
 import multiprocessing, torch
@@ -42,10 +41,10 @@ print([process.exitcode for process in ranks])
 
 def forget_builds(monkeypatch):
     """As in a new process."""
-    caches = [(_cpu, "compiler"), (_cpu, "_load"), (_cpu, "_writable_cache"), (_cuda, "nvrtc_version")]
-    for module, name in [*caches, (_launch, "missing_reason")]:
+    caches = [(cpu, "compiler"), (cpu, "_load"), (cuda, "nvrtc_version")]
+    for module, name in [*caches, (launch, "missing_reason"), (dispatch, "missing_reason")]:
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
-    monkeypatch.setattr(_launch, "_warned_devices", set())
+    monkeypatch.setattr(dispatch, "_warned_devices", set())
 
 
 @pytest.fixture
@@ -74,56 +73,65 @@ def count_builds_of_racing_threads(module, builder):
 
 
 def race_for_the_cuda_kernels():
-    return count_builds_of_racing_threads(_cuda, "compile_kernels")
+    return count_builds_of_racing_threads(cuda, "compile_kernels")
 
 
 def test_threads_share_one_cpu_build_which_the_next_process_finds(cache, monkeypatch):
-    assert count_builds_of_racing_threads(_cpu, "_build") == 1
+    assert count_builds_of_racing_threads(cpu, "_build") == 1
     forget_builds(monkeypatch)
-    assert count_builds_of_racing_threads(_cpu, "_build") == 0
+    assert count_builds_of_racing_threads(cpu, "_build") == 0
 
 
+@pytest.mark.slow
 def test_threads_share_one_cuda_build():
     assert sandbox.run_alone("emulated", race_for_the_cuda_kernels) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_processes_build_into_one_cache_at_once(cache):
-    command = [sys.executable, "-W", "error:detector's ops run as plain", "-c", RANKS]
+    command = [sys.executable, "-W", "error:detector's ops run on", "-c", RANKS]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert result.stdout == "[0, 0, 0]\n", result.stderr
-    assert [path.suffix for path in cache.iterdir()] == [".so"]
+    assert {path.suffix for path in cache.iterdir()} == {".so"}
 
 
-def test_a_spoilt_library_is_built_again(cache):
-    def spoil(command, source, path):
-        path.write_bytes(b"not a library")
-
-    with patch.object(_cpu, "_build", spoil), pytest.raises(_cpu.BuildError):
-        _cpu.library("nms", torch.float32)
-    assert _launch.has_kernel("nms", "cpu", torch.float32) and nms_is_right()
+@pytest.mark.parametrize(
+    "spoil", [lambda data: data[: len(data) // 2], lambda data: bytes(len(data))], ids=["cut", "zeros"]
+)
+def test_a_spoilt_library_is_built_again(cache, monkeypatch, spoil):
+    with patch("ctypes.CDLL"):  # a library that this process had loaded could not be spoilt safely
+        cpu.library("nms", torch.float32)
+    (path,) = cache.iterdir()
+    path.write_bytes(spoil(path.read_bytes()))
+    forget_builds(monkeypatch)
+    assert count_builds_of_racing_threads(cpu, "_build") == 1
+    forget_builds(monkeypatch)
+    assert count_builds_of_racing_threads(cpu, "_build") == 0
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(cache):
     cache.touch()
     with pytest.warns(UserWarning, match="Set DETECTOR_CACHE"):
         assert nms_is_right()
-    assert _launch.missing_reason("nms", "cpu", torch.float32) is None
+    assert launch.missing_reason("nms", CPU, torch.float32) is None
 
 
 @pytest.mark.parametrize(
     ("compiler", "reason"), [("no-such-compiler", "set CXX"), ("c++ -include no-such-header.h", "cannot compile")]
 )
-def test_without_a_working_compiler_the_reference_runs_after_one_warning(cache, monkeypatch, compiler, reason):
+def test_without_a_working_compiler_torchvision_runs_after_one_warning(cache, monkeypatch, compiler, reason):
     monkeypatch.setenv("CXX", compiler)
     torch.manual_seed(0)
     features, boxes = torch.randn(1, 3, 9, 9), random_boxes(4, extent=9)
-    with warnings.catch_warnings(record=True) as caught:
+    spy = patch.object(torchvision_ops, "nms", wraps=torchvision_ops.nms)
+    with warnings.catch_warnings(record=True) as caught, spy as fallback:
         warnings.simplefilter("always")
         assert nms_is_right() and nms_is_right()
         assert_close(roi_align(features, [boxes], 2), torchvision.ops.roi_align(features, [boxes], 2), torch.float32)
     (warning,) = caught
-    assert "plain PyTorch on cpu" in str(warning.message) and reason in str(warning.message)
+    assert fallback.call_count == 2
+    assert "on cpu as torchvision's ops" in str(warning.message) and reason in str(warning.message)
 
 
 @pytest.mark.parametrize(
@@ -133,20 +141,38 @@ def test_without_a_working_compiler_the_reference_runs_after_one_warning(cache, 
 def test_without_nvrtc_the_warning_names_the_packages_for_this_pytorch(cache, monkeypatch, version, packages):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     monkeypatch.setattr(torch.version, "cuda", version)
-    with pytest.warns(UserWarning, match="plain PyTorch on cuda") as caught:
-        assert not any(_launch.has_kernel(op, "cuda", torch.float16) for op in ("nms", "roi_align"))
+    with pytest.warns(UserWarning, match="run on cuda as") as caught:
+        assert not any(dispatch.has_kernel(op, torch.device("cuda"), torch.float16) for op in ("nms", "roi_align"))
     (warning,) = caught
     assert packages in str(warning.message)
 
 
-@pytest.mark.parametrize(("cards", "supported"), [([(6, 1)], False), ([(7, 0)], True), ([(6, 1), (8, 6)], True)])
-def test_cards_older_than_volta_get_the_reference(cache, monkeypatch, cards, supported):
-    sandbox.require_nvrtc()
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
-    assert (_launch.missing_reason("nms", "cuda", torch.float16) is None) == supported
+@pytest.mark.parametrize(("oldest_known", "supported"), [(50, [False, True, True]), (75, [False, False, True])])
+def test_each_card_of_a_machine_gets_the_kernels_if_nvrtc_can_build_them(cache, monkeypatch, oldest_known, supported):
+    cards = [(6, 1), (7, 0), (8, 6)]
+    monkeypatch.setattr(cuda, "_call", {"nvrtcVersion": (12, 8), "nvrtcGetSupportedArchs": [oldest_known, 86]}.get)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: cards[device.index])
+    with pytest.warns(UserWarning, match="need compute capability 7") as caught:
+        assert [dispatch.has_kernel("nms", torch.device("cuda", i), torch.float16) for i in range(3)] == supported
+    assert len(caught) == supported.count(False)
 
 
-def test_other_devices_get_the_reference(cache):
-    with pytest.warns(UserWarning, match="plain PyTorch on mps"):
-        assert not _launch.has_kernel("nms", "mps", torch.float32)
+@pytest.mark.parametrize("device_type", ["mps", "cuda"], ids=["apple", "rocm"])
+def test_other_makers_devices_fall_back(cache, monkeypatch, device_type):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(UserWarning, match="for NVIDIA GPUs only"):
+        assert not dispatch.has_kernel("nms", torch.device(device_type), torch.float32)
+
+
+def test_torchvision_is_used_only_where_it_has_the_op_and_its_backward(monkeypatch):
+    ops = ["nms", "roi_align", "roi_pool", "deform_conv2d", "match_boxes"]
+    assert [torchvision_ops.runs_on(op, "cpu") for op in ops] == [True] * 4 + [False]
+    assert not any(torchvision_ops.runs_on(op, "hpu") for op in ops)
+    with torch.library._scoped_library("torchvision", "IMPL") as library:
+        library.impl("deform_conv2d", lambda *_: None, "HPU")
+        assert not torchvision_ops.runs_on("deform_conv2d", "hpu")
+        library.impl("_deform_conv2d_backward", lambda *_: None, "HPU")
+        assert torchvision_ops.runs_on("deform_conv2d", "hpu")
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)  # it sums with atomics
+        assert not torchvision_ops.runs_on("deform_conv2d", "hpu")

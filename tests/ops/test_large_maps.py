@@ -7,17 +7,18 @@ import ctypes
 import math
 import mmap
 import os
+from importlib import import_module
 
 import pytest
 import torch
 
-from detector.ops import deform_conv as _deform_conv
-from detector.ops import deform_conv2d, roi_align, roi_pool
-from detector.ops import roi_align as _roi_align
-from detector.ops import roi_pool as _roi_pool
-from detector.ops.backend import launch as _launch
+from detector.ops import deform_conv, deform_conv2d, roi_align, roi_pool
+from detector.ops.backend import cpu
 from tests.ops.support import assert_close, assert_equal, gradient_for, on, with_gradients
 
+# In detector.ops these two names are the functions.
+launch_roi_align = import_module("detector.ops.roi_align")._launch
+launch_roi_pool = import_module("detector.ops.roi_pool")._launch
 CHANNELS, WIDTH, TAIL = 64, 1024, 8  # 2^15 rows make 2^31 elements
 HALF = torch.float16
 TALL, MANY = (1, 2**15 + TAIL), (65, 512)
@@ -74,11 +75,11 @@ def test_roi_align(device, batch, height):
     (features, tail), (near, far) = random_map(batch, height, device), rois_in_tail(batch, height, device)
     expected, expected_grad = with_gradients(lambda x: roi_align(x, near, 2, 1, 2, True), tail)
     assert_equal(roi_align(features, far, 2, 1, 2, True), expected)
-    grad_dtype = torch.float32 if _launch.uses_cuda(features) else HALF
+    grad_dtype = torch.float32 if device.type == "cuda" or cpu.launch is None else HALF  # None in the emulator
     del features
     grad_map = huge_map(batch, height, grad_dtype, device)
     grad = gradient_for(expected).contiguous(memory_format=torch.channels_last)
-    _roi_align._launch("backward", [grad_map], grad, [1.0], far, None, 2, True)
+    launch_roi_align("backward", [grad_map], grad, [1.0], far, None, 2, True)
     assert_close(tail_of(grad_map), expected_grad, HALF)
 
 
@@ -87,11 +88,11 @@ def test_roi_align(device, batch, height):
 def test_roi_pool(device, batch, height):
     (features, tail), (near, far) = random_map(batch, height, device), rois_in_tail(batch, height, device)
     expected, expected_grad = with_gradients(lambda x: roi_pool(x, near, 2), tail)
-    pooled, winners = _roi_pool._forward(features, far, (2, 2), 1.0)
+    pooled, winners = torch.ops.detector.roi_pool(features, far, (2, 2), 1.0)
     assert_equal(pooled, expected)
     del features
     grad_map = huge_map(batch, height, torch.float32, device)
-    _roi_pool._launch("backward", grad_map, pooled.copy_(gradient_for(expected)), winners, far, 1.0)
+    launch_roi_pool("backward", grad_map, pooled.copy_(gradient_for(expected)), winners, far, 1.0)
     assert_close(tail_of(grad_map), expected_grad, HALF)
 
 
@@ -107,7 +108,7 @@ def test_deform_conv2d(device, batch, height):
         lambda x, offset: deform_conv2d(x, offset, weight, stride=stride), tail, near
     )
     assert_equal(deform_conv2d(features, far, weight, stride=stride)[-1:], expected)
-    plan = _deform_conv._Columns(features, far, weight, None, stride=stride, padding=(0, 0), dilation=(1, 1))
+    plan = deform_conv._Columns(features, far, weight, None, stride, (0, 0), (1, 1))
     ((chunk, columns),) = plan.chunks()
     columns.copy_(gradient_for(expected).flatten())
     grad_map, grad_offset = huge_map(batch, height, torch.float32, device), torch.empty_like(far)

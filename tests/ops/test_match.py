@@ -2,7 +2,7 @@ import torch
 from torchvision.models.detection._utils import Matcher
 from torchvision.ops import box_iou
 
-from detector.ops import reference as _reference
+from detector.ops import reference
 from detector.ops.match import match_boxes
 from detector.ops.reference import BACKGROUND, IGNORED
 from tests.ops.support import LAYOUTS, WILD, assert_equal, random_boxes, wide
@@ -57,5 +57,5 @@ def test_wild_boxes_agree_with_the_reference(device, dtype):
         boxes[3 * index, index % 4] = gt_boxes[0, 2 * index, index % 4] = WILD[index // 4]
     tensors = boxes.to(dtype), gt_boxes.to(dtype), valid
     found = match_boxes(*(x.to(device) for x in tensors), 0.3, 0.7, True)
-    assert_equal(found, _reference.match_boxes(*tensors, 0.3, 0.7, True))
+    assert_equal(found, reference.match_boxes(*tensors, 0.3, 0.7, True))
     assert (found.cpu()[0, ~tensors[0].isfinite().all(1)] == BACKGROUND).all()

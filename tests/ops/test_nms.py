@@ -5,8 +5,7 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import batched_nms, nms
-from detector.ops import reference as _reference
+from detector.ops import batched_nms, nms, reference
 from detector.ops.nms import keep_mask
 from tests.ops.support import HALVES, LAYOUTS, WILD, assert_equal, random_boxes, wide
 
@@ -97,4 +96,4 @@ def test_wild_boxes_and_scores(device, dtype):
     scores[[1, 50, 100]] = torch.tensor([math.nan, math.inf, -math.inf])
     boxes, scores = boxes.to(device, dtype), scores.to(device, dtype)
     assert_equal(nms(boxes, scores, 0.3), oracle(boxes, scores, 0.3))
-    assert_equal(keep_mask(boxes[None], None, None, 0.3, 200), _reference.keep_mask(boxes[None], None, None, 0.3, 200))
+    assert_equal(keep_mask(boxes[None], None, None, 0.3, 200), reference.keep_mask(boxes[None], None, None, 0.3, 200))

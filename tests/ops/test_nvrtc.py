@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from detector.ops.backend import cuda as _cuda
+from detector.ops.backend import cuda
 from detector.ops.backend.sources import DTYPES, KERNELS, BuildError
 from tests.emulator import sandbox
 from tests.emulator.build import VARIANTS, uncached
 
+pytestmark = pytest.mark.slow
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 WIDE_VARIANTS = [variant for variant in VARIANTS if variant[2] > 1]
 # The 16-byte loads and stores that one round of a kernel's channel loop needs for its features.
@@ -35,7 +36,7 @@ def variants(chosen):
 
 
 def compiled(op, dtype, pack, target, *options):
-    return _cuda.compile_kernels(op, dtype, pack, target, [*uncached(), *options])
+    return cuda.compile_kernels(op, dtype, pack, target, [*uncached(), *options])
 
 
 def local_memory(log):
@@ -57,7 +58,7 @@ def widths(ptx, instruction):
 
 @variants(VARIANTS)
 def test_compiles_for_every_architecture_without_warnings_or_spills(op, dtype, pack):
-    if missing := set(ARCHITECTURES) - set(_cuda._call("nvrtcGetSupportedArchs")):
+    if missing := set(ARCHITECTURES) - set(cuda._call("nvrtcGetSupportedArchs")):
         pytest.skip(f"this NVRTC does not know {sorted(missing)}")
     kernels = re.findall(r"^KERNEL\((\w+)", (KERNELS / f"{op}.cu").read_text(), re.MULTILINE)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -70,7 +71,7 @@ def test_compiles_for_every_architecture_without_warnings_or_spills(op, dtype, p
 
 
 def test_the_report_shows_spills_where_registers_are_short(monkeypatch):
-    monkeypatch.setattr(_cuda, "defines", lambda *_: ["-DSTORAGE=f32", "-DPACK=64", "-DBLOCK=512", "-DTEAM=8"])
+    monkeypatch.setattr(cuda, "defines", lambda *_: ["-DSTORAGE=f32", "-DPACK=64", "-DBLOCK=512", "-DTEAM=8"])
     log = compiled("roi_pool", torch.float32, 64, "sm_75", "--ptxas-options=-v")[1]
     assert all(local_memory(log)["roi_pool_forward"])
 

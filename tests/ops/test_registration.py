@@ -1,9 +1,11 @@
 """The rules that the ops register with PyTorch: schemas, fake tensors and gradients."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from detector.ops import deform_conv2d, roi_pool
+from detector.ops import deform_conv2d, dispatch, roi_pool
 from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import on, random_boxes, random_rois, wide
 
@@ -49,6 +51,21 @@ def test_schema_fake_and_autograd_rules(device, dtype, op):
         torch.library.opcheck(getattr(torch.ops.detector, name).default, arguments, test_utils=checks)
 
 
+@OPS
+@on("torchvision", "reference")
+def test_without_kernels_a_registered_op_gives_the_same_results_in_the_same_layout(device, op):
+    """An exported program calls the registered ops, wherever it runs."""
+    name, arguments = next(calls(op, device, torch.float16))
+    registered = getattr(torch.ops.detector, name).default
+    torch.library.opcheck(registered, arguments, test_utils=("test_schema", "test_faketensor"))
+    with torch.no_grad():
+        found = registered(*arguments)
+        with patch.object(dispatch, "missing_reason", lambda *_: None):
+            expected = registered(*arguments)
+    torch.testing.assert_close(found, expected, check_stride=True)
+
+
+@pytest.mark.slow
 @OPS
 @on("cpu", "cuda")
 def test_ops_trace_with_dynamic_shapes(device, op):

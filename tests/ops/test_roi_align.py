@@ -2,8 +2,7 @@ import pytest
 import torch
 import torchvision
 
-from detector.ops import RoIAlign, roi_align
-from detector.ops import reference as _reference
+from detector.ops import RoIAlign, reference, roi_align
 from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import (
     LAYOUTS,
@@ -83,7 +82,7 @@ def test_wild_rois_leave_the_others_alone_and_agree_with_the_reference(device, d
         pooled, grad = with_gradients(lambda x, s=settings: roi_align(x, rois.to(device), s[0], 1, *s[1:]), features)
         assert not pooled[~rois.isfinite().all(1)].any()
         assert grad.isfinite().all()
-        assert_close(pooled, _reference.pyramid_roi_align([features.cpu()], [1], rois, None, *settings), dtype)
+        assert_close(pooled, reference.pyramid_roi_align([features.cpu()], [1], rois, None, *settings), dtype)
 
 
 def test_pyramid_is_each_level_on_its_own(device, dtype):

@@ -3,8 +3,7 @@ import math
 import torch
 import torchvision
 
-from detector.ops import RoIPool, roi_pool
-from detector.ops import reference as _reference
+from detector.ops import RoIPool, reference, roi_pool
 from tests.ops.support import (
     WILD,
     assert_equal,
@@ -76,7 +75,7 @@ def test_wild_rois_leave_the_others_alone_and_agree_with_the_reference(device, d
     pooled, grad = with_gradients(lambda x: roi_pool(x, rois.to(device), 2), features)
     assert not pooled[~rois.isfinite().all(1)].any()
     assert grad.isfinite().all()
-    assert_equal(pooled, _reference.roi_pool(features.cpu(), rois, (2, 2), 1))
+    assert_equal(pooled, reference.roi_pool(features.cpu(), rois, (2, 2), 1)[0])
 
 
 def test_module_passes_its_settings_on(device):

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.ops import widened, winograd
-from tests.ops.support import HALVES, assert_close, gradient_for
+from tests.ops.support import HALVES, assert_close, gradient_for, on
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -43,7 +43,7 @@ def test_linear(dtype):
     assert_same_with_gradients(widened.linear, functional.linear, operands(dtype, (9, 20), (7, 20), (7,)))
 
 
-@pytest.mark.parametrize("device", ["cpu", "sanitized"], indirect=True)
+@on("cpu", "sanitized")
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("shape", [(1, 64, 16, 16), (3, 80, 13, 15), (1, 64, 1, 201), (2, 64, 70, 67)])
 def test_winograd(device, dtype, shape):
@@ -52,12 +52,12 @@ def test_winograd(device, dtype, shape):
     found = assert_same_with_gradients(
         lambda *x: widened.conv2d(*x, padding=1), lambda *x: functional.conv2d(*x, padding=1), tensors
     )
-    assert found.grad_fn.name() == "WinogradBackward"
+    assert "winograd" in found.grad_fn.name()
 
 
 def test_winograd_keeps_an_overflow_visible():
     input, weight = operands(torch.float16, (1, 64, 16, 16), (64, 64, 3, 3))
-    output = winograd.Winograd.apply(input, weight, None)
+    output = winograd.conv2d(input, weight, None)
     grad = torch.zeros_like(output)
     grad[0, 3, 5, 5] = torch.inf
     assert not any(one.isfinite().all() for one in torch.autograd.grad(output, [input, weight], grad))
@@ -94,6 +94,16 @@ class ConvolutionDtypes(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+
+    def forward(self, input):
+        input = self.attention(input, input, input)[0]
+        return functional.scaled_dot_product_attention(input, input, input) @ input.mT
+
+
 ORDINARY_LAYERS = {
     "depthwise": (lambda: nn.Conv2d(6, 6, 7, padding=3, groups=6), (2, 6, 9, 8)),
     "grouped": (lambda: nn.Conv2d(6, 4, 3, 2, 1, groups=2, bias=False), (2, 6, 9, 8)),
@@ -105,6 +115,9 @@ ORDINARY_LAYERS = {
     "winograd": (lambda: nn.Conv2d(64, 64, 3, padding=1), (1, 64, 12, 12)),
     "linear on a map": (lambda: nn.Linear(8, 5), (2, 6, 9, 8)),
     "linear on a vector": (lambda: nn.Linear(8, 5, bias=False), (8,)),
+    "transposed": (lambda: nn.ConvTranspose2d(6, 4, 2, 2), (2, 6, 9, 8)),
+    "one dimension": (lambda: nn.Conv1d(6, 4, 3), (2, 6, 9)),
+    "attention": (Attention, (5, 6, 8)),
 }
 
 

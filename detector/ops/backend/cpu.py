@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from detector.ops.backend.sources import DTYPES, KERNELS, BuildError, digest
+from detector.ops.backend.sources import DTYPES, KERNELS, BuildError, digest, fingerprint
 from detector.runtime.paths import cache_folder
 
 _FLAGS = ["-std=c++17", "-O3", "-shared", "-fPIC", "-pthread"]
@@ -44,9 +43,8 @@ def compiler() -> tuple[list[str], str]:
     try:
         answer = subprocess.run([*command, "--version"], capture_output=True, text=True, errors="replace", check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise BuildError(
-            f"no C++ compiler works as '{shlex.join(command)}' (install g++ or clang, or set CXX)"
-        ) from error
+        advice = "install g++ or clang, or set CXX"
+        raise BuildError(f"no C++ compiler works as '{shlex.join(command)}' ({advice})") from error
     return command, answer.stdout.partition("\n")[0]
 
 
@@ -54,56 +52,42 @@ def compiler() -> tuple[list[str], str]:
 def _load(op: str, dtype: torch.dtype) -> ctypes.CDLL:
     command, version = compiler()
     command = [*command, *_FLAGS, f"-DSTORAGE={DTYPES[dtype]}"]
-    key = repr((digest(), command, _OPTIONAL_FLAGS, version, _processor()))
-    path = _writable_cache() / f"{op}-{DTYPES[dtype]}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    inputs = repr((digest(), command, _OPTIONAL_FLAGS, version, _processor()))
+    name, source = f"{op}-{DTYPES[dtype]}-{fingerprint(inputs.encode())}", KERNELS / f"{op}.cpp"
+    cache = cache_folder().absolute()
     try:
-        return ctypes.CDLL(str(path))
-    except OSError:  # not built yet, or damaged
-        pass
+        return ctypes.CDLL(str(_find_intact(cache, name) or _build(command, source, cache, name)))
+    except OSError as error:
+        problem = f"Cannot keep the CPU kernels in {cache} ({error.strerror or 'they do not load'})"
+        warnings.warn(f"{problem}, so every run compiles them. Set DETECTOR_CACHE to another folder.", stacklevel=1)
     try:
-        _build(command, KERNELS / f"{op}.cpp", path)
-        return ctypes.CDLL(str(path))
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            return ctypes.CDLL(str(_build(command, source, Path(folder), name)))
     except OSError as error:
         raise BuildError(f"{error} (set DETECTOR_CACHE to another folder)") from error
 
 
-def _build(command: list[str], source: Path, path: Path) -> None:
+def _find_intact(folder: Path, name: str) -> Path | None:
+    """A build whose file name ends in the hash of its bytes. Loading a truncated one would kill the process."""
+    builds = folder.glob(f"{name}-*.so")
+    return next((path for path in builds if path.stem.endswith(fingerprint(path.read_bytes()))), None)
+
+
+def _build(command: list[str], source: Path, folder: Path, name: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     # Each process builds in its own folder and renames, so several ranks may do this at once.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        built = Path(folder, path.name)
+    with tempfile.TemporaryDirectory(dir=folder) as workspace:
+        built = Path(workspace, f"{name}.so")
         for optional in _OPTIONAL_FLAGS:
             arguments = [*command, *optional, str(source), "-o", str(built)]
             result = subprocess.run(arguments, capture_output=True, text=True, errors="replace")
             if result.returncode == 0:
-                built.replace(path)
-                return
+                return built.replace(folder / f"{name}-{fingerprint(built.read_bytes())}.so")
     raise BuildError(f"'{command[0]}' cannot compile {source.name}: {result.stderr.strip()[:600]}")
 
 
-@functools.cache
-def _writable_cache() -> Path:
-    folder = cache_folder().absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        warnings.warn(
-            f"Cannot write to {folder} ({error.strerror}), so the CPU kernels are compiled again in every run. "
-            "Set DETECTOR_CACHE to a writable folder.",
-            stacklevel=1,
-        )
-        return Path(_temporary_cache().name)
-    return folder
-
-
-@functools.cache
-def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
-    """Held by the cache, so it lasts until the process ends."""
-    return tempfile.TemporaryDirectory(prefix="amp-detector-")
-
-
 def _processor() -> list[str]:
-    """A cluster's nodes may share a home folder and not their instruction sets."""
+    """This processor's model and features. A cluster's nodes may share a cache and not their instruction sets."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:

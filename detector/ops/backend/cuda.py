@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +23,13 @@ def launch(
     op: str, kernel: str, dtype: torch.dtype, arguments: bytes, device: torch.device, threads: int, pack: int
 ) -> None:
     """Queue at least `threads` threads on PyTorch's current stream, and return without waiting."""
-    blocks = -(-threads // BLOCK)
+    blocks = math.ceil(threads / BLOCK)
     if blocks == 0:
         return
     if blocks > _MAX_BLOCKS:
         raise ValueError(f"{op}: the input is too large for one launch ({threads} threads). Split it.")
-    ordinal, stream = current_stream(device)
+    stream = torch.cuda.current_stream(device)
+    ordinal = stream.device.index
     struct = ctypes.create_string_buffer(arguments, len(arguments))
     size = ctypes.c_size_t(len(arguments))
     # Unlike a list of parameters, this form tells the driver how long the struct is.
@@ -35,13 +37,7 @@ def launch(
     with _context(ordinal):
         with _lock:
             function = _function(op, kernel, dtype, pack, ordinal)
-        _call("cuLaunchKernel", function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, 0, ctypes.addressof(extra))
-
-
-def current_stream(device: torch.device) -> tuple[int, int]:
-    """The device's ordinal and its stream's handle: all that the launcher needs of PyTorch."""
-    stream = torch.cuda.current_stream(device)
-    return stream.device.index, stream.cuda_stream
+        _call("cuLaunchKernel", function, blocks, 1, 1, BLOCK, 1, 1, 0, stream.cuda_stream, 0, ctypes.addressof(extra))
 
 
 @functools.cache
@@ -55,10 +51,13 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def only_old_cards() -> bool:
-    """Before Volta there is no `__grid_constant__`, and a warp's teams cannot synchronise on their own."""
-    majors = [torch.cuda.get_device_capability(ordinal)[0] for ordinal in range(torch.cuda.device_count())]
-    return max(majors, default=7) < 7
+def require_support(device: torch.device) -> None:
+    """Raise BuildError unless NVRTC is there and can compile the kernels for this card."""
+    nvrtc_version()
+    # Before 7.0 there is no `__grid_constant__`, and a warp's teams cannot synchronise on their own.
+    oldest = max(70, min(_call("nvrtcGetSupportedArchs")))
+    if torch.cuda.is_available() and _capability(device) < oldest:  # fake tensors have no card to ask
+        raise BuildError(f"the CUDA kernels need compute capability {oldest / 10} or higher with this NVRTC")
 
 
 def driver_version() -> tuple[int, int]:
@@ -88,12 +87,11 @@ def compile_kernels(
         return bytes(buffer)
 
     try:
-        try:
-            _call("nvrtcCompileProgram", program, len(options), [option.encode() for option in options])
-        except RuntimeError as error:
-            log = fetch("ProgramLog").decode(errors="replace")
-            raise BuildError(f"NVRTC cannot compile {source.name} for {target}:\n{log}") from error
+        _call("nvrtcCompileProgram", program, len(options), [option.encode() for option in options])
         return fetch("CUBIN" if target.startswith("sm_") else "PTX"), fetch("ProgramLog").decode(errors="replace")
+    except RuntimeError as error:
+        log = fetch("ProgramLog").decode(errors="replace")
+        raise BuildError(f"NVRTC cannot compile {source.name} for {target}:\n{log}") from error
     finally:
         _call("nvrtcDestroyProgram", program)
 
@@ -110,16 +108,16 @@ def _module(op: str, dtype: torch.dtype, pack: int, ordinal: int) -> Any:
 
 
 def _target(ordinal: int) -> str:
-    from cuda.bindings.driver import CUdevice_attribute as Attribute
+    wanted, known = _capability(ordinal), _call("nvrtcGetSupportedArchs")
+    if wanted in known:
+        return f"sm_{wanted}"
+    older = max(capability for capability in known if capability < wanted)
+    return f"compute_{older}"  # a card newer than NVRTC: the driver finishes the PTX
 
-    device = _call("cuDeviceGet", ordinal)
-    major = _call("cuDeviceGetAttribute", Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = _call("cuDeviceGetAttribute", Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    wanted = 10 * major + minor
-    older = [known for known in _call("nvrtcGetSupportedArchs") if known < wanted]
-    if older and wanted not in _call("nvrtcGetSupportedArchs"):
-        return f"compute_{max(older)}"  # a card newer than NVRTC: the driver finishes the PTX
-    return f"sm_{wanted}"
+
+def _capability(device: torch.device | int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @contextmanager

@@ -20,10 +20,20 @@ class BuildError(RuntimeError):
     """A kernel cannot be compiled on this machine."""
 
 
+def fingerprint(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 @functools.cache
 def digest() -> str:
     files = sorted(path for path in KERNELS.iterdir() if path.suffix in (".h", ".cu", ".cpp"))
-    return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in files)).hexdigest()
+    return fingerprint(b"".join(path.name.encode() + path.read_bytes() for path in files))
+
+
+def kernel_names(device_type: str) -> dict[str, set[str]]:
+    """By op, the kernels that the sources declare for this kind of device."""
+    sources = sorted(KERNELS.glob("*.cu" if device_type == "cuda" else "*.cpp"))
+    return {path.stem: set(re.findall(r"^KERNEL\((\w+)", path.read_text(), re.MULTILINE)) for path in sources}
 
 
 def pack_arguments(op: str, values: Mapping[str, Any]) -> bytes:
@@ -42,7 +52,7 @@ def pack_arguments(op: str, values: Mapping[str, Any]) -> bytes:
 
 @functools.cache
 def _struct_layout(op: str) -> tuple[struct.Struct, dict[str, int]]:
-    """Read from the header, so that it is declared once. Every field is a pointer, i64 or f64: no padding."""
+    """The struct's format and each field's length, read from the header. Fields have 8 bytes, so none is padded."""
     header = re.sub("//.*", "", (KERNELS / f"{op}.h").read_text())
     body = header.partition("Args {")[2].partition("};")[0]
     layout, lengths = "=", {}

@@ -1,0 +1,60 @@
+"""Refusing, by the argument's name, what would make a kernel misread memory."""
+
+import torch
+from torch import Tensor
+
+from detector.ops.backend.sources import DTYPES
+from detector.ops.tensors import wide_dtype
+
+
+def check_floats(op: str, **tensors: Tensor | None) -> None:
+    """All are floating point and on one device."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in DTYPES:
+            raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, not {tensor.dtype}")
+    check_device(op, **tensors)
+
+
+def check_device(op: str, **tensors: Tensor | None) -> None:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    first, *others = devices.values()
+    if any(device != first for device in others):
+        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"{op}: all tensors must be on one device, but found {found}")
+
+
+def check_shape(op: str, name: str, tensor: Tensor | None, *shape: int | str) -> None:
+    """The tensor, if there is one, has this shape. A string stands for any size."""
+    if tensor is None:
+        return
+    sizes_fit = all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, tensor.shape))
+    if tensor.dim() != len(shape) or not sizes_fit:
+        raise ValueError(f"{op}: {name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+
+
+def check_map(op: str, input: Tensor) -> None:
+    check_shape(op, "input", input, "B", "C", "H", "W")
+    if not 0 < input.shape[2] * input.shape[3] < 2**31:
+        raise ValueError(f"{op}: a map must have between 1 and 2^31 pixels, but input has shape {list(input.shape)}")
+
+
+@torch.jit.ignore
+def checked_rois(op: str, input: Tensor, boxes: Tensor | list[Tensor], bins: tuple[int, int]) -> Tensor:
+    """[K, 5] rows of (image, x1, y1, x2, y2), never below fp32, from that form or one [k, 4] tensor per image."""
+    check_map(op, input)
+    if min(bins) < 1:
+        raise ValueError(f"{op}: output_size must be positive, not {bins}")
+    dtype = wide_dtype(input.dtype)
+    if isinstance(boxes, Tensor):
+        check_shape(op, "boxes", boxes, "K", 5)
+        check_floats(op, input=input, boxes=boxes)
+        return boxes.detach().to(dtype)
+    if len(boxes) > input.shape[0]:
+        raise ValueError(f"{op}: boxes lists {len(boxes)} images, but input has {input.shape[0]}")
+    check_floats(op, input=input)
+    rows = [input.new_empty(0, 5, dtype=dtype)]
+    for image, image_boxes in enumerate(boxes):
+        check_shape(op, f"boxes[{image}]", image_boxes, "K", 4)
+        check_floats(op, input=input, boxes=image_boxes)
+        rows.append(torch.nn.functional.pad(image_boxes.detach().to(dtype), (1, 0), value=image))
+    return torch.cat(rows)
