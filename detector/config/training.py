@@ -54,6 +54,11 @@ class TrainConfig:
             decay = 0.1 ** sum(step >= round(fraction * total_steps) for fraction in self.lr_drops)
         return peak * min((step + 1) / max(1, self.warmup_steps), decay)
 
+    def steps_between_evaluations(self, steps_per_epoch: int, total_steps: int) -> int:
+        if self.eval_every is None:
+            return steps_per_epoch * math.ceil(50 / steps_per_epoch)
+        return self.eval_every or total_steps
+
 
 @dataclass(frozen=True)
 class RunConfig:

@@ -31,4 +31,4 @@ class FeaturePyramid(nn.Module):
                     merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
             levels.insert(0, output(merged))
             above = merged
-        return [*levels, levels[-1][:, :, ::2, ::2]]
+        return [*levels, functional.max_pool2d(levels[-1], 1, 2)]  # a [::2] view would recompile in torch 2.11

@@ -1,80 +1,57 @@
-"""Progress on the screen: a bar in a terminal, and plain lines in a log file."""
+"""Progress on the screen: a bar in a terminal, and plain lines in a log file or a notebook."""
 
-import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from detector.runtime.log import log
+
 Item = TypeVar("Item")
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
     def __init__(self, title: str, total: int, done: int = 0, visible: bool = True, leave: bool = True) -> None:
-        self.title, self.total, self.done, self.visible = title, total, done, visible
-        self._first, self._start = done, time.monotonic()
-        layout = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+        self.title, self.total, self.done = title, total, done
+        self._first, self._start = done + 1, time.time()
         hidden = not (visible and sys.stderr.isatty())
         self._bar = tqdm(
-            desc=title,
-            total=total,
-            initial=done,
-            bar_format=layout,
-            disable=hidden,
-            leave=leave,
-            dynamic_ncols=True,
-            smoothing=0,
+            None, title, total, leave, initial=done, bar_format=_BAR, disable=hidden, dynamic_ncols=True, smoothing=0
         )
 
     def advance(self) -> None:
         self.done += 1
         self._bar.update()
-        if self.done == self._first + 1:  # the first item also builds kernels and starts workers, so it sets no pace
-            self._start = time.monotonic()
-            self._bar.initial, self._bar.start_t = self.done, time.time()
+        if self.done == self._first:  # it also built kernels and started workers, so the pace is timed from here
+            self._start = self._bar.start_t = time.time()
+            self._bar.initial = self.done
 
     def show(self, status: str = "") -> None:
+        """Put `status` beside the bar, or without a terminal log a line."""
         if not self._bar.disable:
             self._bar.set_postfix_str(status)
-        elif self.visible:
-            parts = [f"{self.title} {self.done}/{self.total}", status]
-            if (timed := self.done - self._first - 1) > 0:
-                left = (time.monotonic() - self._start) / timed * (self.total - self.done)
-                parts.append(f"{tqdm.format_interval(left)} left")
-            self.write(", ".join(filter(None, parts)))
-
-    def write(self, text: str) -> None:
-        if not self.visible:
             return
-        try:
-            tqdm.write(text)
-            sys.stdout.flush()
-        except OSError:  # Ctrl-C also ends a `tee` that reads this, and the run has yet to save
-            _discard_output()
+        parts = [f"{self.title} {self.done}/{self.total}", status]
+        if self.done > self._first:
+            seconds_each = (time.time() - self._start) / (self.done - self._first)
+            parts.append(f"{tqdm.format_interval(seconds_each * (self.total - self.done))} left")
+        log.info(", ".join(filter(None, parts)))
 
     def close(self) -> None:
         self._bar.close()
 
 
-def _discard_output() -> None:
-    """From now on stdout goes nowhere, and stderr too if it is the same pipe or file."""
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for stream in (1, 2) if os.path.sameopenfile(1, 2) else (1,):
-        os.dup2(nowhere, stream)
-    os.close(nowhere)
-
-
 def track(items: Sequence[Item], title: str, visible: bool = True) -> Iterator[Item]:
-    bar, shown = ProgressBar(title, len(items), visible=visible, leave=False), time.monotonic()
-    try:
+    with closing(ProgressBar(title, len(items), visible=visible, leave=False)) as bar:
+        shown = time.monotonic()
         for item in items:
             yield item
             bar.advance()
-            if time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
+            if visible and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
                 bar.show()
                 shown = time.monotonic()
-    finally:
-        bar.close()

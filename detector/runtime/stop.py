@@ -15,7 +15,7 @@ class Stop:
         self.signal = 0  # the number of the last one received
 
     def request(self, number: int) -> None:
-        insists = number == self.signal == signal.SIGINT
+        is_first, second_ctrl_c = self.signal == 0, number == self.signal == signal.SIGINT
         self.signal = number
-        if insists or not self.deferred:
+        if second_ctrl_c or (is_first and not self.deferred):  # a launcher's repeats must not cut the ending short
             raise Interrupted(number)

@@ -1,1 +1,1 @@
-"""Training: `command` sets a run up, `loop` drives it, and `step` is one optimiser step."""
+"""Training: `run` sets a run up, `loop` drives it, and `step` is one optimiser step."""

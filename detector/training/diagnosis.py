@@ -1,6 +1,5 @@
 """Finding out why steps keep being skipped."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -18,7 +17,7 @@ _LOWEST_LOSS_SCALE = 1 / 16
 
 
 def require_healthy(stepper: Stepper, reading: Reading, batches: TrainingBatches) -> None:
-    """Raise TrainingFailed, after running the last skipped step again. All ranks call it together."""
+    """Raise TrainingFailed if steps keep being skipped, with what a rerun of the last shows. On all ranks."""
     if stepper.config.precision == "fp16":
         failing = reading.loss_scale < _LOWEST_LOSS_SCALE  # every skip halves it
     else:
@@ -44,33 +43,31 @@ def require_healthy(stepper: Stepper, reading: Reading, batches: TrainingBatches
 
 
 def _faults(stepper: Stepper, batch: Batch, loss_scale: float) -> list[str]:
-    overflows: list[str] = []
+    """Run forward and backward, and name what is not finite. Empty if everything is."""
+    model, overflows = stepper.model, []
 
     def check(where: str, tensor: Tensor) -> None:
         if not tensor.isfinite().all():
             overflows.append(where)
 
-    def watch(name: str) -> Callable[..., None]:
-        def after_forward(module: object, inputs: object, output: object) -> None:
-            if isinstance(output, Tensor):
-                check(f"{name}, in its output", output)
-                if output.requires_grad:
-                    output.register_hook(partial(check, f"{name}, in the gradient of its output"))
+    def after_forward(name: str, module: object, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            check(f"{name}, in its output", output)
+            if output.requires_grad:
+                output.register_hook(partial(check, f"{name}, in the gradient of its output"))
 
-        return after_forward
-
-    model = stepper.model
-    handles = [module.register_forward_hook(watch(name)) for name, module in model.named_modules()]
+    hooks = [module.register_forward_hook(partial(after_forward, name)) for name, module in model.named_modules()]
     with autocast(stepper.device, stepper.config.precision):
         losses = model.losses(batch)
+    for hook in hooks:
+        hook.remove()
     model.zero_grad()
     (torch.stack(list(losses.values())).sum() * loss_scale).backward()
-    for handle in handles:
-        handle.remove()
     for name, parameter in reversed(list(model.named_parameters())):
         if parameter.grad is not None:
             check(f"{name}, in its gradient", parameter.grad)
     terms = ", ".join(name for name, loss in losses.items() if not loss.isfinite())
     if not overflows and not terms:
         return []
-    return [f"Loss terms that are not finite: {terms or 'none'}", f"First overflow: {[*overflows, 'in the loss'][0]}"]
+    first = overflows[0] if overflows else "in the loss"
+    return [f"Loss terms that are not finite: {terms or 'none'}", f"First overflow: {first}"]

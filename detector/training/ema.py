@@ -16,7 +16,8 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, updates: Tensor, skipped: Tensor) -> None:
-        """Both are scalars on the device. Early on the average is shorter, so that it forgets the initial weights."""
+        """Move towards the current weights, unless the step was skipped. Both arguments are scalars on the device."""
+        # Early on the share is larger, so that the average forgets the initial weights.
         share = (9 / (10 + updates)).clamp(min=1 - self.decay).where(~skipped, 0)
         differences = torch._foreach_sub(self._current, self._average)
         torch._foreach_mul_(differences, share)

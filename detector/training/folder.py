@@ -1,12 +1,13 @@
 """A run's folder: claiming it, and finding in it what a resumed run needs."""
 
-import errno
-import sys
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import filelock
 import yaml
 
 from detector.config.keys import from_dict, to_dict
@@ -31,21 +32,20 @@ def require_free(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps a second job out. The system frees the lock when this process dies, and workers do not inherit it."""
+    """Keep a second job out. The system frees the lock when this process dies."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
-        file = (folder / ".lock").open("w")
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Set output= to another folder.") from error
-    with file:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):  # others mean a file system without locks
-                    raise UserError(f"Another process is training in {folder}. Stop it, or set output=.") from error
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(
+            f"Another process is training in {folder}, and holds {lock.lock_file}. Stop it, or set output=."
+        ) from error
+    except (OSError, NotImplementedError):
+        pass  # some clusters' file systems have no locks; an unwritable folder is reported at the first write
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def stored_config(config: RunConfig) -> dict[str, Any]:
@@ -61,42 +61,45 @@ def write_config(folder: Path, config: RunConfig) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def read_run(folder: Path) -> tuple[Mapping[str, Any], Checkpoint | None]:
+def copy_run(last: Checkpoint, origin: Path, folder: Path, config: RunConfig) -> None:
+    """Give `folder` the checkpoints of the run in `origin`, so that it can be resumed by itself."""
+    replace(last, training={**(last.training or {}), "config": stored_config(config)}).save(folder / LAST)
+    if (origin / BEST).is_file():
+        with atomic_write(folder / BEST) as partial:
+            shutil.copyfile(origin / BEST, partial)
+
+
+def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
     """The run's config, and its last checkpoint unless it was stopped before the first."""
-    if (folder / LAST).exists():
-        try:
-            checkpoint = read_file(folder / LAST)
-        except UserError as error:
-            if not (folder / BEST).exists():
-                raise
-            raise UserError(f"{error}\nweights={folder / BEST} starts a new run from the best weights.") from error
-        if not isinstance(checkpoint, Checkpoint) or not checkpoint.training:
-            raise UserError(f"resume: {folder / LAST} holds no training state. Start from it with weights=.")
-        try:
-            from_dict(RunConfig, checkpoint.training.get("config"), "config.")
-        except UserError as error:
-            raise invalid_state(folder / LAST, error) from error
-        return checkpoint.training["config"], checkpoint
-    if (folder / BEST).exists():
-        raise UserError(
-            f"resume: {folder} has no {LAST}.\nweights={folder / BEST} starts a new run from its best weights."
-        )
+    last, best = folder / LAST, folder / BEST
+    if not last.exists() and not best.exists():
+        return _read_config(folder), None
+    try:
+        checkpoint = read_file(last)
+    except UserError as error:
+        advice = f"\nweights={best} starts a new run from the best weights." if best.exists() else ""
+        raise UserError(f"resume: {error}{advice}") from error
+    if not isinstance(checkpoint, Checkpoint) or not checkpoint.training:
+        raise invalid_state(last, "there is none.")
+    try:
+        return from_dict(RunConfig, checkpoint.training.get("config"), "config."), checkpoint
+    except UserError as error:
+        raise invalid_state(last, error) from error
+
+
+def _read_config(folder: Path) -> RunConfig:
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"resume: {folder} is not a run's folder: it has neither {LAST} nor {CONFIG}.")
     try:
         values = dict(yaml.safe_load(path.read_bytes()))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"resume: {path} is damaged. Start a new run.") from error
-    require_known_format(values.pop("format_version", None), path)
-    try:
-        from_dict(RunConfig, values)
-    except UserError as error:
+        require_known_format(values.pop("format_version", None), path)
+        return from_dict(RunConfig, values)
+    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:  # UserError too
         raise UserError(f"resume: {path} is not a valid config: {error}") from error
-    return values, None
 
 
-def invalid_state(path: Path, reason: UserError) -> UserError:
+def invalid_state(path: Path, reason: object) -> UserError:
     return UserError(
         f"resume: the training state in {path} is not valid: {reason}\n"
         f"weights={path} starts a new run from its weights."

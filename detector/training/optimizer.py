@@ -6,14 +6,15 @@ from torch import nn
 from detector.config.training import TrainConfig
 from detector.model.layers import FrozenBatchNorm
 
+_NORMS = (FrozenBatchNorm, nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
+
 
 def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    norms = (FrozenBatchNorm, nn.BatchNorm2d, nn.SyncBatchNorm, nn.GroupNorm)
     plain: list[nn.Parameter] = []
     of_norms: list[nn.Parameter] = []
     for module in model.modules():
         trained = [parameter for parameter in module.parameters(recurse=False) if parameter.requires_grad]
-        (of_norms if isinstance(module, norms) else plain).extend(trained)
+        (of_norms if isinstance(module, _NORMS) else plain).extend(trained)
     groups = [
         {"params": plain, "weight_decay": config.weight_decay},
         {"params": of_norms, "weight_decay": config.norm_weight_decay},

@@ -26,7 +26,7 @@ class Start:
 
 
 def find_start(chosen: Mapping[str, Any]) -> Start:
-    """`chosen` holds only the keys that the command line or its config files set."""
+    """Resolve the config. `chosen` holds only the keys that the user, or a preset that they named, has set."""
     chosen = _with_absolute_paths(chosen)
     config = from_dict(RunConfig, chosen)
     output = Path(config.output).expanduser() if config.output else None
@@ -44,11 +44,11 @@ def find_start(chosen: Mapping[str, Any]) -> Start:
 
     stored, checkpoint = read_run(folder)
     model = {key: value for key, value in chosen.get("model", {}).items() if value is not None}
-    values = overlay(stored, {**chosen, "model": model, "output": str(output or folder)})
+    values = overlay(to_dict(stored), {**chosen, "model": model, "output": str(output or folder)})
     if "epochs" in chosen.get("train", {}) and "steps" not in chosen["train"]:
         values["train"]["steps"] = None  # or the stored steps would win over the new epochs
     config = from_dict(RunConfig, values)
-    _refuse_changes(from_dict(RunConfig, stored), config, folder)
+    _refuse_changes(stored, config, folder)
     return Start(config, values["model"], folder, checkpoint, in_place)
 
 
@@ -64,7 +64,7 @@ def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
 
 
 def _with_absolute_paths(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """So that the stored config holds from any working directory."""
+    """Make paths absolute, so that the stored config holds from any working directory."""
     data = dict(chosen.get("data", {}))
     for key in ["root"] if data.get("root") else ["train", "val", "images", "val_images"]:
         if data.get(key):

@@ -1,6 +1,6 @@
-"""`detector train`: check everything that can be checked, then claim a folder and run the loop."""
+"""A training run: check everything that can be checked, then claim a folder and run the loop."""
 
-import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -19,14 +19,13 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
 from detector.runtime import ranks
 from detector.runtime.devices import require_precision, select_device
-from detector.runtime.files import atomic_write
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
-from detector.training.folder import BEST, LAST, locked, require_free, stored_config, write_config
-from detector.training.loop import Loop
+from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
+from detector.training.loop import run_to_the_end
 from detector.training.resume import Start, find_start
-from detector.training.state import History, restore
+from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
 from detector.weights.pretrained import best_weights_for, initial_model
 
@@ -41,55 +40,65 @@ class Run:
 @advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size")
 def train(chosen: Mapping[str, Any], stop: Stop | None = None) -> Run:
     """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig."""
-    with ranks.joined(), torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        return _train(ranks.on_first(lambda: find_start(chosen)), stop or Stop())
+    with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as until_the_end:
+        run = _set_up(chosen, until_the_end)
+        run_to_the_end(run, stop or Stop())
+    return Run(run.folder, run.folder / BEST, run.history.metrics)
 
 
-def _train(start: Start, stop: Stop) -> Run:
+def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
+    start = ranks.on_first(lambda: find_start(chosen))
     config = start.config
-    device = select_device(config.device)
-    require_precision(device, config.precision)
     if config.train.batch_size % ranks.count():
-        raise UserError(
-            f"train.batch_size ({config.train.batch_size}) must be a multiple of the {ranks.count()} ranks."
-        )
+        raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
     if config.weights == "auto":
         config = replace(config, weights=best_weights_for(config.model))
+    device = _borrow_device(config, until_the_end)
 
-    with ExitStack() as held:
+    def claim_folder() -> Path:
+        folder = output_folder(config.output)
+        until_the_end.enter_context(locked(folder))
+        if not start.in_place:
+            require_free(folder)
+        return folder
 
-        def claim_folder() -> Path:
-            folder = output_folder(config.output)
-            held.enter_context(locked(folder))
-            if not start.in_place:
-                require_free(folder)
-            return folder
+    # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
+    generate_in = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
+    splits = _read_data(config, generate_in)
+    model = ranks.on_first(lambda: _starting_model(start, config, splits))
+    config = replace(config, model=model.config)
+    ensure_kernels_checked(device)
 
-        # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
-        folder = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
-        splits = _read_data(config, folder)
-        model = ranks.on_first(lambda: _starting_model(start, config, splits))
-        config = replace(config, model=model.config)
-        ensure_kernels_checked(device)
+    stepper, history = Stepper(model, config, device), History()
+    if start.checkpoint and start.checkpoint.training:
+        history = restore(stepper, start.checkpoint.training, start.origin / LAST)
+    sizes = config.model.min_size, config.model.max_size
+    shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
+    batches = TrainingBatches(splits.train, config.augment, *sizes, config.seed, *shares)
+    total = config.train.steps or config.train.epochs * batches.steps_per_epoch
+    if stepper.steps > total:
+        raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
 
-        stepper, history = Stepper(model, config, device), History()
-        if start.checkpoint and start.checkpoint.training:
-            history = restore(stepper, start.checkpoint.training, start.origin / LAST)
-        min_size, max_size = config.model.min_size, config.model.max_size
-        shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
-        batches = TrainingBatches(splits.train, config.augment, min_size, max_size, config.seed, *shares)
-        total = config.train.steps or config.train.epochs * batches.steps_per_epoch
-        if stepper.steps > total:
-            raise UserError(
-                f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps."
-            )
+    folder = generate_in or ranks.on_first(claim_folder)
+    if (last := start.checkpoint) and not start.in_place:
+        ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
+    ranks.on_first(lambda: write_config(folder, config))
+    log.info(_describe(stepper, splits, folder, total))
+    return RunState(stepper, history, batches, splits.val, total, folder)
 
-        run_folder = folder or ranks.on_first(claim_folder)
-        ranks.on_first(lambda: _prepare_folder(run_folder, config, start))
-        start = replace(start, checkpoint=None)  # frees its tensors
-        log.info(_describe(stepper, splits, run_folder, total))
-        Loop(stepper, batches, splits.val, run_folder, history, total).run(stop)
-    return Run(run_folder, run_folder / BEST, history.metrics)
+
+def _borrow_device(config: RunConfig, until_the_end: ExitStack) -> torch.device:
+    """Select the device. The caller gets back its current GPU, its random state and its warning filters."""
+    if torch.cuda.is_initialized():
+        until_the_end.callback(torch.cuda.set_device, torch.cuda.current_device())
+    device = select_device(config.device)
+    require_precision(device, config.precision)
+    until_the_end.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"))
+    if torch.distributed.is_initialized():
+        until_the_end.enter_context(warnings.catch_warnings())
+        # They differ only along the unit axes of 1x1 kernels, where a stride means nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
+    return device
 
 
 def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
@@ -106,7 +115,7 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
 def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRCNN:
     classes = list(splits.train.classes)
     if start.checkpoint is None:
-        torch.manual_seed(config.seed)
+        torch.default_generator.manual_seed(config.seed)
         model = initial_model(start.chosen_model, classes, config.weights)
         model.category_ids = [category.id for category in splits.train.categories]
         return model
@@ -116,17 +125,6 @@ def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRC
             "To fine-tune on other classes, start a new run with weights= set to its last.pt."
         )
     return start.checkpoint.to_model(start.origin / LAST, start.chosen_model)
-
-
-def _prepare_folder(folder: Path, config: RunConfig, start: Start) -> None:
-    last = start.checkpoint
-    if last and last.training and not start.in_place:
-        # From here on the new folder can be resumed by itself.
-        replace(last, training={**last.training, "config": stored_config(config)}).save(folder / LAST)
-        if (start.origin / BEST).is_file():
-            with atomic_write(folder / BEST) as partial:
-                shutil.copyfile(start.origin / BEST, partial)
-    write_config(folder, config)
 
 
 def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:

@@ -18,6 +18,7 @@ from detector.runtime.devices import autocast
 from detector.training.ema import MovingAverage
 from detector.training.objective import make_objective
 from detector.training.optimizer import make_optimizer
+from detector.weights.checkpoint import Checkpoint
 
 _STEPS_TO_DOUBLE_SCALE = 500
 
@@ -40,10 +41,11 @@ class Stepper:
         self._statistics = running_statistics(model)
         self.optimizer = make_optimizer(model, config.train)
         self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        # A disabled scaler would skip nothing, so bf16 and fp32 keep it on at a scale of 1.
-        scale = float(config.train.loss_scale) if config.precision == "fp16" else 1.0
+        # A disabled scaler would skip nothing, so the other precisions keep it on at a scale of 1.
+        scale = config.train.loss_scale if config.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler(device.type, scale, growth_interval=_STEPS_TO_DOUBLE_SCALE)
         self.steps = 0  # skipped ones too
+        self.half_updated = False  # stays true if an exception cuts an update short
         self._one = torch.ones((), device=device)
         self._counters = {name: self._one.new_zeros((), dtype=torch.int64) for name in ("skipped", "in_a_row", "last")}
         self._lowest_scale = self._one * scale
@@ -53,20 +55,15 @@ class Stepper:
     def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
         """The batches are this rank's share of the step, one per forward pass."""
         statistics = [tensor.clone() for tensor in self._statistics]
-        losses = self._accumulate_gradients(batches)
-        self.scaler.unscale_(self.optimizer)
-        if self.config.train.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._parameters, self.config.train.clip_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        # The gradients are the ranks' average by now, so they all skip together.
-        skipped = torch.stack([*self.scaler._found_inf_per_device(self.optimizer).values()]).any()
-        self.scaler.step(self.optimizer)
-        self.scaler.update(None if self.config.precision == "fp16" else 1.0)
-        self.optimizer.zero_grad()
+        try:
+            losses = self._accumulate_gradients(batches)
+        except BaseException:
+            self._undo_statistics(statistics, self._one.bool())
+            raise
+        self.half_updated = True
+        skipped = self._update_weights(learning_rate)
+        self._undo_statistics(statistics, skipped)
 
-        for tensor, before in zip(self._statistics, statistics):
-            tensor.copy_(before.where(skipped, tensor))
         counters = self._counters
         if self.ema:
             self.ema.update(self.steps - counters["skipped"], skipped)
@@ -76,30 +73,48 @@ class Stepper:
         self._lowest_scale = self._lowest_scale.minimum(self.scaler.scale(self._one))
         self._window.append(torch.cat([losses, skipped[None]]))
         self.steps += 1
-
-    def seed_samplers(self, step: int) -> None:
-        """The model's random state follows from the step's number, so resuming and diagnosis meet it again."""
-        seed = int(np.random.SeedSequence([self.config.seed, 2, step, ranks.index()]).generate_state(1)[0])
-        seed_device = torch.cuda.manual_seed if self.device.type == "cuda" else torch.default_generator.manual_seed
-        seed_device(seed)
+        self.half_updated = False
 
     def _accumulate_gradients(self, batches: Sequence[Batch]) -> Tensor:
+        """Forward and backward for each batch. Returns the loss terms of all together."""
         self.seed_samplers(self.steps)
         images, total = sum(len(batch.images) for batch in batches), self._one * 0
+        no_sync = getattr(self._objective, "no_sync", nullcontext)  # ranks average once, after the last batch
         for batch in batches:
-            no_sync = getattr(self._objective, "no_sync", nullcontext)
-            with nullcontext() if batch is batches[-1] else no_sync():
-                with autocast(self.device, self.config.precision):
-                    losses = self._objective(batch.to(self.device))
-                terms = torch.stack(list(losses.values())) * (len(batch.images) / images)
-                self.scaler.scale(terms.sum()).backward()
+            with nullcontext() if batch is batches[-1] else no_sync(), autocast(self.device, self.config.precision):
+                losses = self._objective(batch.to(self.device))
+                with torch.autocast(self.device.type, enabled=False):
+                    terms = torch.stack(list(losses.values())) * (len(batch.images) / images)
+                    self.scaler.scale(terms.sum()).backward()
             total, self._loss_names = total + terms.detach(), list(losses)
         return total
+
+    def _update_weights(self, learning_rate: float) -> Tensor:
+        """Returns whether the step was skipped. The gradients are the ranks' average, so they all skip together."""
+        self.scaler.unscale_(self.optimizer)
+        if self.config.train.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.config.train.clip_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        skipped = torch.stack([*self.scaler._found_inf_per_device(self.optimizer).values()]).any()
+        self.scaler.step(self.optimizer)
+        self.scaler.update(None if self.config.precision == "fp16" else 1.0)
+        self.optimizer.zero_grad()
+        return skipped
+
+    def _undo_statistics(self, earlier: list[Tensor], condition: Tensor) -> None:
+        for tensor, before in zip(self._statistics, earlier):
+            tensor.copy_(before.where(condition, tensor))
+
+    def seed_samplers(self, step: int) -> None:
+        """Derive the model's random state from the step's number, so that resuming and diagnosis meet it again."""
+        seeds = np.random.SeedSequence([self.config.seed, 2, step, ranks.index()])
+        seed_device(self.device, int(seeds.generate_state(1)[0]))
 
     def read(self) -> Reading:
         """Waits for the device. All ranks call it together."""
         rows = torch.stack(self._window).tolist() if self._window else []
-        taken = [row[:-1] for row in rows if not row[-1]]
+        taken = [terms for *terms, skipped in rows if not skipped]
         self._window.clear()
         losses = dict(zip(self._loss_names, ranks.mean(np.mean(taken, 0).tolist()))) if taken else {}
         return Reading(losses, self.scaler.get_scale(), float(self._lowest_scale), *map(int, self._counters.values()))
@@ -107,8 +122,11 @@ class Stepper:
     def scored_model(self) -> FasterRCNN:
         return self.ema.model if self.ema else self.model
 
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint.of(self.scored_model(), self.config.precision)
+
     def state_dict(self) -> dict[str, Any]:
-        """All but the weights of `scored_model`. Waits for the device."""
+        """All that `checkpoint` does not hold. Waits for the device."""
         return {
             "steps": self.steps,
             "raw_weights": _on_cpu(self.model.state_dict()) if self.ema else None,
@@ -118,32 +136,22 @@ class Stepper:
             "lowest_loss_scale": float(self._lowest_scale),
         }
 
-    def state_outline(self) -> dict[str, Any]:
-        """The keys, types and shapes that `load_state_dict` takes."""
-        adamw = self.config.train.optimizer == "adamw"
-        return {
-            "steps": 0,
-            "raw_weights": self.model.state_dict(),
-            "optimizer": {
-                index: {"step": self._one, "exp_avg": like, "exp_avg_sq": like} if adamw else {"momentum_buffer": like}
-                for index, like in enumerate(self._parameters)
-            },
-            "scaler": self.scaler.state_dict(),
-            "counters": dict.fromkeys(self._counters, 0),
-            "lowest_loss_scale": 1.0,
-        }
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """For a Stepper that was made from the stored weights. Rates and decays stay those of the config."""
         self.steps = state["steps"]
         if state["raw_weights"] is not None:
             self.model.load_state_dict(state["raw_weights"])
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
-        for name, value in state["counters"].items():
-            self._counters[name].fill_(value)
+        for name, counter in self._counters.items():
+            counter.fill_(state["counters"][name])
         if state["scaler"] is not None and self.config.precision == "fp16":
             self.scaler.load_state_dict(state["scaler"])
             self._lowest_scale.fill_(state["lowest_loss_scale"])
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Unlike `torch.manual_seed`, this leaves the other devices' generators alone."""
+    (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
 
 
 def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

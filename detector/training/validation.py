@@ -1,5 +1,6 @@
-"""Looking at the validation split during training."""
+"""Scoring the validation split during training, and keeping the best weights."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,17 +8,23 @@ import torch
 from PIL import Image
 from torch import distributed
 
+from detector.config.data import DataConfig
 from detector.config.training import RunConfig
 from detector.data.annotations import Annotations
-from detector.inference.predictor import Predictor
+from detector.inference.predictor import Predictor, evaluating
 from detector.inference.scoring import score
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch
 from detector.model.layers import running_statistics
 from detector.reports.pictures import draw_boxes
-from detector.reports.scores import Scores
+from detector.reports.scores import Scores, format_scores
 from detector.runtime import ranks
-from detector.runtime.devices import autocast, scoring_precision
+from detector.runtime.devices import autocast, peak_memory_mib, scoring_precision
+from detector.runtime.files import write_json
+from detector.runtime.log import log
+from detector.training.folder import BEST, METRICS
+from detector.training.state import RunState, save_last
+from detector.training.step import seed_device
 
 _PICTURES = 4
 _DRAWN_SCORE = 0.5
@@ -30,38 +37,83 @@ class Validation:
     pictures: list[Image.Image]  # on rank 0
 
 
+def evaluation_is_due(run: RunState) -> bool:
+    step = run.stepper.steps
+    interval = run.stepper.config.train.steps_between_evaluations(run.batches.steps_per_epoch, run.total_steps)
+    return step > run.history.evaluated_step and (step % interval == 0 or step == run.total_steps)
+
+
+def out_of_patience(run: RunState) -> bool:
+    return run.history.evaluations_since_best >= (run.stepper.config.train.patience or math.inf)
+
+
+def evaluate(run: RunState) -> None:
+    """Score the model, keep it if it is the best, and save and report the scores. All ranks call it together."""
+    stepper, history, step = run.stepper, run.history, run.stepper.steps
+    validation = validate(stepper.scored_model(), run.val, stepper.config, stepper.device)
+    metrics, reading = dict(validation.scores.metrics), stepper.read()
+    if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
+        metrics["loss"] = loss
+    ap = metrics["AP"] or 0.0
+    if improved := ap > history.best_ap:
+        history.best_ap, history.best_step = ap, step
+        ranks.on_first(lambda: stepper.checkpoint().save(run.folder / BEST))
+    history.evaluated_step = step
+    history.evaluations_since_best = 0 if improved else history.evaluations_since_best + 1
+    history.metrics = metrics | {
+        "step": step,
+        "best_AP": history.best_ap,
+        "best_step": history.best_step,
+        "precision": stepper.config.precision,
+        "skipped_steps": reading.skipped,
+        "lowest_loss_scale": reading.lowest_loss_scale,
+        "images_per_second": step * stepper.config.train.batch_size / history.seconds,
+        "peak_memory_mib": peak_memory_mib(stepper.device),
+    }
+    scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
+    scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
+    ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
+    ranks.on_first(lambda: run.board.write(step, scalars, validation.pictures))
+    save_last(run)
+
+    if step == run.total_steps or out_of_patience(run):
+        run.bar.close()
+        log.info(format_scores(validation.scores, per_class=len(run.val.classes) <= 20))
+    else:
+        shown = [f"{name} {metrics[name]:.3f}" for name in ("AP", "AP50", "loss") if metrics.get(name) is not None]
+        log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
+
+
 def validate(model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device) -> Validation:
     """All ranks call it together."""
-    was_training, precision = model.training, scoring_precision(device, config.precision)
     if ranks.count() > 1 and device.type == "cpu":
-        for tensor in running_statistics(model):  # only GPUs synchronise these; rank 0's are the ones that are saved
+        for tensor in running_statistics(model):  # on the CPU each rank has its own, and rank 0's are saved
             distributed.broadcast(tensor, 0)
-    model.eval()
-    predictor = Predictor(model, device, precision)
-    results = predictor.detect_split(val, config.data)
-    losses = _mean_losses(model, val, config, device, precision) if config.train.val_loss else {}
+    predictor = Predictor(model, device, scoring_precision(device, config.precision))
+    detections = predictor.detect_split(val, config.data)
+    losses = _mean_losses(predictor, val, config.data) if config.train.val_loss else {}
     pictures = []
     for index in range(min(_PICTURES, len(val)) if ranks.index() == 0 else 0):
         image = val.read_image(index)
         [found] = predictor([image])
-        boxes, scores, labels = found["boxes"], found["scores"], found["labels"]
-        sure = scores >= _DRAWN_SCORE
-        pictures.append(draw_boxes(image, boxes[sure], labels[sure], model.classes, scores[sure]))
-    model.train(was_training)
-    return Validation(ranks.on_first(lambda: score(val, results, model.config.max_detections)), losses, pictures)
+        boxes, labels, scores = (found[key][found["scores"] >= _DRAWN_SCORE] for key in ("boxes", "labels", "scores"))
+        pictures.append(draw_boxes(image, boxes, labels, model.classes, scores))
+    return Validation(ranks.on_first(lambda: score(val, detections, model.config.max_detections)), losses, pictures)
 
 
 @torch.no_grad()
-def _mean_losses(
-    model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device, precision: str
-) -> dict[str, float]:
-    rows = []
-    with Predictor(model, device, precision).read_groups(val, config.data, "val loss") as groups:
+def _mean_losses(predictor: Predictor, val: Annotations, data: DataConfig) -> dict[str, float]:
+    model, device, rows = predictor.model, predictor.device, []
+    with (
+        predictor.read_groups(val, data, "val loss") as groups,
+        evaluating(model),
+        autocast(device, predictor.precision),
+    ):
         for index, image in (pair for indices, images in groups for pair in zip(indices, images)):
-            target = dict(zip(("boxes", "labels"), val.targets(index)))
-            batch, _ = make_batch([image], [target], model.config, len(model.classes), torch.float32, device)
-            torch.manual_seed(index)  # the same samples at every evaluation
-            with autocast(device, precision):
-                rows.append({name: float(loss) for name, loss in model.losses(batch).items()})
+            boxes, labels = val.targets(index)
+            targets = [{"boxes": boxes, "labels": labels}]
+            batch, _ = make_batch([image], targets, model.config, len(model.classes), torch.float32, device)
+            seed_device(device, index)  # the same samples at every evaluation
+            rows.append({name: float(loss) for name, loss in model.losses(batch).items()})
     rows = [row for part in ranks.gather(rows) for row in part]
     return ranks.on_first(lambda: {name: float(np.mean([row[name] for row in rows])) for name in rows[0]})

@@ -11,6 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from detector.training.step import Stepper
+
 FAULTY_TRAIN = str(Path(__file__).with_name("faulty_train.py"))
 SECONDS_UNTIL_HUNG = 180
 
@@ -113,3 +115,28 @@ def board():
         return scalars | {tag: [(one.step, one) for one in events.Images(tag)] for tag in events.Tags()["images"]}
 
     return read
+
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Call `action` before each of `steps`, counted from 0, of a run in this process."""
+
+    def arrange(steps, action):
+        step = Stepper.step
+
+        def preceded(stepper, *arguments):
+            if stepper.steps in steps:
+                action()
+            step(stepper, *arguments)
+
+        monkeypatch.setattr(Stepper, "step", preceded)
+
+    return arrange

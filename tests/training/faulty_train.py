@@ -18,8 +18,9 @@ import torch
 from detector.batch import Batch
 from detector.cli import main
 from detector.data import loader
+from detector.reports.board import Board
 from detector.runtime import prefetch
-from detector.training import loop, validation
+from detector.training import validation
 from detector.training.step import Stepper
 
 RANK = int(os.environ.get("RANK", 0))
@@ -101,11 +102,11 @@ def in_save(name, number, action, fraction=0.5):
 
 
 def in_evaluation(number, action):
-    before(validation, "detect_images", action, on_call(number))
+    before(validation, "draw_boxes", action, on_call(number))
 
 
 def as_tensorboard_opens(action):
-    before(loop.Board, "start", action, on_call(1))
+    before(Board, "start", action, on_call(1))
 
 
 def as_a_worker_starts(action):

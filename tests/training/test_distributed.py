@@ -16,6 +16,8 @@ import detector
 from detector.config.data import DataConfig
 from detector.data.splits import load_splits
 
+pytestmark = pytest.mark.slow
+
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
 TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 FAULTY_TRAIN, TRAIN = Path(__file__).with_name("faulty_train.py"), Path(__file__).parents[2] / "train.py"

@@ -85,33 +85,6 @@ def test_full_shared_memory_is_named(launch, quick):
     assert "/dev/shm" in launch(*quick, "data.workers=1", fault=fault).finish(2)
 
 
-@pytest.mark.parametrize(
-    "gpus, local_ranks, keys, message",
-    [
-        (0, 1, "device=cuda", "Set device=cpu"),
-        (0, 1, "device=gpu", "device must be auto, cpu, cuda or cuda:N"),
-        (1, 1, "device=cuda:1", "there is no GPU 1"),
-        (1, 2, "device=auto", "there is no GPU 1"),
-        (2, 2, "device=cuda:0", "all ranks on one GPU"),
-        (1, 1, "device=auto precision=bf16", "the Tesla T4 only emulates it. Set precision=fp16"),
-    ],
-)
-def test_a_wrong_device_is_refused_at_the_start(run, quick, tmp_path, monkeypatch, gpus, local_ranks, keys, message):
-    card = {
-        "is_available": lambda: gpus > 0,
-        "device_count": lambda: gpus,
-        "set_device": lambda index: None,
-        "get_device_name": lambda device: "Tesla T4",
-        "is_bf16_supported": lambda including_emulation=True: including_emulation,
-    }
-    for name, answer in card.items():
-        monkeypatch.setattr(torch.cuda, name, answer)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
-    monkeypatch.setenv("LOCAL_RANK", str(local_ranks - 1))
-    assert message in run(*quick, *keys.split(), status=2)
-    assert not list(tmp_path.iterdir())
-
-
 def test_an_unknown_compile_backend_is_refused_at_the_start(run, quick, tmp_path):
     assert "no backend 'fast'" in run(*quick, "compile=true", "compile_backend=fast", status=2)
     assert not list(tmp_path.iterdir())

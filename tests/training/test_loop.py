@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from detector.training import loop
+from detector.training import validation
 
 TERMS = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
 SCORES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
@@ -111,14 +111,14 @@ def test_evaluations_leave_training_alone(run, quick, stored):
 
 
 def test_early_stopping_keeps_the_best_weights(run, quick, stored, tmp_path, monkeypatch):
-    validate, scores, weights = loop.validate, iter([0.2, 0.1, 0.4, 0.4, 0.3, 0.1]), []
+    validate, scores, weights = validation.validate, iter([0.2, 0.1, 0.4, 0.4, 0.3, 0.1]), []
 
     def validate_with_given_ap(model, *arguments):
         weights.append(model.rpn.conv.weight.detach().clone())
         found = validate(model, *arguments)
         return replace(found, scores=replace(found.scores, metrics={**found.scores.metrics, "AP": next(scores)}))
 
-    monkeypatch.setattr(loop, "validate", validate_with_given_ap)
+    monkeypatch.setattr(validation, "validate", validate_with_given_ap)
     arguments = [*quick, "precision=fp32", "train.steps=50", "train.eval_every=1", "output=run", "resume=auto"]
     for patience, step in [(2, 5), (2, 5), (3, 6)]:  # queued again it stays stopped, until the patience is raised
         printed = run(*arguments, f"train.patience={patience}")

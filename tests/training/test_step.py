@@ -10,6 +10,7 @@ import detector
 from benchmarks.counting import count_ops
 from detector.batch import Batch, pad_batch
 from detector.config.training import RunConfig, TrainConfig
+from detector.training.optimizer import make_optimizer
 from detector.training.step import Stepper
 
 CPU = torch.device("cpu")
@@ -82,6 +83,13 @@ def test_a_non_finite_step_is_skipped_and_leaves_no_trace(precision, optimizer):
     assert all(map(math.isfinite, reading.losses.values()))
 
 
+def test_every_kind_of_norm_has_the_norms_weight_decay():
+    norms = [torch.nn.LayerNorm(2), torch.nn.BatchNorm1d(2), torch.nn.SyncBatchNorm(2), torch.nn.GroupNorm(1, 2)]
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), *norms)
+    groups = make_optimizer(model, TrainConfig(norm_weight_decay=0.01)).param_groups
+    assert [(len(group["params"]), group["weight_decay"]) for group in groups] == [(2, 0.05), (8, 0.01)]
+
+
 def test_micro_batches_add_up_to_the_batch():
     # Each image fills the samplers with all its candidates, and they have as many.
     model = {"rpn_samples": 10**6, "roi_samples": 10**6, "rpn_negative_iou": 0.7, "train_proposals": 20}
@@ -125,6 +133,7 @@ def test_a_step_never_waits_for_the_gpu(precision, optimizer):
     assert all(map(math.isfinite, stepper.read().losses.values()))
 
 
+@pytest.mark.slow
 def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one(monkeypatch):
     graphs = []
 
