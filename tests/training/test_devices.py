@@ -157,7 +157,7 @@ def test_the_callers_tf32_flags_are_overruled_and_then_restored(default_flags, c
         assert all(now == earlier for now, earlier in zip(tf32_flags(), before) if earlier is not None)
 
 
-@pytest.mark.parametrize("precision, setting", [("fp32", "ieee"), ("tf32", "tf32")])
+@pytest.mark.parametrize("precision, setting", [("fp32", "ieee"), pytest.param("tf32", "tf32", marks=pytest.mark.slow)])
 def test_every_pass_of_every_command_runs_under_the_flags(run, quick, shapes, monkeypatch, precision, setting):
     features, seen = FasterRCNN.features, []
 

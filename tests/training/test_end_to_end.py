@@ -99,6 +99,7 @@ def test_the_loader_pins_for_a_gpu_and_changes_no_value(device, shapes, workers)
     torch.testing.assert_close(moved, [batches.read(step) for step in range(3)], rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.slow
 def test_scores_are_those_of_the_cpu_in_fp32(run, device, trained, shapes, tmp_path):
     def score(where, precision):
         keys = [f"device={where}", f"precision={precision}", f"output={where}-{precision}", "data.workers=0"]
@@ -128,6 +129,7 @@ def test_a_compiled_run_takes_the_same_steps(run, quick, device, deviation):
     assert deviation("compiled", arguments) < (0.5 if backend == "inductor" else 0.01)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_side_stream_keeps_off_the_default_one(run, smooth, device, deviation, before_step):
     streams = torch.get_device_module(device)
     default = streams.current_stream()

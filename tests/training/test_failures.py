@@ -12,7 +12,7 @@ from detector.model.layers import Linear
 from detector.training.step import Stepper
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("precision", ["fp16", *(pytest.param(p, marks=pytest.mark.slow) for p in ("bf16", "fp32"))])
 def test_steps_that_keep_failing_stop_at_the_next_log_line(run, quick, stored, tmp_path, monkeypatch, precision):
     run(*quick, f"precision={precision}", "train.steps=1", "train.loss_scale=16", "output=run")
     good, read, images = (tmp_path / "run" / "last.pt").read_bytes(), TrainingBatches.read, {}
@@ -31,6 +31,7 @@ def test_steps_that_keep_failing_stop_at_the_next_log_line(run, quick, stored, t
     assert (tmp_path / "run" / "last.pt").read_bytes() == good
 
 
+@pytest.mark.slow
 def test_the_diagnosis_finds_the_layer_that_leaves_fp16s_range(run, quick, stored, tmp_path):
     run(*quick, "train.steps=1", "output=start")
     content = stored("start", "best.pt")
@@ -53,6 +54,7 @@ def test_the_diagnosis_finds_an_overflow_in_backward(run, quick, monkeypatch):
     assert re.search(r"First overflow: box_head\.fc2, in the gradient of its output", printed)
 
 
+@pytest.mark.slow
 def test_a_loss_scale_that_starts_too_high_is_no_failure(run, quick, tmp_path):
     printed = run(*quick, f"train.loss_scale={2**24}", "train.steps=16", "train.log_every=1", "output=run")
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
@@ -80,6 +82,7 @@ def test_another_error_is_not_mistaken_for_the_users(run, quick, monkeypatch):
         run(*quick)
 
 
+@pytest.mark.slow
 def test_full_shared_memory_is_named(launch, quick):
     fault = "multiprocessing.set_start_method('fork'); as_a_worker_starts(fill_disk)"
     assert "/dev/shm" in launch(*quick, "data.workers=1", fault=fault).finish(2)

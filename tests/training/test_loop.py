@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
+from detector.cli import main
 from detector.training import validation
 
 TERMS = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
@@ -26,11 +28,13 @@ def fine_tuning(trained, shapes):
 
 
 @pytest.fixture(scope="module")
-def reported(launch_once, fine_tuning, tmp_path_factory):
-    """A run's folder, and what it printed into a pipe."""
+def reported(fine_tuning, tmp_path_factory):
+    """A run's folder, and what it printed."""
     folder = tmp_path_factory.mktemp("reported")
     keys = "train.steps=6 train.log_every=2 train.eval_every=4 train.val_loss=true train.ema_decay=0.9 train.lr=3e-4"
-    return folder, launch_once(*fine_tuning, *keys.split(), f"output={folder}").finish()
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed):
+        main([*fine_tuning, *keys.split(), f"output={folder}"])
+    return folder, printed.getvalue()
 
 
 def metrics_of(folder):
@@ -79,6 +83,7 @@ def test_tensorboard_gets_scores_and_pictures(reported, board, shapes):
         assert 0.01 < changed < 0.5  # the same image, with boxes on it
 
 
+@pytest.mark.slow
 def test_metrics_are_those_of_the_stored_moving_average(reported, run, shapes, stored, tmp_path):
     folder, metrics = reported[0], metrics_of(reported[0])
     assert (metrics["precision"], metrics["skipped_steps"], metrics["lowest_loss_scale"]) == ("fp16", 0, 64)
@@ -92,6 +97,7 @@ def test_metrics_are_those_of_the_stored_moving_average(reported, run, shapes, s
     assert (average["rpn.conv.weight"] - raw["rpn.conv.weight"]).abs().max() > 0
 
 
+@pytest.mark.slow
 def test_validation_loss_follows_the_weights_and_nothing_else(run, fine_tuning, board, tmp_path):
     keys = ["train.eval_every=1", "train.val_loss=true", "train.schedule=constant"]
     run(*fine_tuning, *keys, "train.lr=0", "train.steps=2", "output=run")
@@ -100,6 +106,7 @@ def test_validation_loss_follows_the_weights_and_nothing_else(run, fine_tuning, 
     assert first == second and damaged > 2 * first > 0
 
 
+@pytest.mark.slow
 def test_evaluations_leave_training_alone(run, quick, stored):
     arguments = [*quick, "model.norm=bn", "train.loss_scale=16", "train.steps=3"]
     run(*arguments, "train.eval_every=1", "train.val_loss=true", "output=often")
@@ -128,6 +135,7 @@ def test_early_stopping_keeps_the_best_weights(run, quick, stored, tmp_path, mon
     assert [torch.equal(best, weight) for weight in weights] == [False, False, True, False, False, False]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_each_job_its_folder_and_its_own_run(run, quick, board, assert_same_run, tmp_path):
     arguments = [*quick, "train.steps=2", "train.lr=null", "train.warmup_steps=0", "train.loss_scale=16"]
     run(*arguments, "--multirun", "train.batch_size=1,4", "output=sweep")

@@ -42,6 +42,7 @@ def test_a_longer_schedule_goes_on_without_replaying_the_loader(run, folder, boa
     assert steps == [6, 7, 8, 9] and json.loads((folder / "metrics.json").read_text())["step"] == 10
 
 
+@pytest.mark.slow
 def test_each_precision_resumes_from_another(run, folder, board, stored):
     for steps, precision in enumerate(["bf16", "fp32", "fp16"], 7):
         before = stored(folder)["weights"]["rpn.conv.weight"]
@@ -51,6 +52,7 @@ def test_each_precision_resumes_from_another(run, folder, board, stored):
     assert [scale for _, scale in board(folder)["train/loss_scale"]][-4:] == [64, 1, 1, 64]
 
 
+@pytest.mark.slow
 def test_ema_can_be_turned_off_and_on(run, folder, stored):
     raw = stored(folder)["training"]["stepper"]["raw_weights"]
     for keys in (["train.steps=7", "train.ema_decay=null"], ["train.steps=8", "train.ema_decay=0.9"]):
@@ -74,6 +76,7 @@ def test_resuming_into_another_folder_copies_the_run_before_its_first_step(run, 
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_a_moved_run_resumes_from_another_working_directory(run, quick, shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(shapes)
     run(*quick, "data.train=train.json", "train.steps=1", f"output={tmp_path / 'old'}")
@@ -163,6 +166,7 @@ def test_a_damaged_config_is_named(run, tmp_path, text):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("name", ["last.pt", "config.yaml", "metrics.json"])
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_earlier_file(run, folder, name):
     before = (folder / name).read_bytes()
     (folder / f".partial-{name}").symlink_to("/dev/full")
@@ -174,6 +178,7 @@ def test_a_full_disk_keeps_the_earlier_file(run, folder, name):
 
 
 @pytest.mark.parametrize("step", [None, 6, 7])
+@pytest.mark.slow
 def test_a_disk_that_fills_up_under_tensorboard_gets_a_short_error(launch, folder, step):
     before = (folder / "last.pt").read_bytes()
     fault = "as_tensorboard_opens(fill_disk)" if step is None else f"in_step({step}, fill_disk)"
@@ -182,7 +187,10 @@ def test_a_disk_that_fills_up_under_tensorboard_gets_a_short_error(launch, folde
     assert (folder / "last.pt").read_bytes() == before
 
 
-@pytest.mark.parametrize("files, origin", [("last.pt config.yaml", "resumed at step 4"), ("config.yaml", "scratch")])
+@pytest.mark.parametrize(
+    "files, origin",
+    [("last.pt config.yaml", "resumed at step 4"), pytest.param("config.yaml", "scratch", marks=pytest.mark.slow)],
+)
 def test_a_stored_run_of_format_1_resumes(run, stored, tmp_path, files, origin):
     for name in files.split():
         shutil.copy(FIXTURES / name, tmp_path)
