@@ -16,7 +16,7 @@ from detector.model.backbone import make_backbone, require_pyramid
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
 from detector.model.fpn import FeaturePyramid
-from detector.model.inputs import make_batch, normalize, rescale
+from detector.model.inputs import make_batch, normalize, to_original
 from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
 from detector.model.rpn import RegionProposalNetwork
@@ -85,7 +85,7 @@ class FasterRCNN(nn.Module):
         if self.training:
             return self.losses(batch)
         found = self.detect(batch)
-        boxes = rescale(found.boxes, batch.sizes, sizes).minimum(sizes.repeat(1, 2)[:, None])
+        boxes = to_original(found.boxes, batch.sizes, sizes)
         return [
             {"boxes": boxes[i, :count], "scores": found.scores[i, :count], "labels": found.labels[i, :count]}
             for i, count in enumerate(found.counts.tolist())
@@ -105,8 +105,9 @@ class FasterRCNN(nn.Module):
                 proposals = stage.refine(logits, deltas, proposals, batch.sizes)
         return {**losses, **self.rpn.losses(levels, anchors, batch)}
 
-    def detect(self, batch: Batch) -> PaddedDetections:
-        config = self.config
+    def detect(self, batch: Batch, score_threshold: Any = None) -> PaddedDetections:
+        """`score_threshold` goes over the config's. An export passes a scalar tensor."""
+        config = self.config if score_threshold is None else replace(self.config, score_threshold=score_threshold)
         levels, anchors = self.features(batch)
         proposals = self.propose(levels, anchors, batch.sizes, config.test_candidates, config.test_proposals)
         scores, boxes = self.classify(levels, proposals, batch.sizes)

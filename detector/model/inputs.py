@@ -60,6 +60,11 @@ def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:
     return boxes * (new_sizes.float() / sizes.float()).repeat(1, 2)[:, None]
 
 
+def to_original(boxes: Tensor, sizes: Tensor, original_sizes: Tensor) -> Tensor:
+    """Detected boxes [B, D, 4] in the pixels of the original images, whose edges rounding must not let them pass."""
+    return rescale(boxes, sizes, original_sizes).minimum(original_sizes.repeat(1, 2)[:, None])
+
+
 def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(image, Tensor) or image.dim() != 3 or image.shape[0] != 3 or image.numel() == 0:
         found = list(image.shape) if isinstance(image, Tensor) else type(image).__name__
