@@ -5,88 +5,109 @@ survive NMS. So the layers' outputs are compared as numbers, and the checkpoint'
 export's own numbers, from which they must choose what the export chose.
 """
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from detector.batch import Batch
-from detector.config.model import LEVELS
-from detector.model.anchors import Anchors
+from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import make_batch, rescale
+from detector.model.inputs import make_batch, to_original
+from detector.model.selection import select_proposals
 
 Values = dict[str, Tensor]
-_FEATURES, _RPN = ([f"{kind}_{level}" for level in range(LEVELS)] for kind in ("features", "rpn"))
-INNER_VALUES = [*_FEATURES, *_RPN, "proposals", "logits", "deltas"]
+OUTPUTS = ("boxes", "scores", "labels")
+INNER = "inner."  # in a graph, starts the name of a recorded value
 
 _MAX_ERROR = {torch.float32: 1e-3, torch.float16: 5e-2}
 _MIN_AGREEMENT = 0.95
-BOX_TOLERANCE, _SCORE_TOLERANCE = 0.5, 1e-5
+_BOX_TOLERANCE, _SCORE_TOLERANCE = 0.5, 1e-5
 
 
 class Mismatch(Exception):
     """An export does not compute what its checkpoint does."""
 
 
-@torch.no_grad()
+@contextmanager
+def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]:
+    """Collect the parts' outputs and the first proposals. With `given`, go on from its logits and deltas."""
+    values: Values = {}
+
+    def on_levels(kind: str, module: Any, inputs: Any, levels: list[Tensor]) -> None:
+        values.update({f"{kind}_{number}": level for number, level in enumerate(levels)})
+
+    def on_pooler(module: Any, inputs: tuple[Any, Tensor, Tensor]) -> None:
+        values.setdefault("proposals", inputs[1])
+        values.setdefault("valid", inputs[2])
+
+    def on_stage(number: int, module: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> Any:
+        names = f"logits_{number}", f"deltas_{number}"
+        values.update(zip(names, outputs))
+        return tuple(given[name] for name in names) if given else None
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.fpn.register_forward_hook(partial(on_levels, "features")))
+        hooks.enter_context(model.rpn.register_forward_hook(partial(on_levels, "rpn")))
+        hooks.enter_context(model.pooler.register_forward_pre_hook(on_pooler))
+        for number, stage in enumerate(model.stages):
+            hooks.enter_context(stage.register_forward_hook(partial(on_stage, number)))
+        yield values
+
+
 def compare_weights(model: FasterRCNN, stored: FasterRCNN, dtype: torch.dtype) -> str:
     """For an export that runs on this package's own code. Returns a summary, or raises `Mismatch`."""
-    if (stored.config, stored.classes, stored.category_ids) != (model.config, model.classes, model.category_ids):
-        raise Mismatch("its config or classes differ")
     errors = []
     for image in _probe_images(model):
-        batch, levels, anchors = _pyramid(stored, image)
-        counts = model.config.test_candidates, model.config.test_proposals
-        boxes, valid = stored.rpn.propose(levels, anchors, batch.sizes, *counts)
-        found = _layer_outputs(stored, levels, boxes[valid])
-        errors.append(_compare_layers(found, _layer_outputs(model, _pyramid(model, image)[1], boxes[valid]), dtype))
+        with recorded(stored) as found:
+            stored([image])
+        errors.append(_compare_layers(found, _follow(model, _batch(model, image)[0], found)[0], dtype))
     return f"layer outputs differ by at most {max(errors):.1e}"
 
 
-@torch.no_grad()
 def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Values], dtype: torch.dtype) -> str:
     """For an export with its own resizing, top-k and NMS. Returns a summary, or raises `Mismatch`."""
     errors, tallies = [], []
     for image, threshold in zip(_probe_images(model), (None, 0.0)):
-        found = run(image, threshold)
-        batch, levels, anchors = _pyramid(model, image)
-        errors.append(_compare_layers(found, _layer_outputs(model, levels, found["proposals"]), dtype))
+        found, (batch, original_sizes) = run(image, threshold), _batch(model, image)
+        expected, anchors, candidates = _follow(model, batch, found)
+        errors.append(_compare_layers(found, expected, dtype))
         if dtype == torch.float16:
-            _require_fp16_range(model, image, found["proposals"])
+            _require_fp16_range(model, batch, found)
         _compare_proposals(model, found, anchors, batch.sizes)
-        tallies.append(_compare_detections(model, found, threshold, image, batch.sizes))
+        tallies.append(_compare_detections(model, found, candidates, threshold, batch.sizes, original_sizes))
     agreed, total = map(sum, zip(*tallies))
     return (
         f"layer outputs differ by at most {max(errors):.1e}; "
-        f"from them, {agreed} of {total} detections agree within {BOX_TOLERANCE} px"
+        f"from them, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px"
     )
 
 
-def _probe_images(model: FasterRCNN) -> list[Tensor]:
+def _probe_images(model: FasterRCNN) -> Iterator[Tensor]:
     """Noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
     generator, side = torch.Generator().manual_seed(0), min(model.config.min_size, model.config.max_size)
-    images = []
     for size in ((side + 1, 3 * side + 2), (side * 7 // 9, side * 5 // 9)):
         patches = functional.interpolate(torch.rand(1, 3, 5, 7, generator=generator) ** 2, size)[0]
-        images.append((224 * patches + 32 * torch.rand(3, *size, generator=generator)).to(torch.uint8))
-    return images
+        yield (224 * patches + 32 * torch.rand(3, *size, generator=generator)).to(torch.uint8)
 
 
-def _pyramid(model: FasterRCNN, image: Tensor) -> tuple[Batch, list[Tensor], Anchors]:
-    batch, _ = make_batch([image], None, model.config, len(model.classes), torch.float32, image.device)
-    return batch, *model._pyramid(model._normalize(batch))
+def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:
+    return make_batch([image], None, model.config, len(model.classes), torch.float32, image.device)
 
 
-def _layer_outputs(model: FasterRCNN, levels: list[Tensor], proposals: Tensor) -> Values:
-    outputs = dict(zip(_FEATURES + _RPN, [*levels, *(model.rpn.predict_all(level)[0] for level in levels)]))
-    if len(proposals):
-        logits, deltas = model.box_head(levels, proposals[None], torch.ones(1, len(proposals), dtype=torch.bool))
-        outputs |= {"logits": logits[0], "deltas": deltas[0]}
-    return outputs
+def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, Tensor, tuple[Tensor, Tensor]]:
+    """The model's layer outputs for the export's proposals, its anchors, and the export's scored boxes before NMS."""
+    with recorded(model, given=found) as values:
+        levels, anchors = model.features(batch)
+        model.rpn(levels)
+        candidates = model.classify(levels, Proposals(found["proposals"], found["valid"]), batch.sizes)
+    del values["proposals"], values["valid"]
+    return values, anchors.boxes, candidates
 
 
 def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> float:
@@ -95,10 +116,10 @@ def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> floa
     for name, wanted in expected.items():
         if found[name].shape != wanted.shape:
             raise Mismatch(f"{name} has the shape {list(found[name].shape)}, not {list(wanted.shape)}")
-        squares = (found[name].double() - wanted).square().flatten(1).mean(1)
+        squares = (found[name].double() - wanted)[0].square().flatten(1).mean(1)
         if not squares.isfinite().all():
             raise Mismatch(f"{name} holds NaN or infinity")
-        if name in ("logits", "deltas"):  # a proposal on the border between two levels may be pooled from either
+        if name.startswith(("logits", "deltas")):  # a proposal on the border of two levels may be pooled from either
             squares = squares.sort().values[: len(squares) - len(squares) // 100]
         errors.append((squares.mean() / wanted.double().square().mean().clamp(min=1e-6)).sqrt().item())
         if errors[-1] > _MAX_ERROR[dtype]:
@@ -106,42 +127,43 @@ def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> floa
     return max(errors)
 
 
-def _require_fp16_range(model: FasterRCNN, image: Tensor, proposals: Tensor) -> None:
+def _require_fp16_range(model: FasterRCNN, batch: Batch, found: Values) -> None:
     """On a CPU, ONNX Runtime runs fp16 layers in fp32, which hides an overflow."""
     with torch.autocast("cpu", torch.float16):
-        pixels = model._normalize(make_batch([image], None, model.config, 0, torch.float32, image.device)[0])
-    for name, value in _layer_outputs(model, model._pyramid(pixels)[0], proposals).items():
+        values = _follow(model, batch, found)[0]
+    for name, value in values.items():
         if not value.isfinite().all():
             raise Mismatch(f"{name} overflows in fp16 arithmetic")
 
 
-def _compare_proposals(model: FasterRCNN, found: Values, anchors: Anchors, sizes: Tensor) -> None:
-    predictions = torch.cat([found[name] for name in _RPN])
+def _compare_proposals(model: FasterRCNN, found: Values, anchors: Tensor, sizes: Tensor) -> None:
+    config, levels = model.config, [found[f"rpn_{level}"] for level in range(len(model.config.anchor_sizes))]
+    predictions = torch.cat(levels, 1)
     # Ranks in place of logits, because ONNX breaks ties by index and PyTorch as it likes.
-    predictions[:, 0] = -predictions[:, 0].argsort(descending=True, stable=True).argsort()
-    rpn = copy.copy(model.rpn)
-    rpn.predict_all = lambda features: features[None]  # type: ignore[method-assign]
-    per_level = list(predictions.split([len(found[name]) for name in _RPN]))
-    boxes, valid = rpn.propose(per_level, anchors, sizes, model.config.test_candidates, model.config.test_proposals)
-    _require_agreement("proposals", found["proposals"], boxes[valid], int(valid.sum()), torch.tensor(BOX_TOLERANCE))
+    predictions[..., 0] = -predictions[..., 0].argsort(descending=True, stable=True).argsort()
+    ranked = list(predictions.split([level.shape[1] for level in levels], 1))
+    limits = config.test_candidates, config.test_proposals, config.rpn_nms_iou
+    boxes, valid = select_proposals(ranked, anchors, sizes, *limits)
+    rows = found["proposals"][found["valid"]]
+    _require_agreement("proposals", rows, boxes[valid], int(valid.sum()), torch.tensor(_BOX_TOLERANCE))
 
 
 def _compare_detections(
-    model: FasterRCNN, found: Values, threshold: float | None, image: Tensor, sizes: Tensor
+    model: FasterRCNN,
+    found: Values,
+    candidates: tuple[Tensor, Tensor],
+    threshold: float | None,
+    sizes: Tensor,
+    original_sizes: Tensor,
 ) -> tuple[int, int]:
-    rows, expected = torch.column_stack([found["boxes"], found["scores"], found["labels"]]), torch.empty(0, 6)
-    limit = model.config.max_detections
-    if len(proposals := found["proposals"]):
-        head = copy.copy(model.box_head)
-        head.forward = lambda *_: (found["logits"][None], found["deltas"][None])  # type: ignore[method-assign]
-        threshold = head.config.score_threshold if threshold is None else threshold
-        head.config = replace(head.config, score_threshold=threshold, max_detections=100_000)
-        boxes, scores, labels, count = head.detect([], proposals[None], torch.ones(1, len(proposals)).bool(), sizes)
-        boxes = rescale(boxes, sizes, torch.tensor([[image.shape[2], image.shape[1]]]))
-        expected = torch.column_stack([boxes[0], scores[0], labels[0]])[:count]
+    limit, threshold = model.config.max_detections, model.config.score_threshold if threshold is None else threshold
+    unlimited = replace(model.config, score_threshold=threshold, max_detections=100_000)
+    boxes, scores, labels, count = model.postprocess(*candidates, sizes, unlimited)
+    expected = torch.column_stack([to_original(boxes, sizes, original_sizes)[0], scores[0], labels[0]])[:count]
     if len(expected) > limit:  # of those that tie for the last place, any will do
         expected = expected[expected[:, 4] >= expected[limit - 1, 4] - _SCORE_TOLERANCE]
-    tolerances = torch.tensor([*[BOX_TOLERANCE] * 4, _SCORE_TOLERANCE, 0])
+    rows = torch.column_stack([found[name] for name in OUTPUTS])
+    tolerances = torch.tensor([*[_BOX_TOLERANCE] * 4, _SCORE_TOLERANCE, 0])
     return _require_agreement("detections", rows, expected, min(limit, len(expected)), tolerances)
 
 
@@ -151,7 +173,8 @@ def _require_agreement(name: str, rows: Tensor, allowed: Tensor, count: int, tol
         raise Mismatch(f"its {name} hold NaN or infinity")
     unused = torch.ones(len(allowed), dtype=torch.bool)
     for row in rows:
-        unused[(unused & ((allowed - row).abs() <= tolerances).all(1)).nonzero()[:1]] = False
+        partners = unused & ((allowed - row).abs() <= tolerances).all(1)
+        unused[partners.nonzero()[:1]] = False
     agreed, total = min(count, int((~unused).sum())), max(count, len(rows))
     if agreed < _MIN_AGREEMENT * total:
         raise Mismatch(f"only {agreed} of {total} {name} agree")

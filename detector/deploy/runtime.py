@@ -9,7 +9,7 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingOperator
 from torch import Tensor
 
-from detector.deploy.comparison import INNER_VALUES, Values
+from detector.deploy.comparison import INNER, Values
 from detector.errors import UserError
 
 
@@ -18,7 +18,8 @@ class Session:
         model = onnx.load_model_from_string(path.read_bytes())
         onnx.checker.check_model(model, full_check=True)
         # Only this copy in memory gains outputs, and an input that overrides the constant of its name.
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, INNER_VALUES))
+        inner = [name for node in model.graph.node for name in node.output if name.startswith(INNER)]
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
         model.graph.input.append(onnx.helper.make_tensor_value_info("score_threshold", onnx.TensorProto.FLOAT, []))
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3  # errors only: it warns about that input
@@ -36,5 +37,5 @@ class Session:
         inputs = {"image": image.numpy()}
         if score_threshold is not None:
             inputs["score_threshold"] = np.array(score_threshold, np.float32)
-        names = [output.name for output in self._session.get_outputs()]
-        return dict(zip(names, map(torch.from_numpy, self._session.run(names, inputs))))
+        names = [output.name.removeprefix(INNER) for output in self._session.get_outputs()]
+        return dict(zip(names, map(torch.from_numpy, self._session.run(None, inputs))))

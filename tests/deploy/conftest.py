@@ -1,22 +1,46 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+import detector
 from detector.config.export import ExportConfig
 from detector.data.shapes import generate_shapes
 from detector.deploy.command import export
 from detector.model.faster_rcnn import FasterRCNN
-from detector.weights.checkpoint import Checkpoint, read_file
+from detector.weights.checkpoint import read_file
 
 
 @pytest.fixture(scope="session")
-def trained():
-    """DCNv2 with GroupNorm, trained on the demo's shapes."""
-    return Path(__file__).parents[1] / "fixtures" / "v1" / "best.pt"
+def trace_once():
+    """Tracing is slow, so this `trace` does it once per architecture. Later models only put their weights in."""
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        pytest.importorskip(package)
+    from onnxscript import ir
+
+    from detector.deploy import tracing
+
+    traces = {}
+
+    def trace(model, real_trace=tracing.trace):
+        architecture = replace(model.config, score_threshold=0), repr(model)
+        if architecture not in traces:
+            traces[architecture] = ir.to_proto(real_trace(model))
+        result = ir.from_proto(traces[architecture])
+        if model.config.norm == "gn":  # BatchNorm is folded into the weights
+            for name, tensor in model.state_dict(prefix="model.").items():
+                if name in result.graph.initializers:
+                    result.graph.initializers[name].const_value = ir.tensor(tensor.contiguous().numpy())
+        return result
+
+    return trace
+
+
+@pytest.fixture
+def onnx_export(trace_once, monkeypatch):
+    monkeypatch.setattr("detector.deploy.tracing.trace", trace_once)
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +62,8 @@ def exported(tmp_path):
     """Exports into `tmp_path / "out"`, and gives the file."""
 
     def run(checkpoint, format, dtype="fp32", **overrides):
-        return export(ExportConfig(str(checkpoint), format, dtype, str(tmp_path / "out")), overrides)
+        config = ExportConfig(str(checkpoint), format, dtype, str(tmp_path / "out"))
+        return export(config, detector.load(checkpoint, **overrides), "fp16")
 
     return run
 
@@ -59,12 +84,13 @@ def altered(trained, tmp_path):
 
 
 @pytest.fixture
-def untrained(trained, tmp_path):
-    """Stores a model of another architecture, with no bias, norm or offset left at its neutral start."""
+def untrained(trained):
+    """Builds a model of another architecture, with no bias, norm or offset left at its neutral start."""
 
-    def save(**keys):
+    def build(parts=lambda config: {}, **keys):
         torch.manual_seed(0)
-        model = FasterRCNN(replace(read_file(trained).config, **keys), ["a", "b"])
+        config = replace(read_file(trained).config, **keys)
+        model = FasterRCNN(config, ["a", "b"], **parts(config))
         for name, tensor in model.state_dict().items():
             if "conv_offset_mask" in name:
                 tensor.normal_(0, 1 if tensor.dim() == 1 else 0.02)
@@ -74,9 +100,14 @@ def untrained(trained, tmp_path):
                 tensor.uniform_(0.7, 2)
             elif tensor.dim() == 1:
                 tensor.uniform_(0.3, 1)
-            elif name.startswith(("rpn.", "box_head.classifier", "box_head.regressor")):
+            elif name.startswith("rpn.") or name.endswith(("classifier.weight", "regressor.weight")):
                 tensor.mul_(4 if name.startswith("rpn.") else 30)  # so that scores do not tie and boxes move
-        Checkpoint.of(model).save(tmp_path / "untrained.pt")
-        return tmp_path / "untrained.pt"
+        return model.eval()
 
-    return save
+    return build
+
+
+@pytest.fixture
+def export_model(tmp_path):
+    """Exports a model that has no checkpoint."""
+    return lambda model, format, dtype="fp32": export(ExportConfig(None, format, dtype, str(tmp_path)), model, "fp32")

@@ -1,3 +1,4 @@
+import copy
 import shutil
 import sys
 
@@ -14,15 +15,14 @@ from detector.deploy import command
 @pytest.fixture(params=["safetensors", "onnx"])
 def format(request):
     if request.param == "onnx":
-        pytest.importorskip("onnx")
-        pytest.importorskip("onnxruntime")
+        request.getfixturevalue("onnx_export")
     return request.param
 
 
 def test_the_command_line(trained, format, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copy(trained, "лучший, (1).pt")
-    main(["export", "checkpoint=лучший, (1).pt", f"format={format}", "dtype=fp16", "model.max_detections=7"])
+    main(["export", "checkpoint=лучший, (1).pt", f"format={format}", "dtype=fp16", "model.score_threshold=0.25"])
     [path] = tmp_path.glob("outputs/*/*")
     printed = capsys.readouterr().out
     assert path.name == f"model.{format}" and str(path.relative_to(tmp_path)) in printed
@@ -31,14 +31,18 @@ def test_the_command_line(trained, format, tmp_path, monkeypatch, capsys):
     if format == "onnx":
         assert "DeformConv" in printed and "ONNX Runtime 1.25" in printed
     else:
-        assert "detector.load" in printed and detector.load(path).config.max_detections == 7
+        assert "detector.load" in printed and detector.load(path).config.score_threshold == 0.25
 
 
-def test_a_model_without_dcn_asks_less_of_the_runtime(untrained, exported, capsys):
-    pytest.importorskip("onnx")
-    exported(untrained(dcn_stages=()), "onnx")
-    printed = capsys.readouterr().out
-    assert "opset 19" in printed and "DeformConv" not in printed
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_of_ones_own_is_left_as_it_was(untrained, export_model, dtype):
+    model = untrained(norm="bn").to(dtype).train()
+    before = copy.deepcopy(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        stored = detector.load(export_model(model, "safetensors"))
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert [module.training for module in model.modules()] == [module.training for module in before.modules()]
+    torch.testing.assert_close(stored.state_dict(), before.float().state_dict(), rtol=0, atol=0)
 
 
 def test_an_export_can_be_exported(trained, exported, format, tmp_path):
@@ -51,8 +55,8 @@ def test_an_export_can_be_exported(trained, exported, format, tmp_path):
     [
         ([], "checkpoint="),
         (["checkpoint=absent.pt"], "absent.pt"),
-        (["checkpoint=best.pt", "format=tflite"], "safetensors, onnx"),
-        (["checkpoint=best.pt", "dtype=bf16"], "fp32, fp16"),
+        (["checkpoint=best.pt", "format=tflite"], "onnx, safetensors"),
+        (["checkpoint=best.pt", "dtype=bf16"], "fp16, fp32"),
         (["checkpoint=best.pt", "model.fpn_channels=8"], "do not fit"),
         (["checkpoint=best.pt", "output=best.pt"], "output="),
     ],
@@ -73,14 +77,14 @@ def test_the_source_is_never_overwritten(trained, exported, tmp_path, through_a_
     (tmp_path / "link").symlink_to(source.parent)
     output = tmp_path / "link" if through_a_link else source.parent
     with pytest.raises(UserError, match="overwrite its own checkpoint"):
-        command.export(ExportConfig(str(source), "safetensors", "fp16", str(output)), {})
+        command.export(ExportConfig(str(source), "safetensors", "fp16", str(output)), detector.load(source), "fp32")
     assert source.read_bytes() == before
 
 
-@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxscript"])
 def test_a_missing_package_gets_the_install_command(trained, exported, tmp_path, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(UserError, match="pip install onnx onnxruntime"):
+    with pytest.raises(UserError, match=f"(?s)needs .*{package}.*pip install onnx onnxruntime onnxscript"):
         exported(trained, "onnx")
     assert not (tmp_path / "out").exists()
     assert exported(trained, "safetensors").is_file()
@@ -96,8 +100,7 @@ def test_a_weight_that_cannot_be_stored_is_named(altered, exported, tmp_path, fo
     assert not (tmp_path / "out").exists()
 
 
-def test_weights_beyond_what_onnx_holds(trained, exported, monkeypatch):
-    pytest.importorskip("onnx")
+def test_weights_beyond_what_onnx_holds(trained, exported, onnx_export, monkeypatch):
     monkeypatch.setattr(command, "_MAX_ONNX_BYTES", 400_000)
     with pytest.raises(UserError, match="format=safetensors"):
         exported(trained, "onnx")

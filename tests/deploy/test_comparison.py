@@ -12,6 +12,7 @@ from detector.deploy.comparison import Mismatch, compare_graph
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.usefixtures("onnx_export")
 
 
 @pytest.fixture
@@ -42,18 +43,16 @@ def attribute(kind, name, value):
 
 def constant(name, function):
     def change(graph):
-        [old] = [x for x in graph.initializer if x.name == name]
-        old.CopyFrom(onnx.numpy_helper.from_array(function(onnx.numpy_helper.to_array(old)), name))
+        [old] = [x for x in graph.initializer if x.name.endswith(name)]
+        old.CopyFrom(onnx.numpy_helper.from_array(function(onnx.numpy_helper.to_array(old)), old.name))
 
     return change
 
 
-def operand(scope, kind, place, value):
+def operand(kind, occurrence, place, value):
     def change(graph):
         graph.initializer.append(onnx.numpy_helper.from_array(torch.tensor(value).numpy(), "wrong"))
-        for node in graph.node:
-            if node.name.startswith(f"{scope}/{kind}"):
-                node.input[place] = "wrong"
+        [node for node in graph.node if node.op_type == kind][occurrence].input[place] = "wrong"
 
     return change
 
@@ -63,24 +62,29 @@ FAULTS = {
     "resizing": (attribute("Resize", "mode", "nearest"), "fp32", "features_0 differs"),
     "offsets": (constant(OFFSETS, lambda x: x * 0.9), "fp32", r"features_\d differs"),
     "offsets in fp16": (constant(OFFSETS, lambda x: x * 0), "fp16", r"features_\d differs"),
-    "NaN": (constant("box_head.regressor.bias", lambda x: x * torch.nan), "fp32", "deltas holds NaN"),
-    "pooling": (attribute("RoiAlign", "coordinate_transformation_mode", "output_half_pixel"), "fp32", "logits differs"),
-    "first NMS": (operand("proposals", "NonMaxSuppression", 3, 0.6), "fp32", "proposals agree"),
-    "second NMS": (operand("detections", "NonMaxSuppression", 3, 0.3), "fp16", "detections agree"),
+    "NaN": (constant("box_head.regressor.bias", lambda x: x * torch.nan), "fp32", "deltas_0 holds NaN"),
+    "pooling": (
+        attribute("RoiAlign", "coordinate_transformation_mode", "output_half_pixel"),
+        "fp32",
+        "logits_0 differs",
+    ),
+    "first NMS": (operand("NonMaxSuppression", 0, 3, 0.6), "fp32", "proposals agree"),
+    "second NMS": (operand("NonMaxSuppression", 1, 3, 0.3), "fp16", "detections agree"),
+    "decoding": (operand("Exp", 1, 0, [[[[0.0, 0.0]]]]), "fp16", "detections agree"),
     "threshold": (constant("score_threshold", lambda x: x * 0), "fp32", "detections agree"),
 }
 
 
 @pytest.mark.parametrize("fault, dtype, message", FAULTS.values(), ids=FAULTS)
 def test_a_wrong_graph_is_not_put_in_place(refused, monkeypatch, fault, dtype, message):
-    from detector.deploy import graph
+    from detector.deploy import tracing
 
-    def faulty(*arguments, to_onnx=graph.to_onnx):
+    def faulty(*arguments, to_onnx=tracing.to_onnx):
         result = to_onnx(*arguments)
         fault(result.graph)
         return result
 
-    monkeypatch.setattr(graph, "to_onnx", faulty)
+    monkeypatch.setattr(tracing, "to_onnx", faulty)
     refused(f"(?s){message}.*was not written", dtype=dtype)
 
 
@@ -95,7 +99,7 @@ def test_wrong_outputs_are_refused(trained, exported):
         ("labels", lambda x: x - 1, "detections agree"),
         ("boxes scores labels", lambda x: x[:0], "only 0 of"),
         ("boxes scores labels", lambda x: torch.cat([x, x]), "detections agree"),
-        ("rpn_4", lambda x: x[1:], "rpn_4 has the shape"),
+        ("rpn_4", lambda x: x[:, 1:], "rpn_4 has the shape"),
     ]:
 
         def run(*inputs, names=names, change=change):
@@ -111,10 +115,11 @@ def test_activations_that_overflow_fp16(altered, refused):
     refused(r"(?s)overflows in fp16.*dtype=fp32", dtype="fp16", source=source)
 
 
-def test_scores_that_all_tie_are_no_mismatch(altered, exported, capsys):
+def test_scores_that_all_tie_are_no_mismatch(altered, exported, caplog, monkeypatch):
+    monkeypatch.setattr(command.log, "propagate", True)
     names = [f"{layer}.{kind}" for layer in ("rpn.predictor", "box_head.classifier") for kind in ("weight", "bias")]
-    exported(altered(dict.fromkeys(names, torch.zeros_like)), "onnx", max_detections=20)
-    assert "40 of 40 detections agree" in capsys.readouterr().out
+    exported(altered(dict.fromkeys(names, torch.zeros_like)), "onnx")
+    assert "200 of 200 detections agree" in caplog.text
 
 
 def test_wrong_weights_are_not_put_in_place(refused, monkeypatch):
@@ -123,7 +128,7 @@ def test_wrong_weights_are_not_put_in_place(refused, monkeypatch):
         return weights | {"box_head.fc2.weight": weights["box_head.fc2.weight"].T}
 
     monkeypatch.setattr(command, "stored_weights", faulty)
-    refused("logits differs", "safetensors")
+    refused("logits_0 differs", "safetensors")
 
 
 def test_wrong_classes_are_not_put_in_place(refused, monkeypatch):

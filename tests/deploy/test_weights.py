@@ -8,6 +8,7 @@ import torch
 
 import detector
 from detector import UserError
+from detector.runtime.files import FORMAT_VERSION
 from detector.weights.checkpoint import read_file
 
 
@@ -33,22 +34,19 @@ def test_the_metadata_has_overrides_and_names_but_no_training_state(altered, exp
         header = json.loads(file.metadata()["detector"])
         assert set(file.keys()) == set(read_file(source).weights)
     assert header.pop("model") == read_file(source).header()["model"] | {"min_size": 96}
-    assert header == {"format_version": 1, "classes": classes, "category_ids": ids, "precision": "fp16"}
+    assert header == {"format_version": FORMAT_VERSION, "classes": classes, "category_ids": ids, "precision": "fp16"}
     model = detector.load(path)
     assert (model.classes, model.category_ids, model.config.min_size) == (classes, ids, 96)
 
 
 @pytest.mark.parametrize("norm", ["frozen_bn", "bn"])
-def test_batch_norm_stays_fp32(untrained, exported, norm):
-    path = untrained(norm=norm)
-    checkpoint = read_file(path)
-    checkpoint.weights["backbone.bn1.running_var"][0] = 1e-9  # 0 in fp16
-    checkpoint.weights["backbone.bn1.weight"][0] = 1e-3
-    checkpoint.save(path)
-    stored = safetensors.torch.load_file(exported(path, "safetensors", "fp16"))
-    wanted = {
-        name: x if ".bn" in name or "downsample.1" in name else x.half() for name, x in checkpoint.weights.items()
-    }
+def test_batch_norm_stays_fp32(untrained, export_model, norm):
+    model = untrained(norm=norm)
+    weights = model.state_dict()
+    weights["backbone.bn1.running_var"][0] = 1e-9  # 0 in fp16
+    weights["backbone.bn1.weight"][0] = 1e-3
+    stored = safetensors.torch.load_file(export_model(model, "safetensors", "fp16"))
+    wanted = {name: x if ".bn" in name or "downsample.1" in name else x.half() for name, x in weights.items()}
     torch.testing.assert_close(stored, wanted, rtol=0, atol=0)
 
 

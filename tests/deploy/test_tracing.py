@@ -1,21 +1,31 @@
 """ONNX files, run as a user would: through ONNX Runtime alone, against `detector.load`."""
 
+import copy
 import json
 import re
+import sys
+from collections import Counter
+from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
 import detector
+from detector import UserError
+from detector.batch import resized_size, round_up
 from detector.config.export import ExportConfig
 from detector.deploy.command import export
-from detector.model import box_head
-from detector.weights.checkpoint import read_file
+from detector.model import pooler
+from detector.model.box_stage import BoxStage
+from detector.runtime.files import FORMAT_VERSION
+from detector.runtime.log import log
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.usefixtures("onnx_export")
 
 SIZES = [(128, 128), (97, 131), (480, 640), (333, 250), (100, 260), (301, 110), (64, 75), (1080, 1920)]
 
@@ -47,9 +57,11 @@ def agreement(session, model, images, score_tolerance=1e-3):
 
 
 @pytest.fixture(scope="module")
-def files(trained, tmp_path_factory):
+def files(model, trace_once, tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
-    return {x: export(ExportConfig(str(trained), "onnx", x, str(folder / x)), {}) for x in ("fp32", "fp16")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("detector.deploy.tracing.trace", trace_once)
+        return {x: export(ExportConfig(None, "onnx", x, str(folder / x)), model, "fp32") for x in ("fp32", "fp16")}
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +115,7 @@ def test_slivers_and_single_pixels(trained, exported, picture):
         open_session(exported(trained, "onnx", score_threshold=0)),
         detector.load(trained, score_threshold=0),
     )
-    for size in [(2, 3), (1, 500), (700, 2), (20, 400)]:
+    for size in [(2, 3), (1, 500), (700, 2), (20, 400), (400, 100)]:
         assert agreement(session, model, [picture(0, *size)]) >= 0.95
     boxes = detect(session, picture(0, 1, 1))["boxes"]  # flat, so its scores tie and any of them will do
     assert len(boxes) and ((boxes >= 0) & (boxes <= 1)).all()
@@ -113,6 +125,21 @@ def test_sizes_round_as_in_the_model(sessions, model, picture):
     # fp64 scales these short sides to 127.99999999999999 pixels.
     sides = [side for side in range(60, 200) if int(side * (128 / side)) == 127]
     assert agreement(sessions["fp32"], model, [picture(1, side, side + 9) for side in sides]) >= 0.95
+
+
+@pytest.mark.parametrize("limits", [(800, 1333), (128, 213), (600, 500)])
+def test_the_resizing_alone_rounds_as_resized_size(limits):
+    from onnxscript import ir
+
+    from detector.deploy.operators import resizing
+
+    session = open_session(ir.to_proto(ir.Model(resizing(*limits), ir_version=9)).SerializeToString())
+    drawn = torch.randint(1, 400, (12, 2), generator=torch.Generator().manual_seed(0)).tolist()
+    for size in [(1, 1), (1, 5000), (3000, 2), *drawn]:
+        images, sizes, original_sizes = session.run(None, {"image": torch.ones(3, *size, dtype=torch.uint8).numpy()})
+        height, width = resized_size(*size, *limits)
+        assert (sizes.tolist(), original_sizes.tolist()) == ([[width, height]], [[size[1], size[0]]])
+        assert images.shape == (1, 3, round_up(height), round_up(width))
 
 
 @both_dtypes
@@ -148,75 +175,109 @@ def test_fp16_is_for_the_layers_and_never_for_geometry(files):
     in_full = {node.op_type for node in graph.node if not half & set(node.input)}
     assert {"Conv", "DeformConv", "Gemm"} <= in_half - in_full
     assert {"RoiAlign", "NonMaxSuppression", "TopK", "Exp", "Softmax", "InstanceNormalization"} <= in_full - in_half
-    for node in graph.node:
-        if node.name.startswith(("resize/", "proposals/", "detections/")):
-            assert not half & {*node.input, *node.output}, node.name
+    assert {"Div", "Sub", "GatherElements", "Pad", "Where"} <= in_full - in_half
+    assert files["fp16"].stat().st_size < 0.6 * files["fp32"].stat().st_size
+
+
+@both_dtypes
+def test_the_file_says_nothing_of_the_machine(files, dtype):
+    content = files[dtype].read_bytes()
+    for text in (str(Path(detector.__file__).parent), sys.prefix, "pkg.torch", "pkg.onnxscript", '.py"'):
+        assert text.encode() not in content
 
 
 def test_the_metadata_holds_names_in_any_script(altered, exported):
     classes, ids = ["猫 🐈", 'قطة, "big"\n', "${oc.env:HOME}\udcff"], [17, "n02", 0]
-    path = exported(altered(classes=classes, category_ids=ids), "onnx", max_detections=7)
+    path = exported(altered(classes=classes, category_ids=ids), "onnx", score_threshold=0.25)
     stored = {key: json.loads(text) for key, text in open_session(path).get_modelmeta().custom_metadata_map.items()}
-    assert stored.pop("model").items() >= {"max_detections": 7, "backbone": "resnet10"}.items()
-    assert stored == {"format_version": 1, "classes": classes, "category_ids": ids, "precision": "fp16"}
+    assert stored.pop("model").items() >= {"score_threshold": 0.25, "backbone": "resnet10"}.items()
+    assert stored == {"format_version": FORMAT_VERSION, "classes": classes, "category_ids": ids, "precision": "fp16"}
 
 
-@pytest.mark.parametrize(
-    "overrides",
-    [
-        {"min_size": 160, "max_size": 190},
-        {"score_threshold": 0.6, "nms_iou": 1},
-        {"score_threshold": 0, "max_detections": 3},
-        {"test_candidates": 5, "test_proposals": 4, "rpn_nms_iou": 0.3},
-        {"roi_aligned": False},
-        {"roi_sampling_ratio": 0},
-        {"roi_aligned": False, "roi_sampling_ratio": 0, "image_mean": [0.4, 0.5, 0.3], "image_std": [0.3, 0.2, 0.25]},
-    ],
-    ids="+".join,
-)
-def test_overrides_go_into_the_graph(trained, model, exported, picture, overrides):
-    session, images = open_session(exported(trained, "onnx", **overrides)), [picture(0, 150, 200), picture(1, 140, 130)]
-    assert agreement(session, detector.load(trained, **overrides), images) >= 0.95
+def test_the_threshold_goes_into_the_graph(trained, model, exported, picture):
+    session, images = open_session(exported(trained, "onnx", score_threshold=0)), [picture(0, 150, 200)]
+    assert agreement(session, detector.load(trained, score_threshold=0), images) >= 0.95
     assert agreement(session, model, images) < 0.95
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"norm": "frozen_bn", "dcn_version": 1, "dcn_stages": (2, 3, 4, 5), "norm_eps": 0.1},
-        {"norm": "bn", "backbone": "resnet18", "dcn_stages": (), "anchor_ratios": (0.3, 1.5), "roi_size": 4},
-        {"norm": "frozen_bn", "backbone": "resnet50", "stem_channels": 4, "dcn_stages": (3, 5)},
-        {"norm": "gn", "stem_channels": 6, "dcn_version": 1, "anchor_ratios": (1,)},
-    ],
-    ids=["frozen_bn-dcn_v1", "bn-no_dcn", "bottleneck", "gn-odd_width"],
-)
-def test_other_architectures(untrained, exported, picture, keys):
-    path = untrained(**keys)
-    session = open_session(exported(path, "onnx"))
-    assert agreement(session, detector.load(path), [picture(0, 150, 200), picture(1, 140, 90)]) >= 0.95
+@both_dtypes
+def test_openvino_runs_the_file(files, model, picture, dtype):
+    openvino = pytest.importorskip("openvino")
+    compiled = openvino.Core().compile_model(str(files[dtype]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    session = SimpleNamespace(run=lambda names, inputs: itemgetter(*names)(compiled(inputs)))
+    images = [picture(number, *size) for number, size in enumerate([*SIZES[:-1], (20, 400)])]
+    assert agreement(session, model, images, score_tolerance=1e-2) >= 0.95
 
 
-def test_proposals_are_pooled_from_every_level(untrained, exported, picture, monkeypatch):
-    path = untrained(min_size=520, max_size=640, anchor_sizes=(32, 128, 256, 512, 600), test_candidates=10)
-    session, levels = open_session(exported(path, "onnx")), set()
+def test_a_part_that_cannot_be_traced_is_reported(untrained, plain_backbone, export_model, tmp_path):
+    class Branching(plain_backbone):
+        def forward(self, images):
+            return super().forward(images if images.mean() > 0 else -images)
 
-    def pool(maps, scales, rois, level, *rest, pool=box_head.pyramid_roi_align):
+    with pytest.raises(UserError, match=r"(?s)cannot be traced.*data-dependent.*format=safetensors"):
+        export_model(untrained(lambda _: {"backbone": Branching()}, backbone="custom"), "onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def shrink_the_stem(model):
+    """The same function, from numbers that fp16 cannot hold unless the norm is folded first. Its eps must be 0."""
+    for name, factor in {"conv1.weight": 1e-7, "bn1.running_mean": 1e-7, "bn1.running_var": 1e-14}.items():
+        model.backbone.state_dict()[name].mul_(factor)
+
+
+def require_agreement_in_both_dtypes(model, export_model, images):
+    for dtype, tolerance in (("fp32", 1e-3), ("fp16", 1e-2)):
+        path = export_model(model, "onnx", dtype)
+        assert agreement(open_session(path), model, images, tolerance) >= 0.95, dtype
+    return Counter(node.op_type for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.slow
+def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_model, picture):
+    layers = {"backbone": "resnet50", "stem_channels": 4, "dcn_version": 1, "dcn_stages": (3, 5)}
+    pixels = {"min_size": 160, "max_size": 190, "image_mean": (0.4, 0.5, 0.3), "image_std": (0.3, 0.2, 0.25)}
+    pooling = {"roi_aligned": False, "roi_sampling_ratio": 0, "roi_size": 4}
+    model = untrained(norm="frozen_bn", norm_eps=0, nms_iou=1, **layers, **pixels, **pooling)
+    shrink_the_stem(model)
+    operators = require_agreement_in_both_dtypes(model, export_model, [picture(0, 150, 200), picture(1, 140, 90)])
+    assert operators["DeformConv"] == 7 and operators["Sqrt"] == 1  # the pooler's, and none of a norm
+
+
+@pytest.mark.slow
+def test_trained_norms_and_proposals_on_every_level(untrained, export_model, picture, monkeypatch):
+    sizes = {"min_size": 520, "max_size": 640, "anchor_sizes": (32, 128, 256, 512, 600), "anchor_ratios": (0.6, 1.5)}
+    model = untrained(norm="bn", norm_eps=1e-30, dcn_stages=(5,), test_candidates=10, **sizes)
+    shrink_the_stem(model)
+    operators = require_agreement_in_both_dtypes(model, export_model, [picture(0, 300, 350)])
+    assert operators["BatchNormalization"] == operators["DeformConv"] == 1
+    levels = set()
+
+    def pool(maps, scales, rois, level, *rest, pool=pooler.pyramid_roi_align):
         levels.update(level[rois[:, 0] >= 0].tolist())
         return pool(maps, scales, rois, level, *rest)
 
-    monkeypatch.setattr(box_head, "pyramid_roi_align", pool)
-    assert agreement(session, detector.load(path), [picture(0, 300, 350)]) >= 0.95
+    monkeypatch.setattr(pooler, "pyramid_roi_align", pool)
+    model([picture(0, 300, 350)])
     assert levels == {0, 1, 2, 3}
 
 
-def test_batch_norm_is_folded_before_rounding_to_fp16(untrained, exported, picture):
-    path = untrained(norm="frozen_bn", norm_eps=0)
-    checkpoint = read_file(path)
-    for name, factor in {"conv1.weight": 1e-7, "bn1.running_mean": 1e-7, "bn1.running_var": 1e-14}.items():
-        checkpoint.weights[f"backbone.{name}"] *= factor  # the same function, from numbers that fp16 cannot hold
-    checkpoint.save(path)
-    session = open_session(exported(path, "onnx", "fp16"))
-    assert agreement(session, detector.load(path), [picture(0), picture(1)], score_tolerance=1e-2) >= 0.95
+@pytest.mark.slow
+def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export_model, picture, capfd, monkeypatch):
+    def parts(config):
+        return {"backbone": plain_backbone((8, 16, 32)), "stages": [BoxStage(config, 2) for _ in range(3)]}
+
+    caps = {"test_candidates": 20, "test_proposals": 15, "rpn_nms_iou": 0.3, "max_detections": 7}
+    model = untrained(parts, backbone="custom", anchor_sizes=(24, 48, 96, 192), **caps).train()
+    before = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(log, "propagate", False)
+    export_model(model, "onnx")
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    printed = capfd.readouterr()
+    assert model.training and not printed.err and len(printed.out.splitlines()) == 4
+    assert "ONNX Runtime 1.20" in printed.out
+
+    images = [picture(0, 150, 200), picture(1, 140, 90), picture(2, 20, 300)]
+    assert require_agreement_in_both_dtypes(model.eval(), export_model, images)["RoiAlign"] == 3 * 3
 
 
 def test_the_snippet_in_the_manual(files, picture, tmp_path, monkeypatch, capsys):
