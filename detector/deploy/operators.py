@@ -20,7 +20,9 @@ def resizing(min_size: int, max_size: int) -> ir.Graph:
     def resize(image: _IMAGE) -> tuple[FLOAT[...], INT64[...], INT64[...]]:  # type: ignore
         original_size = op.Shape(image, start=1)
         sides = op.Cast(original_size, to=DOUBLE.dtype)  # in fp32, many sizes would come out a pixel apart
-        scale = op.Min(min_size / op.ReduceMin(sides), max_size / op.ReduceMax(sides))
+        # One division of pairs: OpenVINO gives the reciprocal where a single constant is divided.
+        limits = op.Cast(op.Constant(value_ints=[min_size, max_size]), to=DOUBLE.dtype)
+        scale = op.ReduceMin(limits / op.Concat(op.ReduceMin(sides), op.ReduceMax(sides), axis=0))
         size = op.Max(op.Cast(sides * scale, to=INT64.dtype), 1)
         padding = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE - size
         pixels = op.Unsqueeze(op.Cast(image, to=FLOAT.dtype), [0])
