@@ -12,7 +12,6 @@ from detector.deploy.comparison import Mismatch, compare_graph, compare_weights
 from detector.deploy.weights import stored_weights
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.runtime.devices import DTYPES
 from detector.runtime.files import atomic_write
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
@@ -26,7 +25,8 @@ _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 @torch.autocast("cpu", enabled=False)
 def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
     """Write the model, check the file against it and return its path. `precision` is that of the model's training."""
-    model, dtype = copy.deepcopy(model).to("cpu", torch.float32).eval(), DTYPES[config.dtype]
+    model = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    dtype = torch.float16 if config.dtype == "fp16" else torch.float32
     checkpoint = Checkpoint.of(model, precision)
     if config.format == "onnx":
         content, runtime = _onnx_file(model, checkpoint, dtype)
