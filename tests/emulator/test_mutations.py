@@ -53,7 +53,7 @@ def run_with_kernels(folder, test):
 @pytest.mark.parametrize(("backend", "test", "file", "text", "bug", "sign"), MUTANTS.values(), ids=MUTANTS)
 def test_a_planted_bug_is_caught(tmp_path, backend, test, file, text, bug, sign):
     folder = shutil.copytree(KERNELS, tmp_path / "kernels")
-    sandbox.run_alone(backend, run_with_kernels, folder=folder, test=test)
+    sandbox.run(backend, run_with_kernels, folder=KERNELS, test=test)
     source = (folder / file).read_text()
     assert text in source
     (folder / file).write_text(source.replace(text, bug))

@@ -1,5 +1,6 @@
 """A test that takes `device` runs on every backend. The two sandboxed ones use CPU tensors in another process."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,9 +28,9 @@ def device(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def builds_ahead():
-    """A second core compiles what later tests will need."""
+    """A second core compiles what later tests will need, unless other test workers keep it busy."""
     with ThreadPoolExecutor(1) as pool:
-        if build.sanitizer_runtime():
+        if build.sanitizer_runtime() and "PYTEST_XDIST_WORKER" not in os.environ:
             for op, dtype, pack in reversed(build.VARIANTS):
                 pool.submit(build.emulated_kernels, op, dtype, pack)
                 pool.submit(build.sanitized_cpu_kernels, op, dtype)
