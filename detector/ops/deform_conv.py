@@ -10,20 +10,11 @@ import torch
 from torch import Tensor
 
 from detector.ops import reference
+from detector.ops.arguments import Pair, check_floats, check_map, check_shape, pair
 from detector.ops.backend.launch import alert_atomics, launch_teams
 from detector.ops.backend.sources import DTYPES
-from detector.ops.checks import check_floats, check_map, check_shape
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.tensors import (
-    Pair,
-    cast,
-    channels_last,
-    compute_dtype,
-    empty_channels_last,
-    in_layout_of,
-    pair,
-    wide_dtype,
-)
+from detector.ops.tensors import cast, channels_last, compute_dtype, empty_channels_last, in_layout_of, wide_dtype
 
 # Columns are K times the size of the input, so they exist one chunk at a time. The CPU's stays in its cache.
 _CPU_CHUNK_BYTES = 8 << 20
@@ -37,9 +28,9 @@ def deform_conv2d(
     offset: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Pair = 1,
-    padding: Pair = 0,
-    dilation: Pair = 1,
+    stride: Pair = (1, 1),
+    padding: Pair = (0, 0),
+    dilation: Pair = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
     """torchvision's `deform_conv2d`: DCNv2 with a mask, v1 without.
@@ -68,26 +59,21 @@ def _check(
     check_map(op, input)
     check_shape(op, "weight", weight, "O", "C / groups", "kernel height", "kernel width")
     if min(*stride, *dilation) < 1 or min(padding) < 0:
-        raise ValueError(
-            f"{op}: stride {stride} and dilation {dilation} must be positive, padding {padding} not negative"
-        )
+        raise ValueError(f"{op}: {stride=} and {dilation=} must be positive, and {padding=} not negative")
     batch, channels = input.shape[:2]
-    if 0 in (channels, weight.numel()) or channels % weight.shape[1] or weight.shape[0] % (channels // weight.shape[1]):
+    outputs, group_channels, *kernel = weight.shape
+    if channels == 0 or weight.numel() == 0 or channels % group_channels or outputs % (channels // group_channels):
         raise ValueError(f"{op}: a weight of shape {list(weight.shape)} does not fit {channels} input channels")
-    size = [
-        (input.shape[2 + i] + 2 * padding[i] - dilation[i] * (weight.shape[2 + i] - 1) - 1) // stride[i] + 1
-        for i in range(2)
-    ]
+    reach = [dilation[i] * (kernel[i] - 1) + 1 for i in range(2)]
+    size = [(input.shape[2 + i] + 2 * padding[i] - reach[i]) // stride[i] + 1 for i in range(2)]
     if size[0] < 1 or size[1] < 1:
         raise ValueError(f"{op}: the kernel is larger than the padded input of shape {list(input.shape)}")
     check_shape(op, "offset", offset, batch, "2 * offset groups * taps", *size)
-    per_group = 2 * weight.shape[2] * weight.shape[3]
-    if offset.shape[1] == 0 or offset.shape[1] % per_group or channels % (offset.shape[1] // per_group):
-        raise ValueError(
-            f"{op}: offset has {offset.shape[1]} channels, not {per_group} times a divisor of the input's {channels}"
-        )
+    found, per_group = offset.shape[1], 2 * kernel[0] * kernel[1]
+    if found == 0 or found % per_group or channels % (found // per_group):
+        raise ValueError(f"{op}: offset has {found} channels, not {per_group} times a divisor of input's {channels}")
     check_shape(op, "mask", mask, batch, offset.shape[1] // 2, *size)
-    check_shape(op, "bias", bias, weight.shape[0])
+    check_shape(op, "bias", bias, outputs)
 
 
 class _Columns:
@@ -119,15 +105,15 @@ class _Columns:
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         """Ranges of positions, each with a [P, K, C] buffer."""
         budget = _CUDA_CHUNK_BYTES if self.input.is_cuda else _CPU_CHUNK_BYTES
-        size = max(1, min(self.positions, budget // (self.taps * self.input.shape[1] * self.dtype.itemsize)))
+        bytes_per_position = self.taps * self.input.shape[1] * self.dtype.itemsize
+        size = max(1, min(self.positions, budget // bytes_per_position))
         buffer = self.input.new_empty(size, self.taps, self.input.shape[1], dtype=self.dtype)
         for first in range(0, self.positions, size):
             yield slice(first, first + size), buffer[: self.positions - first]
 
     def launch(self, kernel: str, chunk: slice, columns: Tensor, **gradients: Tensor | None) -> None:
-        fields = (
-            self.fields | gradients | {"columns": columns, "first_position": chunk.start, "positions": len(columns)}
-        )
+        fields = self.fields | gradients
+        fields.update(columns=columns, first_position=chunk.start, positions=len(columns))
         items = len(columns) * self.offset_groups * self.taps
         launch_teams("deform_conv", kernel, [self.input], fields, items, self.input.shape[1] // self.offset_groups)
 
@@ -208,10 +194,8 @@ def _backward(
 
 
 @_backward.register_fake
-def _empty_gradients(
-    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, mask: Any, *rest: Any
-) -> list[Tensor]:
-    input_needs_grad = rest[-1]
+def _empty_gradients(grad: Tensor, input: Tensor, *rest: Any) -> list[Tensor]:
+    offset, weight, mask, *_, input_needs_grad = rest
     tensors = [offset, weight, mask, input if input_needs_grad else None]
     return [empty_channels_last(tensor.shape, tensor) for tensor in tensors if tensor is not None]
 
@@ -227,7 +211,8 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     grad_offset, grad_weight, *rest = _backward(grad, input, offset, weight, mask, *ctx.geometry, input_needs_grad)
     grad_input = rest[-1] if input_needs_grad else None
     grad_bias = grad.sum((0, 2, 3)) if bias_needs_grad else None
-    return grad_input, grad_offset, grad_weight, grad_bias, None if mask is None else rest[0], None, None, None
+    grad_mask = None if mask is None else rest[0]
+    return grad_input, grad_offset, grad_weight, grad_bias, grad_mask, None, None, None
 
 
 _operator = Operator("deform_conv2d", "deform_conv", _forward, _empty_result, reference.deform_conv2d)

@@ -5,8 +5,8 @@ import math
 import torchvision
 from torch import Tensor, nn
 
+from detector.ops.arguments import Pair
 from detector.ops.deform_conv import deform_conv2d
-from detector.ops.tensors import Pair
 from detector.ops.widened import conv2d
 
 

@@ -37,6 +37,7 @@ class Operator:
     """The custom op `detector::NAME`, on any device. Its signature is that of `reference`.
 
     `launcher` runs the kernels in kernels/SOURCE.*. It reads addresses, so only the custom op may call it.
+    Without them the function NAME of `torchvision_ops` runs if it can, and otherwise `reference`.
     """
 
     def __init__(self, name: str, source: str, launcher: Callable, fake: Callable, reference: Callable) -> None:
@@ -55,7 +56,8 @@ class Operator:
         return self.launcher(*args) if self._has_kernel(args) else self._fall_back(*args)
 
     def _has_kernel(self, args: tuple[Any, ...]) -> bool:
-        return has_kernel(self.source, _features(args).device, _features(args).dtype)
+        features = _features(args)
+        return has_kernel(self.source, features.device, features.dtype)
 
     def _fall_back(self, *args: Any) -> Any:
         device = _features(args).device

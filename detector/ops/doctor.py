@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torchvision
@@ -150,10 +151,10 @@ def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
 
 @contextmanager
 def _plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """No TF32, autocast or ban on atomics, whatever the caller has set."""
-    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
+    """Turn off TF32, autocast and the ban on atomics, whatever the caller has set."""
+    backends: Any = torch.backends
     with ExitStack() as restore:
-        for setting in settings:
+        for setting in (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv):
             restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
             setting.fp32_precision = "ieee"
         if torch.are_deterministic_algorithms_enabled():

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from detector.ops import reference
+from detector.ops.arguments import check_device, check_floats, check_shape
 from detector.ops.backend.cuda import BLOCK
 from detector.ops.backend.launch import launch
-from detector.ops.checks import check_device, check_floats, check_shape
 from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import aligned_boxes, cast, exact_threshold
 

@@ -8,10 +8,10 @@ import torchvision
 from torch import Tensor
 
 from detector.ops import reference
+from detector.ops.arguments import Pair, check_device, check_map, check_shape, checked_rois, pair
 from detector.ops.backend.launch import alert_atomics, launch_teams
-from detector.ops.checks import check_device, check_map, check_shape, checked_rois
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.tensors import Pair, cast, channels_last, empty_channels_last, in_layout_of, pair, wide_dtype
+from detector.ops.tensors import cast, channels_last, empty_channels_last, in_layout_of, wide_dtype
 
 _MAX_LEVELS = 8  # as in roi_align.h
 
@@ -102,16 +102,8 @@ def _empty_maps(grad: Tensor, shapes: Sequence[int], dtype: torch.dtype) -> list
 _backward.register_fake(lambda grad, shapes, *_: _empty_maps(grad, shapes, grad.dtype))
 
 
-def _launch(
-    kernel: str,
-    maps: list[Tensor],
-    pooled: Tensor,
-    scales: Sequence[float],
-    rois: Tensor,
-    levels: Tensor | None,
-    sampling_ratio: int,
-    aligned: bool,
-) -> None:
+def _launch(kernel: str, maps: list[Tensor], pooled: Tensor, *arguments: Any) -> None:
+    scales, rois, levels, sampling_ratio, aligned = arguments
     count, channels, bins_y, bins_x = pooled.shape
     fields = {
         "maps" if kernel == "forward" else "grad_maps": maps,
@@ -141,7 +133,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     rois, levels = ctx.saved_tensors
-    return _backward(grad, ctx.shapes, ctx.scales, rois, levels, ctx.sampling_ratio, ctx.aligned), *[None] * 6
+    grad_maps = _backward(grad, ctx.shapes, ctx.scales, rois, levels, ctx.sampling_ratio, ctx.aligned)
+    return grad_maps, None, None, None, None, None, None
 
 
 _operator = Operator("roi_align", "roi_align", _forward, _empty_result, reference.pyramid_roi_align)

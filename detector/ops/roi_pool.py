@@ -8,10 +8,10 @@ import torchvision
 from torch import Tensor
 
 from detector.ops import reference
+from detector.ops.arguments import Pair, checked_rois, pair
 from detector.ops.backend.launch import alert_atomics, launch_teams
-from detector.ops.checks import checked_rois
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.tensors import Pair, channels_last, empty_channels_last, in_layout_of, pair
+from detector.ops.tensors import channels_last, empty_channels_last, in_layout_of
 
 
 @public_op

@@ -1,13 +1,10 @@
 """The dtypes and layouts in which the ops compute."""
 
-import operator
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-
-Pair = int | tuple[int, int] | list[int]  # one number for both axes, or (y, x). TorchScript knows no Sequence
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -33,13 +30,6 @@ def exact_threshold(threshold: float, dtype: torch.dtype) -> float:
         return threshold
     rounded = np.float32(threshold)
     return float(np.nextafter(rounded, np.float32("-inf")) if float(rounded) > threshold else rounded)
-
-
-@torch.jit.ignore
-def pair(value: Pair) -> tuple[int, int]:
-    values = list(value) if isinstance(value, (Sequence, np.ndarray)) else [value]
-    first, second = values * 2 if len(values) == 1 else values
-    return operator.index(first), operator.index(second)
 
 
 def channels_last(tensor: Tensor) -> Tensor:

@@ -19,10 +19,11 @@ _FAR = 2**24  # an offset that leaves any map, and still fits an int
 @torch.compiler.assume_constant_result
 def runs_on(op: str, device_type: str) -> bool:
     """Whether torchvision has the op for this kind of device, and its backward too: Apple's DCN has none."""
-    if op == "match_boxes" or (device_type != "cpu" and torch.are_deterministic_algorithms_enabled()):
+    if device_type != "cpu" and torch.are_deterministic_algorithms_enabled():  # it sums with atomics there
         return False
-    name, key = op if op == "nms" else f"_{op}_backward", torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"torchvision::{name}", key)
+    name = "torchvision::nms" if op == "nms" else f"torchvision::_{op}_backward"
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def roi_align(
@@ -76,7 +77,10 @@ def nms(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: f
     boxes, threshold = boxes.to(wide_dtype(boxes.dtype)), exact_threshold(threshold, boxes.dtype)
     for row in range(len(boxes)):
         index = torch.arange(boxes.shape[1], device=boxes.device) if valid is None else valid[row].nonzero()[:, 0]
+        if len(index) == 0:
+            continue
         sizes = len(index) if groups is None else groups[row, index].unique_consecutive(return_counts=True)[1].tolist()
-        for members in index.split(sizes) if len(index) else ():
-            keep[row, members[torchvision.ops.nms(boxes[row, members], -members.to(boxes.dtype), threshold)]] = True
+        for members in index.split(sizes):
+            falling_scores = -members.to(boxes.dtype)
+            keep[row, members[torchvision.ops.nms(boxes[row, members], falling_scores, threshold)]] = True
     return keep & (keep.cumsum(1) <= limit)

@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from detector.ops import winograd
+from detector.ops.arguments import Pair, pair
 from detector.ops.dispatch import is_exporting, public_op
-from detector.ops.tensors import Pair, cast, compute_dtype, in_layout_of, pair
+from detector.ops.tensors import cast, compute_dtype, in_layout_of
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
 _OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
@@ -56,8 +57,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         dtype = compute_dtype(input)
         return functional.linear(input.to(dtype), weight.to(dtype), cast(bias, dtype))
     pixels = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)  # [1, C, 1, rows], channels-last
-    output = conv2d(pixels, weight[:, :, None, None], bias)
-    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], weight.shape[0])
+    rows = conv2d(pixels, weight[:, :, None, None], bias)[0, :, 0].T
+    return rows.reshape(*input.shape[:-1], weight.shape[0])
 
 
 class widened_layers(TorchFunctionMode):

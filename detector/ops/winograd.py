@@ -65,6 +65,10 @@ def _weight_gradient(input: Tensor, grad: Tensor) -> Tensor:
     return torch.matmul(_weight_transform().T, total.transpose(0, 1)).to(input.dtype)
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
 @torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     input, weight = ctx.saved_tensors
@@ -76,9 +80,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _weight_gradient.register_fake(lambda input, grad: input.new_empty(grad.shape[1], 9, input.shape[1]))
-_convolve.register_autograd(
-    _differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2])
-)
+_convolve.register_autograd(_differentiate, setup_context=_save)
 
 
 def _tiles(kernel: str, map: Tensor) -> Iterator[tuple[int, Tensor]]:

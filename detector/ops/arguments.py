@@ -1,10 +1,23 @@
-"""Refusing, by the argument's name, what would make a kernel misread memory."""
+"""Reading the ops' arguments, and refusing by name any that would make a kernel misread memory."""
 
+import operator
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from detector.ops.backend.sources import DTYPES
 from detector.ops.tensors import wide_dtype
+
+Pair = int | tuple[int, int] | list[int]  # one number for both axes, or (y, x). TorchScript knows no Sequence
+
+
+@torch.jit.ignore
+def pair(value: Pair) -> tuple[int, int]:
+    values = list(value) if isinstance(value, (Sequence, np.ndarray)) else [value]
+    first, second = values * 2 if len(values) == 1 else values
+    return operator.index(first), operator.index(second)
 
 
 def check_floats(op: str, **tensors: Tensor | None) -> None:
