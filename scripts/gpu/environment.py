@@ -25,6 +25,7 @@ def unpack_missing(wheels: Path, site: Path) -> list[str]:
 def variables(site: Path, device: str) -> dict[str, str]:
     paths = [str(ROOT), str(site), *filter(None, [os.environ.get("PYTHONPATH")])]
     changes = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    changes["PYTHONWARNINGS"] = ""  # a filter would hide the warning of a fallback
     if device == "cpu":
         changes["CUDA_VISIBLE_DEVICES"] = ""
     return {**os.environ, **changes}

@@ -10,7 +10,7 @@ from scripts.gpu.commands import Commands, Failed
 from scripts.gpu.options import Options
 
 # What the ops' warning and the doctor say when an op does not run on our kernel.
-_FALLBACK = re.compile(r"^.*(detector's ops|no kernel,).*$", re.MULTILINE)
+_FALLBACK = re.compile(r"^.*(detector's ops run|no kernel: ).*$", re.MULTILINE)
 
 
 @dataclass
