@@ -69,6 +69,8 @@ def export_safetensors(stage: Stage) -> str:
 def export_onnx(stage: Stage) -> str:
     if missing := [package for package in ("onnx", "onnxruntime", "onnxscript") if not find_spec(package)]:
         raise Skipped(f"this Python lacks {', '.join(missing)}")
+    if stage.options.short:
+        raise Skipped("tracing the model takes too long for the short form")
     return _export(stage, "onnx")
 
 
