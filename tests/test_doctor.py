@@ -123,19 +123,23 @@ def test_the_callers_settings_neither_count_nor_change(monkeypatch):
 
 
 @contextmanager
-def card(name="Card A", check=doctor._check):
+def card(name="Card A", check=doctor._check, ops=OPS):
     """PyTorch reports a GPU, and the check's tensors stay on the host. Yields the check, to count its calls."""
     with (
         patch.multiple(torch.cuda, get_device_name=lambda _: name, get_device_capability=lambda _: (9, 0)),
-        patch.object(doctor, "kernel_names", lambda _: sources.kernel_names("cuda")),
+        patch.object(doctor, "kernel_names", lambda _: {op: sources.kernel_names("cuda")[op] for op in ops}),
         patch.object(doctor, "_check", side_effect=lambda op, dtype, _: check(op, dtype, CPU)) as counted,
     ):
         yield counted
 
 
-def check_before_training(cache, kernels=KERNELS):
+def check_before_training(cache, kernels=KERNELS, ops=OPS):
     """The checks of a first and of a second run."""
-    with patch.object(cuda, "KERNELS", kernels), patch.object(doctor, "cache_folder", lambda: cache), card() as check:
+    with (
+        patch.object(cuda, "KERNELS", kernels),
+        patch.object(doctor, "cache_folder", lambda: cache),
+        card(ops=ops) as check,
+    ):
         doctor.ensure_kernels_checked(CUDA)
         first = check.call_count
         doctor.ensure_kernels_checked(CUDA)
@@ -153,7 +157,9 @@ def test_a_wrong_cuda_kernel_stops_training_and_leaves_no_record(tmp_path):
     source = kernels / "roi_align.cu"
     source.write_text(source.read_text().replace("grad = interleave(grad);", ""))
     with pytest.raises(sandbox.Failed, match="UserError: The roi_align kernel fails its check in f16 on cuda:0"):
-        sandbox.run_alone("emulated", check_before_training, cache=tmp_path / "cache", kernels=kernels)
+        sandbox.run_alone(
+            "emulated", check_before_training, cache=tmp_path / "cache", kernels=kernels, ops=["roi_align"]
+        )
     assert not (tmp_path / "cache").exists()
 
 

@@ -39,8 +39,10 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     order = scores.argsort(descending=True, stable=True)
     if idxs is None:
         return order[keep_mask(boxes[order][None], None, None, threshold, order.shape[0])[0]]
-    classes = idxs.unique(return_inverse=True)[1] if idxs.is_floating_point() else idxs.long()
+    classes = idxs if idxs.is_floating_point() else idxs.long()
     groups, by_group = classes[order].sort(stable=True)
+    if groups.is_floating_point():
+        groups = torch.searchsorted(groups, groups)  # an integer for each: where its class begins
     keep = keep_mask(boxes[order[by_group]][None], None, groups[None], threshold, order.shape[0])[0]
     return order[torch.empty_like(keep).scatter_(0, by_group, keep)]
 

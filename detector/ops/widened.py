@@ -45,7 +45,8 @@ def conv2d(
         return winograd.conv2d(input, weight, bias)
     if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding == (0, 0):
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
-        return conv2d(input[:, :, :: stride[0], :: stride[1]], weight, bias, groups=groups)
+        step_y, step_x = pair(stride)
+        return conv2d(input[:, :, ::step_y, ::step_x], weight, bias, groups=groups)
     run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 else functional.conv2d
     return run(input, weight, bias, stride, padding, dilation, groups)
 
