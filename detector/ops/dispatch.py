@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from detector.ops import torchvision_ops
 from detector.ops.backend.launch import missing_reason
@@ -48,7 +49,7 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         # The custom op's backward is a kernel. Without one, autograd has to see the fallback's own steps.
-        if torch.is_grad_enabled() and not is_exporting() and not self._has_kernel(args):
+        if not is_exporting() and not self._has_kernel(args) and _needs_gradient(args):
             return self._fall_back(*args)
         return self.custom_op(*args)
 
@@ -64,6 +65,10 @@ class Operator:
         usable = torchvision_ops.runs_on(self.name, device.type)
         with torch.autocast(device.type, enabled=False):
             return (getattr(torchvision_ops, self.name) if usable else self.reference)(*args)
+
+
+def _needs_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args))
 
 
 def _features(args: tuple[Any, ...]) -> Tensor:
