@@ -96,20 +96,20 @@ def test_processes_build_into_one_cache_at_once(cache):
     assert {path.suffix for path in cache.iterdir()} == {".so"}
 
 
-@pytest.mark.parametrize(
-    "spoil", [lambda data: data[: len(data) // 2], lambda data: bytes(len(data))], ids=["cut", "zeros"]
-)
-def test_a_spoilt_library_is_built_again(cache, monkeypatch, spoil):
+@pytest.mark.parametrize("zeros", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["cut", "zeros"])
+def test_a_spoilt_library_is_built_again(cache, monkeypatch, zeros):
     with patch("ctypes.CDLL"):  # a library that this process had loaded could not be spoilt safely
         cpu.library("nms", torch.float32)
     (path,) = cache.iterdir()
-    path.write_bytes(spoil(path.read_bytes()))
+    size = path.stat().st_size
+    path.write_bytes(bytes(size) if zeros else path.read_bytes()[: size // 2])
     forget_builds(monkeypatch)
     assert count_builds_of_racing_threads(cpu, "_build") == 1
     forget_builds(monkeypatch)
     assert count_builds_of_racing_threads(cpu, "_build") == 0
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(cache):
     cache.touch()
     with pytest.warns(UserWarning, match="Set DETECTOR_CACHE"):
