@@ -47,6 +47,7 @@ def deviation(run, stored):
 
 
 def assert_like_a_plain_run(deviation, device):
+    """On the CPU, noise of the size of rounding in every weight and step gives a deviation of 0.001."""
     assert deviation <= (0 if device.type == "cpu" else 0.1)
 
 
@@ -125,8 +126,8 @@ def test_a_compiled_run_takes_the_same_steps(run, quick, device, deviation):
     arguments = [*quick, f"device={device.type}", *keys.split()]
     backend = "inductor" if device.type == "cuda" else "aot_eager"  # Inductor takes minutes over C++
     assert "skipped" not in run(*arguments, "compile=true", f"compile_backend={backend}", "output=compiled")
-    # Inductor draws its own random numbers, and so other samples.
-    assert deviation("compiled", arguments) < (0.5 if backend == "inductor" else 0.01)
+    # Inductor draws its own random numbers, and so other samples. On the CPU, other samples give 0.07.
+    assert deviation("compiled", arguments) < (0.3 if backend == "inductor" else 0.01)
 
 
 @pytest.mark.slow
