@@ -62,7 +62,8 @@ def predict(
     """
     own_model, chosen = _model_and_keys({"checkpoint": model, "device": device, "precision": precision}, ())
     predictor = Predictor.open(from_dict(InferenceConfig, chosen), keys, own_model)
-    return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in each_image(images)]
+    found = each_image(images, predictor.model.config.contrast)
+    return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in found]
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:

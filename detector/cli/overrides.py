@@ -63,6 +63,8 @@ class Composer:
             return [argument]
         if not equals:
             raise UserError(f"'{key}' needs a value, as in {key}=VALUE.")
+        if _lists_names(key, value):
+            return [f"{key}={part}" for part in (re.split(r"(?<=[]}]),(?=[\[{])", value) if sweep else [value])]
         is_text = not choices and any(isinstance(kind, inspect.StrType) for kind in alternatives(self.hints[key]))
         if is_text and not re.fullmatch(r"""(['"]).*\1""", value):
             values = [_quoted(part) for part in (value.split(",") if sweep else [value])]
@@ -80,15 +82,33 @@ class Composer:
 
     def _compose(self, overrides: Sequence[str]) -> dict[str, Any]:
         others = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+        own = [override for override in overrides if _lists_names(*override.partition("=")[::2])]
+        overrides = [override for override in overrides if override not in own]
         with _short_errors("Cannot compose the config"):
             with hydra.initialize_config_dir(str(self.folders[0]), version_base=None):
                 composed = hydra.compose(self.name, [*others, *overrides])
             chosen = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
             if "format_version" in chosen:  # a run's own config.yaml
                 require_known_format(chosen.pop("format_version"), self.folders[0] / self.name)
+            for key, _, value in (override.partition("=") for override in own):
+                chosen.setdefault("data", {})[key.removeprefix("data.")] = _parse_names(value)
             require_all_set(chosen)
             # Interpolations may name keys that have their default value.
             return _resolved(chosen, OmegaConf.merge(to_dict(self.schema()), chosen))
+
+
+def _lists_names(key: str, value: str) -> bool:
+    """Whether this is a list or mapping of paths or class names. They hold letters that Hydra's grammar does not."""
+    in_brackets = re.fullmatch(r"\[.*]|\{.*}", value) and not os.path.exists(value)  # noqa: PTH110
+    return bool(in_brackets) and key in ("data.train", "data.classes", "data.rename")
+
+
+def _parse_names(value: str) -> Any:
+    """As YAML in which every name stays text. Hydra's {old:new}, without the space, is a key with no value there."""
+    names = yaml.load(value, yaml.BaseLoader)
+    if isinstance(names, dict):
+        return dict((old, new) if new else old.rpartition(":")[::2] for old, new in names.items())
+    return names
 
 
 def _resolved(chosen: dict[str, Any], full: Any) -> dict[str, Any]:

@@ -1,24 +1,30 @@
 """The `data.*` and `augment.*` keys."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from detector.config.keys import Count, Fraction, means
+from detector.config.keys import Count, Fraction, means, overlay
 from detector.errors import UserError
 
+Name = str | int  # YAML reads a class called 7 as a number
 Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: Annotated[str | None, means("an annotation file or an export's folder")] = None
-    val: Annotated[str | None, means("the same; null: the export's own split, or else a tenth of train")] = None
+    train: Annotated[str | tuple[str, ...] | None, means("an annotation file or an export's folder, or [A,B]")] = None
+    val: Annotated[str | None, means("one such; null: the export's own split, or else a tenth of train")] = None
     images: Annotated[str | None, means("the image folder, where it is not found beside the annotations")] = None
     val_images: Annotated[str | None, means("val's image folder, where it differs")] = None
     root: Annotated[str | None, means("relative paths above start here")] = None
     generate: Annotated[Literal["shapes"] | None, means("with no data.train, draw a toy set")] = None
+    rename: Annotated[dict[Name, Name] | None, means("like {old: new}; classes given one name are merged")] = None
+    classes: Annotated[tuple[Name, ...] | None, means("the classes to keep, after renaming; null: all")] = None
+    crowds: Annotated[Literal["ignore", "objects"], means("what annotations with iscrowd=1 are taken as")] = "ignore"
+    holdout: Annotated[Literal["name", "seed"], means("what picks the tenth; runs of release 0.1 use seed")] = "name"
     encoding: Annotated[str | None, means("of text files that are neither Unicode nor Windows-1252, like gbk")] = None
     exif: Annotated[Literal["auto", "apply", "ignore"], means("whether to turn images by their EXIF tag")] = "auto"
     skip_unreadable: Annotated[bool, means("leave out missing or damaged images instead of stopping")] = False
@@ -26,12 +32,19 @@ class DataConfig:
     val_batch_size: Annotated[Count, means("changes speed and memory, not the score")] = 4
 
     def __post_init__(self) -> None:
+        if not all(str(name).strip() for pair in (self.rename or {}).items() for name in pair):
+            raise UserError("data.rename needs a name on both sides, as in {old: new}. data.classes drops classes.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise UserError(
                 f"data.encoding: {self.encoding!r} is no encoding. Use a name like gbk or cp1251."
             ) from None
+
+
+def with_old_defaults(stored_run: Any) -> Any:
+    """A run's stored keys. One from before `data.holdout` existed goes on with the split that it had."""
+    return overlay({"data": {"holdout": "seed"}}, stored_run) if isinstance(stored_run, Mapping) else stored_run
 
 
 @dataclass(frozen=True)

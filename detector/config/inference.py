@@ -1,12 +1,14 @@
 """The keys of `detector eval` and `detector predict`. The `model.*` keys that are set go over the checkpoint's."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from detector.config.common import CheckpointPath, Device, Output, Precision
 from detector.config.data import DataConfig
 from detector.config.keys import Fraction, means
 from detector.config.model import ModelConfig
+
+Numbering = Literal["auto", "ids", "from_0", "from_1"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class InferenceConfig:
 @dataclass(frozen=True)
 class EvalConfig(InferenceConfig):
     detections: Annotated[str | None, means("a COCO results file to score, instead of a checkpoint")] = None
+    numbering: Annotated[Numbering, means("its category_id: the data's ids, or the class's place in order")] = "auto"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ LEVELS = 5  # of the pyramid: strides 4, 8, 16, 32 and 64
 DETECTION_KEYS = (
     "min_size",
     "max_size",
+    "contrast",
     "score_threshold",
     "nms_iou",
     "max_detections",
@@ -23,6 +24,7 @@ DETECTION_KEYS = (
 
 Backbone = Literal["resnet10", "resnet18", "resnet34", "resnet50", "resnet101", "custom"]
 Norm = Literal["frozen_bn", "bn", "gn"]
+Contrast = Literal["stretch", "fixed"]
 Width = Annotated[int, Meta(ge=1, le=8192)]
 Side = Annotated[int, Meta(ge=32, le=16384)]
 Cap = Annotated[int, Meta(ge=1, le=100_000)]
@@ -52,6 +54,7 @@ class ModelConfig:
     max_size: Annotated[Side, means("or less, if the long side would pass this")] = 1333
     image_mean: Annotated[Means, means("subtracted from RGB in 0..1")] = (0.485, 0.456, 0.406)
     image_std: Annotated[Deviations, means("then divides it")] = (0.229, 0.224, 0.225)
+    contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: stretch in a new run")] = None
     score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
     nms_iou: Annotated[Fraction, means("a detection goes if it overlaps a better one by more")] = 0.5
     max_detections: Annotated[Cap, means("per image")] = 100

@@ -47,6 +47,9 @@ class Annotations:
     areas: np.ndarray  # [B]
     crowds: np.ndarray  # [B]
 
+    left_out: tuple[Category, ...] = ()  # by data.classes
+    contrast: str | None = None  # the model's rule for images of more than 8 bits
+
     def __len__(self) -> int:
         return len(self.paths)
 
@@ -75,7 +78,7 @@ class Annotations:
         return Path(os.fsdecode(self.paths[index]))
 
     def read_image(self, index: int) -> torch.Tensor:
-        return read_image(self.path(index), "apply" if self.upright[index] else "ignore")
+        return read_image(self.path(index), "apply" if self.upright[index] else "ignore", self.contrast)
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One image's xyxy boxes and labels as training uses them: clipped, without crowds or empty boxes."""
@@ -91,13 +94,14 @@ class Annotations:
 
     def select(self, keep: np.ndarray) -> "Annotations":
         """The images where the mask `keep` is true."""
-        kept_boxes = keep[self.box_images()]
-        return replace(
-            self,
-            starts=np.append(0, np.diff(self.starts)[keep].cumsum()),
-            **{name: getattr(self, name)[keep] for name in ("image_ids", "paths", "sizes", "upright")},
-            **{name: getattr(self, name)[kept_boxes] for name in ("boxes", "box_categories", "areas", "crowds")},
-        )
+        chosen = self.select_boxes(keep[self.box_images()])
+        per_image = {name: getattr(self, name)[keep] for name in ("image_ids", "paths", "sizes", "upright")}
+        return replace(chosen, starts=np.append(0, chosen.starts[1:][keep]), **per_image)
+
+    def select_boxes(self, keep: np.ndarray) -> "Annotations":
+        """All images, with the boxes where the mask `keep` is true."""
+        per_box = {name: getattr(self, name)[keep] for name in ("boxes", "box_categories", "areas", "crowds")}
+        return replace(self, starts=np.append(0, keep.cumsum())[self.starts], **per_box)
 
     def _clip(self, rows: slice, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes = corners(self.boxes[rows]).clip(0, np.tile(sizes[..., ::-1], 2)).astype(np.float32)

@@ -51,15 +51,15 @@ class _LiftedLimit:
 _lifted_limit = _LiftedLimit()
 
 
-def read_image(path: str | Path, exif: str = "auto") -> torch.Tensor:
+def read_image(path: str | Path, exif: str = "auto", contrast: str | None = None) -> torch.Tensor:
     with _opened(path) as image:
-        return to_tensor(image, exif)
+        return to_tensor(image, exif, contrast)
 
 
-def to_tensor(image: Image.Image, exif: str = "auto") -> torch.Tensor:
-    """uint8 RGB [3, H, W], turned as a viewer shows it unless `exif` is "ignore"."""
+def to_tensor(image: Image.Image, exif: str = "auto", contrast: str | None = None) -> torch.Tensor:
+    """uint8 RGB [3, H, W], turned as a viewer shows it unless `exif` is "ignore". `contrast` is model.contrast."""
     orientation = 1 if exif == "ignore" else _orientation(image)
-    rgb = _to_rgb(image)
+    rgb = _to_rgb(image, contrast)
     pixels = np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
@@ -105,11 +105,20 @@ def _orientation(image: Image.Image) -> int:
     return int(orientation) if orientation in _UPRIGHT else 1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _filled_range(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and highest value, except that a few dead or hot pixels far from the rest do not count."""
+    low, high = np.quantile(values, [0.001, 0.999])
+    reach = high - low or np.inf
+    return max(values.min(), low - reach), min(values.max(), high + reach)
+
+
+def _to_rgb(image: Image.Image, contrast: str | None) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
         values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+        black, white = 0.0, 65535.0 if image.mode != "F" else 1.0 if values.max() <= 1 else 255.0
+        if contrast == "stretch" and values.max() > values.min():
+            black, white = _filled_range(values)
+        image = Image.fromarray(((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

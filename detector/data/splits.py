@@ -1,26 +1,25 @@
-"""From the `data.*` keys to a training and a validation split that are ready to use."""
+"""From the `data.*` keys to splits that are ready to use, with a note for everything that is not."""
 
 import os
-from collections import Counter
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
-
-import numpy as np
 
 from detector.config.data import DataConfig
-from detector.data.annotations import Annotations, Category, clean_name
-from detector.data.formats.coco import read_coco
-from detector.data.formats.layouts import find_own_validation, find_source, image_folders, validation_twins
+from detector.data.annotations import Annotations
+from detector.data.classes import choose_classes, match_classes, merge
+from detector.data.formats.entries import stem_of
+from detector.data.formats.known import LABEL_SUFFIXES, READERS, format_of
+from detector.data.formats.layouts import find_own_split, find_sources, image_folders, twins
+from detector.data.formats.locate import files_in
 from detector.data.formats.parsing import naming_unreadable_paths
-from detector.data.formats.source import Reading, Source
-from detector.data.formats.voc import read_voc
-from detector.data.formats.yolo import read_yolo
-from detector.data.problems import some
+from detector.data.formats.source import ImageCheck, Reading, Source
+from detector.data.holdout import hold_out
+from detector.data.images import IMAGE_SUFFIXES
+from detector.data.problems import Problems, some
 from detector.errors import UserError
-
-_READERS = {"COCO": read_coco, "VOC": read_voc, "YOLO": read_yolo}
 
 
 @dataclass(frozen=True)
@@ -29,67 +28,146 @@ class Splits:
     val: Annotations
     problems: list[str]
 
+    def with_contrast(self, rule: str | None) -> "Splits":
+        return Splits(replace(self.train, contrast=rule), replace(self.val, contrast=rule), self.problems)
+
 
 @naming_unreadable_paths()
 def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end."""
-    images: Literal["probed", "decoded"] = "decoded" if decode else "probed"
-    train_source = _source(config, "train")
-    val_source = _source(config, "val") if config.val else find_own_validation(train_source, config.encoding)
-    train, problems = _read(train_source, "train", config, images)
+    paths, sources = _sources(config, "train")
+    val_sources = _sources(config, "val")[1] if config.val else _own_split(sources, "val", config)
+    if config.val == config.train:
+        config = replace(config, val_images=config.val_images or config.images)
+    reader = _SplitReader(config, "decoded" if decode else "probed", folders={path for path in paths if path.is_dir()})
+    train, problems = reader.read(sources, "train")
     if not train.all_targets()[2].any():
         fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
-        raise UserError("\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, fix]))
-    if val_source is None:
-        train, val, note = _hold_out(train, seed)
-        return Splits(train, val, [*problems, note])
+        raise UserError(
+            "\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, *reader.unread(), fix])
+        )
 
-    if val_source == train_source:
-        config = replace(config, val_images=config.val_images or config.images)
-    val, val_problems = _read(val_source, "val", config, images)
-    if not val.labelled:
-        raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
-    problems += val_problems
-    if not config.val and val_source.path != train_source.path:
-        problems.append(f"val: data.val is not set, so the export's own split is used: {val_source.path}")
-    if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
-        problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
-    return Splits(train, _match_classes(val, train.classes, problems), problems)
+    train_paths = {source.path for source in sources}
+    if val_sources:
+        val, val_problems = reader.read(val_sources, "val")
+        if not val.labelled:
+            raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
+        problems += val_problems
+        own = [source.path for source in val_sources if source.path not in train_paths]
+        if own and not config.val:
+            problems.append(f"val: data.val is not set, so the export's own split is used: {some(own)}")
+        if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
+            problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
+        val = match_classes(val, train.classes, problems)
+    else:
+        train, val, note = hold_out(train, config.holdout, seed)
+        problems.append(note)
+    tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
+    problems += [note for test in tests for note in reader.describe_test(test, val)]
+    return Splits(train, val, problems + reader.unread())
 
 
 @naming_unreadable_paths()
-def load_val(config: DataConfig, classes: Sequence[str] | None) -> tuple[Annotations, list[str]]:
-    """Read `data.val` for a model with these classes. None means a results file is scored, which needs no images."""
-    config = replace(config, val_images=config.val_images or config.images)
-    val, problems = _read(_source(config, "val"), "val", config, "unused" if classes is None else "probed")
-    return val if classes is None else _match_classes(val, classes, problems), problems
+def load_val(config: DataConfig, classes: Sequence[str] | None, seed: int = 0) -> tuple[Annotations, list[str]]:
+    """Read `data.val`, or else the val split of `data.train`, for a model with these classes.
 
-
-def _read(
-    source: Source, split: str, config: DataConfig, images: Literal["unused", "probed", "decoded"]
-) -> tuple[Annotations, list[str]]:
-    train_folder, likely = _folder(config, "images"), image_folders(source.path)
-    if split == "train":
-        reading = Reading(config, images, "data.images", train_folder, likely)
+    None means that a results file is scored, which needs no images.
+    """
+    if config.val or not config.train:
+        config = replace(config, val_images=config.val_images or config.images)
+        sources = _sources(config, "val")[1]
     else:
-        likely = [*validation_twins(train_folder), train_folder, *likely] if train_folder else likely
-        reading = Reading(config, images, "data.val_images (or data.images)", _folder(config, "val_images"), likely)
-    annotations, problems = _READERS[source.format](source, reading), reading.problems
-    spellings = Counter(name.casefold() for name in annotations.classes)
-    for name in annotations.classes:
-        if spellings[name.casefold()] > 1:
-            problems.add("classes that differ only in letter case, kept apart", name)
-    return annotations, problems.lines(split)
+        train_sources = _sources(config, "train")[1]
+        sources = _own_split(train_sources, "val", config)
+    if sources:
+        reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed")
+        val, problems = reader.read(sources, "val")
+        problems += reader.unread()
+    else:
+        train, problems = _SplitReader(config, "probed").read(train_sources, "train")
+        _, val, note = hold_out(train, config.holdout, seed)
+        problems.append(note)
+    return val if classes is None else match_classes(val, classes, problems), problems
 
 
-def _source(config: DataConfig, split: str) -> Source:
+@dataclass
+class _SplitReader:
+    """Reads splits, and keeps track of the files that they use."""
+
+    config: DataConfig
+    images: ImageCheck
+    folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
+    files_read: set[Path] = field(default_factory=set)
+    image_stems: set[str] = field(default_factory=set)
+
+    def read(self, sources: Sequence[Source], split: str) -> tuple[Annotations, list[str]]:
+        problems = Problems()
+        annotations = merge([self._read_one(source, split, problems) for source in sources], problems)
+        self.image_stems.update(stem_of(os.fsdecode(path)) for path in annotations.paths)
+        return choose_classes(annotations, self.config, problems, strict=split == "train"), problems.lines(split)
+
+    def describe_test(self, source: Source, val: Annotations) -> list[str]:
+        """A note on a test split. It is read only to be counted, so its faults stop nothing."""
+        config = replace(self.config, val_images=None, skip_unreadable=False)
+        content = ""
+        with suppress(UserError):
+            test, _ = replace(self, config=config, images="probed").read([source], "test")
+            if not test.labelled or set(test.paths) == set(val.paths):
+                return []
+            content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
+        key = shlex.quote(f"data.val={source.path}")
+        return [f"test: the export's test split{content} is not used. To score it: {key}"]
+
+    def unread(self) -> list[str]:
+        """Notes on the label files and images in `folders` that no split uses."""
+        roots = [folder for folder in self.folders if not self.folders.intersection(folder.parents)]
+        files = [
+            file for root in sorted(roots) for file in files_in(root, LABEL_SUFFIXES + IMAGE_SUFFIXES, recursive=True)
+        ]
+        read, labelled, problems = set(map(os.path.normpath, self.files_read)), set(self.image_stems), Problems()
+        for file in files:
+            is_unread = file.name.lower().endswith(LABEL_SUFFIXES) and os.path.normpath(file) not in read
+            if is_unread and os.access(file, os.R_OK) and (format := format_of(file)):
+                remedy = "data.train=[A,B] reads several sets" if format in READERS else "this format is not read"
+                problems.add(f"{format} files outside the splits in use, left out ({remedy})", file)
+                labelled.add(file.stem)
+        for file in files if self.images != "unused" else []:
+            if file.name.lower().endswith(IMAGE_SUFFIXES) and stem_of(file.name) not in labelled:
+                problems.add("images that the splits in use have no label file or entry for, left out", file)
+        return problems.lines("unused")
+
+    def _read_one(self, source: Source, split: str, problems: Problems) -> Annotations:
+        key, named, likely = "data.images", _folder(self.config, "images"), image_folders(source.path)
+        if split != "train":
+            likely = [*twins(named, split), named, *likely] if named else likely
+            key, named = "data.val_images (or data.images)", _folder(self.config, "val_images")
+        self.files_read.add(source.path)
+        if source.path.is_dir():
+            self.folders.add(source.path)
+        reading = Reading(self.config, self.images, key, named, likely, problems, self.files_read, self.folders)
+        return READERS[source.format](source, reading)
+
+
+def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
+    """The paths that the split's key names, and the annotations found there."""
     value = getattr(config, split)
     if not value:
-        demo = "\nexperiment=demo trains on a generated set." if split == "train" else ""
-        raise UserError(
-            f"No data: set data.{split} to an annotation file or an export's folder (COCO, Pascal VOC or YOLO).{demo}"
+        other = (
+            "experiment=demo trains on a generated set." if split == "train" else "Or set data.train, as in training."
         )
-    return find_source(_resolve(config, value), split, config.encoding)
+        raise UserError(f"No data: set data.{split} to an annotation file or an export's folder.\n{other}")
+    paths = [_resolve(config, item) for item in ([value] if isinstance(value, str) else value)]
+    return paths, list(dict.fromkeys(source for path in paths for source in find_sources(path, split, config)))
+
+
+def _own_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:
+    return list(dict.fromkeys(own for source in sources for own in find_own_split(source, split, config)))
+
+
+def _test_splits(sources: Sequence[Source], config: DataConfig) -> list[Source]:
+    with suppress(UserError):  # its files are then reported as unused
+        return _own_split(sources, "test", config)
+    return []
 
 
 def _folder(config: DataConfig, key: str) -> Path | None:
@@ -101,43 +179,3 @@ def _folder(config: DataConfig, key: str) -> Path | None:
 
 def _resolve(config: DataConfig, value: str) -> Path:
     return Path(*map(os.path.expanduser, (config.root or "", value))).absolute()
-
-
-def _hold_out(annotations: Annotations, seed: int) -> tuple[Annotations, Annotations, str]:
-    """A seeded tenth. Roboflow's augmented copies of a picture, NAME.rf.HASH.jpg, stay on one side."""
-    boxed_images = annotations.box_images()[annotations.all_targets()[2]]
-    groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)[1]
-    if len(set(groups[boxed_images])) < 2:  # such as frames that were all uploaded under one name
-        groups = np.arange(len(annotations))
-    with_boxes = np.unique(groups[boxed_images])
-    if len(with_boxes) < 2:
-        return annotations, annotations, "val: too few images to hold any out, so the score is of the training images"
-    order = np.random.default_rng(seed % 2**64).permutation(groups.max() + 1)
-    # Each side needs boxes: of the pictures that have some, val gets the first and train the last.
-    first, *_, last = order[np.isin(order, with_boxes)]
-    candidates = [first, *order[(order != first) & (order != last)]]
-    held = np.isin(groups, candidates[: max(1, round(len(order) / 10))])
-    note = f"val: no validation split was found, so a tenth of train is held out by seed {seed}: {held.sum():,} images"
-    return annotations.select(~held), annotations.select(held), note
-
-
-def _match_classes(val: Annotations, classes: Sequence[str], problems: list[str]) -> Annotations:
-    if not val.categories:  # a bare list of images: its results carry the model's labels
-        problems.append("val: the file names no categories, so results carry the model's labels, from 1")
-        val = replace(val, categories=tuple(Category(label, clean_name(name)) for label, name in enumerate(classes, 1)))
-    own_names = val.classes
-    val = replace(val, classes=tuple(classes))
-    if not val.category_labels.any():
-        raise UserError(
-            f"data.val: no class of {val.source} ({some(own_names)}) is among the model's ({some(classes)}).\n"
-            "Classes are matched by name: rename them, or name another file."
-        )
-    counts = np.bincount(val.box_categories, minlength=len(val.categories))
-    unknown = [
-        f"{category.name} ({count:,} boxes)"
-        for category, label, count in zip(val.categories, val.category_labels, counts)
-        if label == 0
-    ]
-    if unknown:
-        problems.append(f"val: classes that the model does not have, whose boxes count as missed: {some(unknown)}")
-    return val

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from detector.data.annotations import Annotations, corners, pack_names
+from detector.config.model import ModelConfig
+from detector.data.annotations import Annotations, box_areas, corners, pack_names
 from detector.data.formats.locate import FileFinder, path_parts
 from detector.data.formats.source import Reading
 from detector.data.images import IMAGE_SUFFIXES, probe_image
@@ -18,21 +19,43 @@ from detector.data.problems import Problems, some
 from detector.errors import UserError
 
 _ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
+_PROPOSALS_PER_DETECTION = 10  # as in the default caps
 
 
-def with_images(annotations: Annotations, reading: Reading, other_names: Sequence[str] = ()) -> Annotations:
+def with_images(
+    annotations: Annotations, reading: Reading, other_names: Sequence[str] = (), fractions: bool = False
+) -> Annotations:
     """Find the images that a file names, and check them and their boxes. `other_names` are tried second."""
-    if reading.images == "unused":
-        return annotations
-    annotations = verify_images(_find_images(annotations, reading, other_names), reading)
-    note_box_faults(annotations, reading.problems)
+    if reading.images == "unused" and not fractions:
+        return _with_ordered_corners(annotations, reading.problems)
+    return check_against_images(_find_images(annotations, reading, other_names), reading, fractions)
+
+
+def check_against_images(annotations: Annotations, reading: Reading, fractions: bool = False) -> Annotations:
+    """Measure the images and count the boxes' faults. Boxes in `fractions` of their image come back in pixels."""
+    annotations = _verify_images(_with_ordered_corners(annotations, reading.problems), reading)
+    if fractions:
+        boxes = annotations.boxes * np.tile(annotations.sizes[annotations.box_images(), ::-1], 2)
+        annotations = replace(annotations, boxes=boxes, areas=box_areas(boxes))
+    _note_box_faults(annotations, reading.problems, fractions)
     return annotations
+
+
+def _with_ordered_corners(annotations: Annotations, problems: Problems) -> Annotations:
+    """A box that was drawn from the right or from below has a negative side."""
+    starts, sides = annotations.boxes[:, :2], annotations.boxes[:, 2:]
+    swapped = sides.min(1) < 0
+    if not swapped.any():
+        return annotations
+    images = annotations.box_images()
+    problems.add_where("boxes with swapped corners, put in order", swapped, lambda i: annotations.path(images[i]).name)
+    boxes = np.concatenate([starts + sides.clip(max=0), np.abs(sides)], axis=1)
+    return replace(annotations, boxes=boxes, areas=np.where(swapped, box_areas(boxes), annotations.areas))
 
 
 def _find_images(annotations: Annotations, reading: Reading, other_names: Sequence[str]) -> Annotations:
     """Turn names into paths. One folder serves them all, since splits often number their images alike."""
-    folders = [reading.named_folder] if reading.named_folder else reading.likely_folders
-    key, problems = reading.images_key, reading.problems
+    folders, key, problems = reading.image_folders, reading.images_key, reading.problems
     finder = FileFinder(IMAGE_SUFFIXES)
     names = list(map(os.fsdecode, annotations.paths))
     folder = finder.best_folder(folders, names) or finder.best_folder(folders, other_names)
@@ -46,12 +69,12 @@ def _find_images(annotations: Annotations, reading: Reading, other_names: Sequen
     for index, name in enumerate(names):
         written = os.path.join(folder, name)  # noqa: PTH118 (see locate.py)
         path = finder.find(folder, name)
-        if other_names:  # VOC's <filename> is often stale, so it counts only after the XML file's own name
+        if other_names:  # such as VOC's <filename>, which is often stale
             declared = finder.find(folder, other_names[index])
-            if path and other_names[index] and declared != path:
-                problems.add("XML files that name another image, paired with the one of their own name", name)
+            if path and declared and declared != path:
+                problems.add("label files that name another image, paired with the one of their own name", name)
             path = path or declared
-        elif path not in (None, written):
+        elif path not in (None, written) and name.lower().endswith(IMAGE_SUFFIXES):
             problems.add("image names that lead nowhere as written, found all the same", f"{name} is {path}")
         if path and path_parts(first_names.setdefault(path, name)) != path_parts(name):
             raise UserError(
@@ -63,11 +86,12 @@ def _find_images(annotations: Annotations, reading: Reading, other_names: Sequen
     repeated = np.ones(len(found), bool)
     repeated[np.unique(found.paths, return_index=True)[1]] = False
     problems.add_where("images listed again under another id, kept apart", repeated, names.__getitem__)
-    problems.add_where("images without a size, measured", found.sizes.min(1) == 0, names.__getitem__)
+    if found.sizes.any():  # some formats give no sizes at all
+        problems.add_where("images without a size, measured", found.sizes.min(1) == 0, names.__getitem__)
     return found
 
 
-def verify_images(annotations: Annotations, reading: Reading) -> Annotations:
+def _verify_images(annotations: Annotations, reading: Reading) -> Annotations:
     """Fill in each image's real size and whether to turn it. Stop at bad images, or leave them out if allowed."""
     config, problems = reading.config, reading.problems
     headers, faults = _probe_all(annotations, decode=reading.images == "decoded" or config.skip_unreadable)
@@ -112,7 +136,7 @@ def verify_images(annotations: Annotations, reading: Reading) -> Annotations:
     return replace(annotations, sizes=sizes, upright=upright).select(readable & ~doubtful)
 
 
-def note_box_faults(annotations: Annotations, problems: Problems, normalised: bool = False) -> None:
+def _note_box_faults(annotations: Annotations, problems: Problems, fractions: bool) -> None:
     """Count what `Annotations.targets` repairs, and name the likely cause if that is many boxes."""
     boxes, images = annotations.boxes, annotations.box_images()
     clipped, _, usable = annotations.all_targets()
@@ -133,7 +157,7 @@ def note_box_faults(annotations: Annotations, problems: Problems, normalised: bo
     fit_as_corners = (boxes[:, 2:] > boxes[:, :2]) & (boxes[:, 2:] <= annotations.sizes[images, ::-1] + 2)
     if (tiny := (np.abs(boxes) <= 1.001).all(1) & boxes.any(1)).mean() > 0.5:
         problems.add_where("boxes within one pixel, so they look normalised to 0..1 and not in pixels", tiny, name)
-    elif faulty.mean() > 0.1 and normalised:
+    elif faulty.mean() > 0.1 and fractions:
         problems.add_where("so many boxes do not fit that they may be pixels or xyxy, not normalised", faulty, name)
     elif faulty.mean() > 0.1 and fit_as_corners.all(1).mean() > 0.95:
         problems.add_where("so many boxes do not fit that they look like xyxy, not x, y, width, height", faulty, name)
@@ -141,14 +165,21 @@ def note_box_faults(annotations: Annotations, problems: Problems, normalised: bo
         problems.add_where("so many boxes do not fit that xyxy and x, y, width, height may be mixed up", faulty, name)
 
 
-def crowding_warning(annotations: Annotations, max_detections: int) -> str | None:
+def crowding_warning(annotations: Annotations, model: ModelConfig) -> str | None:
+    """Which of the model's caps are too low for the most crowded image, if any."""
     counts = np.bincount(annotations.box_images()[~annotations.crowds], minlength=1)
-    if counts.max() <= max_detections:
+    detections = math.ceil(1.5 * counts.max() / 100) * 100
+    needed = dict.fromkeys(("test_proposals", "test_candidates"), _PROPOSALS_PER_DETECTION * detections)
+    cap = min(model.max_detections, model.test_proposals // 2)  # many proposals are duplicates or background
+    if counts.max() <= cap:
         return None
+    keys = {
+        key: value for key, value in {"max_detections": detections, **needed}.items() if getattr(model, key) < value
+    }
     return (
-        f"Images with more than {max_detections} objects: {(counts > max_detections).sum():,} (the most has "
-        f"{counts.max():,}). Only {max_detections} detections an image are kept, so recall and AP come out too low. "
-        f"Set model.max_detections={math.ceil(1.5 * counts.max() / 100) * 100}."
+        f"Images with more than {cap} objects: {(counts > cap).sum():,} (the most has {counts.max():,}). The caps on "
+        f"an image's proposals and detections make recall and AP come out too low. "
+        f"Set {' '.join(f'model.{key}={min(value, 100_000)}' for key, value in keys.items())}."
     )
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from detector.data.annotations import Annotations, Id
+from detector.data.annotations import Annotations
 from detector.data.formats.coco import Records
-from detector.data.formats.parsing import id_key, naming_unreadable_paths, read_json
+from detector.data.formats.parsing import naming_unreadable_paths, read_json
 from detector.data.problems import Problems
+from detector.inference.result_ids import LEFT_OUT, categories_of, images_of
+from detector.runtime.log import log
 
 
 @dataclass(frozen=True)
@@ -49,25 +51,22 @@ def coco_boxes(corners: np.ndarray | Tensor) -> np.ndarray:
     return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1).round(3)
 
 
-def read_results(path: Path, annotations: Annotations) -> Detections:
+def read_results(path: Path, annotations: Annotations, numbering: str = "auto") -> Detections:
     """A user's results file, checked against the annotations."""
     with naming_unreadable_paths():
         content = read_json(path.expanduser(), encoding=None)
     if isinstance(content, dict):  # some tools write their detections as an annotation file
         content = content.get("annotations", content)
     results = Records(path, "results", content, Problems())
-    image_positions = _positions([[annotations.image_id(index)] for index in range(len(annotations))])
-    category_positions = _positions([[category.id, *category.merged_ids] for category in annotations.categories])
     scores = results.numbers("score")
     if np.isnan(scores).any():
         raise results.error(int(np.isnan(scores).argmax()), "needs a score that is a number.")
-    images = results.lookup("image_id", image_positions, f"the images of {annotations.source}")
-    categories = results.lookup("category_id", category_positions, f"the categories of {annotations.source}")
     boxes = results.boxes()
     if (backwards := boxes[:, 2:].min(1) < 0).any():  # pycocotools would not count these as false
         raise results.error(int(backwards.argmax()), "has a negative size. A bbox is [x, y, width, height].")
-    return Detections(images, categories, boxes, scores)
-
-
-def _positions(spellings: Sequence[Sequence[Id]]) -> dict[Id, int]:
-    return {key: index for index, ids in enumerate(spellings) for key in map(id_key, ids) if key is not None}
+    images = images_of(results, annotations)
+    categories = categories_of(results, annotations, images, boxes, numbering)
+    for line in results.problems.lines("detections"):
+        log.info(line)
+    keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
+    return Detections(images[keep], categories[keep], boxes[keep], scores[keep])

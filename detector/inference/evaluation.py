@@ -4,12 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from detector.config.inference import EvalConfig
+from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations
+from detector.data.classes import is_background
 from detector.data.splits import load_val
 from detector.data.verify import crowding_warning
 from detector.errors import UserError
 from detector.inference.detections import Detections, read_results
 from detector.inference.predictor import Predictor
+from detector.inference.run_data import with_run_data
 from detector.inference.scoring import score
 from detector.reports.scores import format_scores, write_curves
 from detector.runtime import ranks
@@ -23,10 +26,10 @@ def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
     """The metrics of the predictor, or else of `config.detections`. There are none for a split without boxes."""
     if config.output and Path(config.output, "last.pt").expanduser().exists():
         raise UserError(f"output: {config.output} is a run's folder, whose metrics.json would be lost. Choose another.")
-    cap = (predictor.model.config if predictor else config.model).max_detections
-    val = _read_val(config, predictor.model.classes if predictor else None, cap)
+    model = predictor.model.config if predictor else config.model
+    val = _read_val(config, predictor.model.classes if predictor else None, model)
     if predictor is None:
-        detections = read_results(Path(config.detections or ""), val)
+        detections = read_results(Path(config.detections or ""), val, config.numbering)
     folder = ranks.on_first(lambda: output_folder(config.output))
     if predictor:
         detections = predictor.detect_split(val, config.data)
@@ -34,21 +37,24 @@ def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
         if not val.labelled:
             log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
             return {}
-    return ranks.on_first(lambda: _report(val, detections, cap, folder))
+    return ranks.on_first(lambda: _report(val, detections, model.max_detections, folder))
 
 
-def _read_val(config: EvalConfig, classes: list[str] | None, max_detections: int) -> Annotations:
+def _read_val(config: EvalConfig, classes: list[str] | None, model: ModelConfig) -> Annotations:
+    data, seed = with_run_data(config.data, config.checkpoint)
     if classes and classes == numbered_classes(len(classes)):
-        classes = _names_for_numbers(config, classes)
-    val, problems = load_val(config.data, classes)
-    for problem in filter(None, [*problems, crowding_warning(val, max_detections)]):
+        classes = _names_for_numbers(load_val(data, None, seed)[0], classes)
+    val, problems = load_val(data, classes, seed)
+    for problem in filter(None, [*problems, crowding_warning(val, model)]):
         log.info(problem)
     return val
 
 
-def _names_for_numbers(config: EvalConfig, numbers: list[str]) -> list[str]:
+def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
     """A torchvision state dict names no classes. Its labels are the file's ids, or else their positions."""
-    categories = load_val(config.data, None)[0].categories
+    # A background category without boxes is the model's label 0.
+    used = set(val.box_categories.tolist())
+    categories = [entry for index, entry in enumerate(val.categories) if index in used or not is_background(entry.name)]
     names = [category.name for category in categories]
     if set(names) & set(numbers):  # the data's classes really are called that
         return numbers

@@ -37,7 +37,8 @@ def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
 
     rows, failures = [], 0
     workers = config.data.workers if len(paths) > 1 else 0
-    with prefetch(partial(_read, config.data.exif), paths, workers, pin=predictor.device.type == "cuda") as images:
+    read = partial(_read, config.data.exif, predictor.model.config.contrast)
+    with prefetch(read, paths, workers, pin=predictor.device.type == "cuda") as images:
         for path, image_id, image in zip(track(paths, "image"), _image_ids(paths), images):
             if isinstance(image, str):
                 log.info(f"Skipped: {image}")
@@ -94,9 +95,9 @@ def _image_ids(paths: list[Path]) -> list[int]:
     return numbers if len(set(numbers)) == len(paths) else list(range(1, len(paths) + 1))
 
 
-def _read(exif: str, path: Path) -> Tensor | str:
+def _read(exif: str, contrast: str | None, path: Path) -> Tensor | str:
     """The image, or why it cannot be read."""
     try:
-        return read_image(path, exif)
+        return read_image(path, exif, contrast)
     except UserError as error:
         return str(error).partition("\n")[0]

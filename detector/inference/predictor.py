@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class Predictor:
     ) -> Iterator[Iterator[tuple[list[int], list[Tensor]]]]:
         """This rank's batches, as indices and images. An image is in the same batch on any number of ranks."""
         config = self.model.config
+        split = replace(split, contrast=config.contrast)
         groups = same_shape_groups(split, config.min_size, config.max_size, data.val_batch_size)
         groups = groups[ranks.index() :: ranks.count()]
         with prefetch(partial(_read_images, split), groups, data.workers, pin=self.device.type == "cuda") as batches:

@@ -28,40 +28,40 @@ def find_images(source: Path) -> list[Path]:
     return paths
 
 
-def each_image(images: Any) -> Iterator[tuple[Tensor, Path | None]]:
+def each_image(images: Any, contrast: str | None) -> Iterator[tuple[Tensor, Path | None]]:
     """Each image and its file, if it has one. Files are read one at a time."""
     if isinstance(images, str | os.PathLike):
-        yield from ((read_image(path), path) for path in find_images(Path(images)))
+        yield from ((read_image(path, contrast=contrast), path) for path in find_images(Path(images)))
     elif isinstance(images, Image.Image):
-        yield to_tensor(images), None
+        yield to_tensor(images, contrast=contrast), None
     elif isinstance(images, np.ndarray) and images.ndim < 4:
-        yield _from_array(images), None
+        yield _from_array(images, contrast), None
     elif isinstance(images, Tensor) and images.ndim < 4:
         if images.ndim != 3 or len(images) != 3:
             raise UserError(f"A tensor must be RGB of shape [3, H, W], not {list(images.shape)}.")
         yield _checked_pixels(images.detach()), None
     elif isinstance(images, Iterable) and not isinstance(images, bytes):
         for item in images:
-            yield from each_image(item)
+            yield from each_image(item, contrast)
     else:
         raise UserError(f"An image is a path, a PIL image, an array or a tensor, not a {type(images).__name__}.")
 
 
 def one_image(image: Any) -> Tensor:
     """As uint8 on the CPU."""
-    found = each_image(image)
+    found = each_image(image, "stretch")
     pixels, _ = next(found, (None, None))
     if pixels is None or next(found, None):
         raise UserError("Pass exactly one image.")
     return pixels.cpu() if pixels.dtype == torch.uint8 else (pixels.cpu() * 255).round().clamp(0, 255).byte()
 
 
-def _from_array(array: np.ndarray) -> Tensor:
+def _from_array(array: np.ndarray, contrast: str | None) -> Tensor:
     pixels = np.atleast_3d(array)
     if array.ndim < 2 or pixels.shape[2] not in (1, 3, 4):
         raise UserError(f"An array must be RGB, RGBA or grey of shape [H, W, channels], not {list(array.shape)}.")
     if pixels.shape[2] == 1 and pixels.dtype == np.uint16:
-        return to_tensor(Image.fromarray(pixels[..., 0]))
+        return to_tensor(Image.fromarray(pixels[..., 0]), contrast=contrast)
     if pixels.shape[2] == 4 and pixels.dtype == np.uint8:
         return to_tensor(Image.fromarray(pixels))
     return _checked_pixels(torch.from_numpy(pixels[..., :3].copy()).permute(2, 0, 1).expand(3, -1, -1))

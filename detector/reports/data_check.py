@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
+from torchvision.ops import box_iou
 
 from detector.config.training import RunConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, suggest
 from detector.data.annotations import Annotations
-from detector.data.problems import some
+from detector.data.problems import Problems, some
+from detector.data.shapes import generate_shapes
 from detector.data.splits import load_splits
 from detector.data.verify import crowding_warning
 from detector.reports.pictures import draw_boxes, font, printable
@@ -22,19 +24,24 @@ from detector.runtime.files import atomic_write, write_json
 from detector.runtime.paths import output_folder
 
 _SAMPLE = 20_000  # boxes that are plotted and fitted
+_HANDFUL = 10  # boxes of a class
 _TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
 
 
 def check_data(config: RunConfig) -> str:
     """Write check.json, box_sizes.png and samples.jpg into the output folder, and return the report to print."""
-    loaded = load_splits(config.data, config.seed, decode=True)
+    data, output = config.data, None
+    if data.generate and not data.train:
+        output = output_folder(config.output)
+        train, val = generate_shapes(output / "data")
+        data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
+    loaded = load_splits(data, config.seed, decode=True).with_contrast(config.model.contrast or "stretch")
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
-    problems = list(loaded.problems)
-    if unseen := [name for name, count in counts["train"]["per_class"].items() if count == 0]:
-        problems.append(f"train: classes without boxes, which cannot be learnt: {some(unseen)}")
+    problems = loaded.problems + _thin_classes(counts["train"]["per_class"], counts["val"]["per_class"])
     for name, split in splits.items():
-        if warning := crowding_warning(split, config.model.max_detections):
+        problems += _duplicates(split).lines(name)
+        if warning := crowding_warning(split, config.model):
             problems.append(f"{name}: {warning}")
 
     random, model = np.random.default_rng(config.seed % 2**64), config.model
@@ -44,7 +51,7 @@ def check_data(config: RunConfig) -> str:
     overrides = [_override(key, value) for key, value in asdict(better).items() if value != getattr(current, key)]
     geometries = {"As configured": current} | ({"With the overrides": better} if overrides else {})
 
-    output = output_folder(config.output)
+    output = output or output_folder(config.output)
     write_json(output / "check.json", {**counts, "problems": problems, "overrides": overrides})
     _plot_box_sizes(geometries, *sides, output / "box_sizes.png")
     _draw_sheet(splits, random, output / "samples.jpg")
@@ -71,6 +78,36 @@ def _count(split: Annotations) -> dict[str, Any]:
         "classes": list(split.classes),
         "per_class": dict(zip(split.classes, per_class.tolist())),
     }
+
+
+def _thin_classes(train: dict[str, int], val: dict[str, int]) -> list[str]:
+    kinds = {
+        "train: classes without boxes, which cannot be learnt": [name for name in train if train[name] == 0],
+        f"train: classes with under {_HANDFUL} boxes, too few to learn well": [
+            f"{name} ({count})" for name, count in train.items() if 0 < count < _HANDFUL
+        ],
+        "val: classes with no boxes in val, which are not scored": [
+            name for name in train if train[name] and not val[name]
+        ],
+    }
+    return [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]
+
+
+def _duplicates(split: Annotations) -> Problems:
+    """Count the boxes that all but cover an earlier one of their image."""
+    problems = Problems()
+    for index in np.flatnonzero(np.diff(split.starts) > 1).tolist():
+        boxes, labels = split.targets(index)
+        for start in range(0, len(boxes), 1000):  # in blocks, to bound the memory for crowded images
+            repeats = (box_iou(boxes[start : start + 1000], boxes) >= 0.95).tril(start - 1)
+            same_class = labels[start : start + 1000, None] == labels
+            for kind, pairs in (
+                ("of the same class", repeats & same_class),
+                ("with another class", repeats & ~same_class),
+            ):
+                if count := int(pairs.any(1).sum()):
+                    problems.add(f"duplicate boxes {kind} (IoU 0.95 or more), kept", split.path(index).name, count)
+    return problems
 
 
 def _sample_sides(split: Annotations, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

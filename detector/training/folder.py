@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
+from detector.config.data import with_old_defaults
 from detector.config.keys import from_dict, to_dict
 from detector.config.training import RunConfig
 from detector.errors import UserError
@@ -82,7 +83,7 @@ def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
     if not isinstance(checkpoint, Checkpoint) or not checkpoint.training:
         raise invalid_state(last, "there is none.")
     try:
-        return from_dict(RunConfig, checkpoint.training.get("config"), "config."), checkpoint
+        return from_dict(RunConfig, with_old_defaults(checkpoint.training.get("config")), "config."), checkpoint
     except UserError as error:
         raise invalid_state(last, error) from error
 
@@ -94,7 +95,7 @@ def _read_config(folder: Path) -> RunConfig:
     try:
         values = dict(yaml.safe_load(path.read_bytes()))
         require_known_format(values.pop("format_version", None), path)
-        return from_dict(RunConfig, values)
+        return from_dict(RunConfig, with_old_defaults(values))
     except (OSError, yaml.YAMLError, TypeError, ValueError) as error:  # UserError too
         raise UserError(f"resume: {path} is not a valid config: {error}") from error
 

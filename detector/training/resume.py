@@ -67,7 +67,9 @@ def _with_absolute_paths(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Make paths absolute, so that the stored config holds from any working directory."""
     data = dict(chosen.get("data", {}))
     for key in ["root"] if data.get("root") else ["train", "val", "images", "val_images"]:
-        if data.get(key):
+        if isinstance(data.get(key), list | tuple):
+            data[key] = [str(Path(path).expanduser().absolute()) for path in data[key]]
+        elif data.get(key):
             data[key] = str(Path(data[key]).expanduser().absolute())
     values = {**chosen, "data": data}
     if values.get("weights") and Path(values["weights"]).is_file():

@@ -67,6 +67,7 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
     splits = _read_data(config, generate_in)
     model = ranks.on_first(lambda: _starting_model(start, config, splits))
     config = replace(config, model=model.config)
+    splits = splits.with_contrast(model.config.contrast)
     ensure_kernels_checked(device)
 
     stepper, history = Stepper(model, config, device), History()
@@ -107,7 +108,7 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
         train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data"))
         data = replace(data, train=str(train), val=data.val or str(val))
     splits = ranks.on_first(lambda: load_splits(data, config.seed))
-    for problem in filter(None, [*splits.problems, crowding_warning(splits.val, config.model.max_detections)]):
+    for problem in filter(None, [*splits.problems, crowding_warning(splits.val, config.model)]):
         log.info(problem)
     return splits
 

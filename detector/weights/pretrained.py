@@ -36,7 +36,7 @@ _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256,
 def initial_model(chosen: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
     """`chosen` holds only the `model.*` keys that the user, or the preset they named, has set."""
     config = model_config(chosen)
-    chosen = {key: value for key, value in chosen.items() if value is not None}
+    chosen = {"contrast": "stretch"} | {key: value for key, value in chosen.items() if value is not None}
     weights = best_weights_for(config) if weights == "auto" else weights
     if weights is None:
         if config.norm == "frozen_bn":

@@ -72,6 +72,44 @@ def seen():
 
 
 @pytest.fixture
+def write_voc(write, write_image):
+    """Write STEM.xml with one object at 10,20,50,60, and its image beside it unless another place is named."""
+
+    def write_voc(stem, name="cat", image=None, box="10 20 50 60", extra=""):
+        corners = "".join(
+            f"<{tag}>{value}</{tag}>" for tag, value in zip(("xmin", "ymin", "xmax", "ymax"), box.split())
+        )
+        write(
+            f"{stem}.xml",
+            f"<annotation><object><name>{name}</name><bndbox>{corners}</bndbox>{extra}</object></annotation>",
+        )
+        write_image(image or f"{stem}.png")
+
+    return write_voc
+
+
+@pytest.fixture
+def write_yolo(write, write_image):
+    """The same for STEM.txt."""
+
+    def write_yolo(stem, label=0, image=None, row=f"0.3 {2 / 3} 0.4 {2 / 3}"):
+        write(f"{stem}.txt", f"{label} {row}\n"), write_image(image or f"{stem}.png")
+
+    return write_yolo
+
+
+@pytest.fixture
+def whole(load, seen):
+    """All that a path holds, as `seen` gives it, and the notes."""
+
+    def whole(path, **keys):
+        splits = load(path, val=path, **keys)
+        return seen(splits.train), "\n".join(splits.problems)
+
+    return whole
+
+
+@pytest.fixture
 def load(tmp_path):
     """The splits for keys that are relative to tmp_path."""
     return lambda train, seed=0, **keys: load_splits(DataConfig(root=str(tmp_path), train=train, **keys), seed)

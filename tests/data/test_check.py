@@ -67,3 +67,19 @@ def test_suggestions_cover_the_boxes(sides, key, expected):
     better = suggest(USUAL, *sides)
     assert getattr(better, key) == expected
     assert (better.best_ious(*sides) >= 0.5).mean() > 0.9
+
+
+def test_duplicates_and_thin_classes(coco, load_coco, write, tmp_path):
+    load_coco(coco), write("val.json", coco | {"annotations": coco["annotations"][:1]})
+    twin = coco["annotations"][0] | {"bbox": [10, 10, 30, 20.2]}
+    coco["annotations"] += [twin | {"id": 4}, twin | {"id": 5, "category_id": 2}]
+    data = DataConfig(train=str(write("set.json", coco)), val=str(tmp_path / "val.json"))
+    text = check_data(RunConfig(data=data, output=str(tmp_path / "out")))
+    assert "the same class (IoU 0.95 or more), kept: 1 (a.jpg)" in text
+    assert "another class (IoU 0.95 or more), kept: 1 (a.jpg)" in text
+    assert "too few to learn well: cat (2), dog (3)" in text and "not scored: dog" in text
+
+
+@pytest.mark.slow
+def test_the_demo_can_be_checked(run):
+    assert "train: 512 images" in run("check-data", "experiment=demo", "output=out")

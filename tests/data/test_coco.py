@@ -21,7 +21,7 @@ def test_annotations_are_flat_and_survive_pickling(coco, load_coco, seen, clean)
     train = pickle.loads(pickle.dumps(load_coco(coco)[0]))
     assert (seen(train), train.image_id(0), train.image_id(1)) == (clean, "é", 2)
     containers = {name for name, value in vars(train).items() if isinstance(value, list | tuple | dict)}
-    assert containers <= {"classes", "categories", "category_ids"}
+    assert containers <= {"classes", "categories", "category_ids", "left_out"}
     assert not any(value.dtype.hasobject for value in vars(train).values() if isinstance(value, np.ndarray))
 
 
@@ -139,7 +139,7 @@ def test_encodings(coco, load_coco, encoding):
 
 
 def test_boxes_are_clipped_then_dropped_for_training_only(coco, load_coco, seen):
-    boxes = [[-5, 50, 20, 20], [10, 10, 0, 5], [100, 0, 5, 5], [30, 30, -10, 5], [1, 1, 5, 5]]
+    boxes = [[-5, 50, 20, 20], [10, 10, 0, 5], [100, 0, 5, 5], [30, 70, 10, 5], [1, 1, 5, 5]]
     coco["annotations"] = [coco["annotations"][0] | {"id": i, "bbox": box} for i, box in enumerate(boxes, 1)]
     coco["annotations"][-1]["iscrowd"] = 1
     train, problems = load_coco(coco)

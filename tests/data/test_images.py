@@ -88,3 +88,23 @@ def test_the_limit_on_pixels_is_above_a_phone_and_read_from_the_header(write_ima
         assert probe_image(path)[0] == side
     with pytest.raises(Image.DecompressionBombError):  # Pillow's own limit still holds for everyone else
         Image.open(path)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.float32])
+def test_a_narrow_range_is_stretched_in_spite_of_stray_pixels(tmp_path, dtype):
+    values = np.full((80, 100), 7410, dtype)
+    values[20:60, 10:50] = 7540
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    assert read_image(tmp_path / "a.tif", contrast="stretch").unique().tolist() == [0, 255]
+    assert len(read_image(tmp_path / "a.tif").unique()) == 1
+    values[0, :2] = 0, 65535
+    stretched = to_tensor(Image.fromarray(values), contrast="stretch")
+    assert (stretched[0, 70, 70], stretched[0, 30, 30]) == (85, 170)
+
+
+def test_stretching_keeps_a_tiny_object_and_leaves_8_bits_alone():
+    values = np.full((200, 200), 7410, np.uint16)
+    assert to_tensor(Image.fromarray(values), contrast="stretch").unique().tolist() == [29]
+    values[:2, :2] = 7420
+    assert to_tensor(Image.fromarray(values), contrast="stretch").unique().tolist() == [0, 255]
+    assert to_tensor(Image.fromarray(np.uint8([[100, 110]])), contrast="stretch").unique().tolist() == [100, 110]

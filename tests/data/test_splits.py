@@ -35,7 +35,7 @@ def test_a_seeded_tenth_keeps_augmented_copies_together_and_has_boxes(coco, writ
     write("set.json", coco)  # only images 1 and 2 have boxes
     held = []
     for seed in (0, 0, 1, 2):
-        splits = load("set.json", seed)
+        splits = load("set.json", seed, holdout="seed")
         train, val = ({side.image_id(i) // 2 for i in range(len(side))} for side in (splits.train, splits.val))
         assert (len(splits.train), len(splits.val), train & val) == (36, 4, set())
         assert splits.train.labelled and splits.val.labelled
@@ -92,7 +92,7 @@ def test_mistakes_name_the_key(coco, load_coco, write, load, keys, message):
     [
         ("bccd/voc", (205, 87), 2804 + 1137, 3),
         ("coco_sample", (50, 50), 465 + 377, 80),
-        ("chess_roboflow", (26, 3), 376, 13),
+        ("chess_roboflow", (24, 5), 376, 13),
         ("aquarium_yolo", (8, 4), 76 + 63 - 2, 7),
     ],
 )

@@ -13,7 +13,9 @@ import msgspec
 import numpy as np
 from pycocotools import mask as masks
 
+from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, Category, Id, box_areas, clean_name, collect
+from detector.data.formats.entries import rotation, upright
 from detector.data.formats.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
 from detector.data.formats.source import Reading, Source
 from detector.data.problems import Problems, some
@@ -30,6 +32,8 @@ class _Annotation(TypedDict, total=False):
     bbox: Any
     area: Any
     iscrowd: Any
+    ignore: Any
+    attributes: Any
     segmentation: msgspec.Raw  # polygons are most of a file, so they stay unparsed until a box is missing
 
 
@@ -66,7 +70,7 @@ class Records:
             raise self.error(keys.index(None), "needs an id that is a whole number or text.")
         return [key for key in keys if key is not None]
 
-    def lookup(self, key: str, known: Mapping[Any, int], where: str) -> np.ndarray:
+    def lookup(self, key: str, known: Mapping[Any, int], where: str, fix: str = "Correct them.") -> np.ndarray:
         """The position that each record's id under `key` has in `known`."""
         values = self.column(key)
         keys = values if set(map(type, values)) <= {int} else map(id_key, values)
@@ -77,7 +81,7 @@ class Records:
             raise self.error(
                 index,
                 f"{fault}, but {where} have the ids {some(list(known)) or '(none)'}.\n"
-                f"Correct or remove the records of this kind: {(found < 0).sum():,} of {len(found):,}.",
+                f"Records of this kind: {(found < 0).sum():,} of {len(found):,}. {fix}",
             )
         return found
 
@@ -122,12 +126,12 @@ class Records:
 
 
 def read_coco(source: Source, reading: Reading) -> Annotations:
-    return with_images(_parse(source.path, reading.config.encoding, reading.problems), reading)
+    return with_images(_parse(source.path, reading.config, reading.problems), reading)
 
 
 @paused_collector()
-def _parse(path: Path, encoding: str | None, problems: Problems) -> Annotations:
-    content = read_json(path, encoding, _File)
+def _parse(path: Path, config: DataConfig, problems: Problems) -> Annotations:
+    content = read_json(path, config.encoding, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
             f"{path} is not a COCO annotation file: it has no 'images' list.\n"
@@ -142,7 +146,7 @@ def _parse(path: Path, encoding: str | None, problems: Problems) -> Annotations:
             raise images.error(index, f"has the same id as {images.describe(positions[key])}. Give each its own.")
     box_images = rows.lookup("image_id", positions, "the images")
     classes, box_categories = _classes(categories, rows)
-    boxes = rows.boxes()
+    boxes = _turned_upright(rows.boxes(), rows)
     areas, crowds = rows.numbers("area"), rows.numbers("iscrowd", _flag)
     sizes = np.nan_to_num(np.stack([images.numbers("height"), images.numbers("width")], axis=1))
     problems.add_where("annotations without an area, given their box's", np.isnan(areas), rows.describe)
@@ -151,6 +155,7 @@ def _parse(path: Path, encoding: str | None, problems: Problems) -> Annotations:
         "boxes whose area is given as 0, so scored as small", (areas == 0) & (box_areas(boxes) >= 32**2), rows.describe
     )
     _note_annotation_ids(rows)
+    _note_other_rules(images, rows)
     return collect(
         path,
         classes,
@@ -161,7 +166,7 @@ def _parse(path: Path, encoding: str | None, problems: Problems) -> Annotations:
         boxes=boxes,
         box_categories=box_categories,
         areas=np.where(np.isnan(areas), box_areas(boxes), areas),
-        crowds=crowds > 0,
+        crowds=_crowds(crowds > 0, rows, config),
     )
 
 
@@ -200,6 +205,33 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
     positions = {name: index for index, name in enumerate(classes)}
     entry_classes = np.array([positions.get(entries[key].name, -1) for key in keys], int)
     return list(classes.values()), entry_classes[box_entries]
+
+
+def _turned_upright(boxes: np.ndarray, rows: Records) -> np.ndarray:
+    """CVAT writes a rotated box as it was before turning, and the angle among its attributes."""
+    for index, attributes in enumerate(rows.column("attributes")):
+        if isinstance(attributes, dict) and attributes.get("rotation"):
+            boxes[index] = upright(boxes[index], rotation(attributes["rotation"], rows.describe(index), rows.problems))
+    return boxes
+
+
+def _crowds(marked: np.ndarray, rows: Records, config: DataConfig) -> np.ndarray:
+    if config.crowds == "objects":
+        return np.zeros_like(marked)
+    kind = (
+        "crowds (iscrowd=1), neither trained on nor scored; CVAT marks every mask so, and data.crowds=objects uses them"
+    )
+    rows.problems.add_where(kind, marked, lambda index: f"{rows.describe(index)}, of {len(marked):,} annotations")
+    return marked
+
+
+def _note_other_rules(images: Records, rows: Records) -> None:
+    ignored = np.array([flag in (1, "1") for flag in rows.column("ignore")], bool)
+    kind = "annotations with ignore=1, used like the rest, since COCO's rules heed only iscrowd=1"
+    rows.problems.add_where(kind, ignored, rows.describe)
+    if any("neg_category_ids" in image for image in images.rows):
+        kind = "LVIS-style files, read by COCO's rules, where every image counts for every class, so not LVIS's AP"
+        images.problems.add(kind, images.path.name)
 
 
 def _note_annotation_ids(rows: Records) -> None:

@@ -10,8 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
-SPLIT_WORD = re.compile(r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test)(?![a-z])\d*", re.IGNORECASE)
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLIT_WORD = re.compile(
+    r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?![a-z])\d*", re.IGNORECASE
+)
+_OUTPUT_FILES = ("last.pt", "check.json", "detections.json", "pr_curves.png")
 
 
 class FileFinder:
@@ -71,13 +74,13 @@ def files_in(folder: Path, suffixes: tuple[str, ...], recursive: bool = False) -
     for name in _names_in(folder):
         if name.lower().endswith(suffixes):
             files.append(folder / name)
-        elif recursive and os.path.isdir(folder / name) and not _links_to_a_parent(folder / name):
+        elif recursive and _may_hold_data(folder / name):
             files += files_in(folder / name, suffixes, recursive)
     return files
 
 
 def folders_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _names_in(folder) if os.path.isdir(folder / name)]
+    return [folder / name for name in _names_in(folder) if _may_hold_data(folder / name)]
 
 
 def folders_at(parent: Path, places: Sequence[str]) -> list[Path]:
@@ -106,8 +109,11 @@ def _names_in(folder: str | Path) -> list[str]:
         return []
 
 
-def _links_to_a_parent(folder: Path) -> bool:
-    return folder.is_symlink() and any(folder.samefile(parent) for parent in folder.absolute().parents)
+def _may_hold_data(path: Path) -> bool:
+    """Whether it is a folder, but neither one that our commands wrote nor a link to one above it."""
+    if not os.path.isdir(path) or any(os.path.isfile(path / name) for name in _OUTPUT_FILES):
+        return False
+    return not (path.is_symlink() and any(path.samefile(parent) for parent in path.absolute().parents))
 
 
 def _fold(name: str) -> str:

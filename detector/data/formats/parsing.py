@@ -38,11 +38,17 @@ def read_text(path: Path, encoding: str | None) -> str:
     return str(decoded.unicode_markup)
 
 
-def read_lines(path: Path, encoding: str | None) -> list[tuple[int, str]]:
-    """The lines that are neither blank nor comments, each with its number."""
+def first_bytes(path: Path) -> bytes:
+    """The file's start without zeros and byte-order marks, so that ASCII patterns fit it in every encoding."""
+    with path.open("rb") as file:
+        return file.read(16384).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+
+
+def read_lines(path: Path, encoding: str | None, comment: str = "#") -> list[tuple[int, str]]:
+    """The lines that are neither blank nor start with the pattern `comment`, each with its number."""
     # Files that were joined with cat keep their byte-order marks; DOS editors end with Ctrl-Z.
     lines = [line.strip("\ufeff\x1a").strip() for line in read_text(path, encoding).splitlines()]
-    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+    return [(number, line) for number, line in enumerate(lines, 1) if line and not re.match(comment, line)]
 
 
 def read_json(path: Path, encoding: str | None, schema: Any = Any) -> Any:
@@ -109,10 +115,9 @@ def id_key(value: object) -> Id | None:
     return value if type(value) is int else None
 
 
-def ids_from_stems(files: Sequence[Path]) -> Sequence[Id]:
-    """Image ids for the formats that have none: the files' names, or numbers from 1 if two names are alike."""
-    stems = [file.stem for file in files]
-    return stems if len(set(map(id_key, stems)) - {None}) == len(stems) else range(1, len(stems) + 1)
+def distinct_ids(wanted: Sequence[Id]) -> Sequence[Id]:
+    """These ids, or numbers from 1 if two of them are alike."""
+    return wanted if len(set(map(id_key, wanted)) - {None}) == len(wanted) else range(1, len(wanted) + 1)
 
 
 def id_order(value: object) -> tuple[bool, Id | None]:

@@ -1,170 +1,76 @@
-"""YOLO: a data.yaml, and per image a text file of `class cx cy w h` rows in fractions of the image's size."""
+"""YOLO: per image a text file of `class cx cy w h` rows, in fractions of the image's size."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from detector.data.annotations import Annotations, Category, box_areas, clean_name, collect
-from detector.data.formats.locate import SPLIT_NAMES, FileFinder, files_in, folders_at, path_parts, split_of
-from detector.data.formats.parsing import id_key, ids_from_stems, read_lines, read_text, read_yaml, to_number
+from detector.data.annotations import Annotations, Category, clean_name
+from detector.data.formats import yolo_settings
+from detector.data.formats.entries import Box, Entry, around, pack
+from detector.data.formats.locate import FileFinder, files_in, folders_at
+from detector.data.formats.parsing import first_bytes, read_lines, to_number
 from detector.data.formats.source import Reading, Source
+from detector.data.formats.yolo_settings import class_lists_in, numbered_names, read_settings
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems
-from detector.data.verify import note_box_faults, verify_images
+from detector.data.verify import check_against_images
 from detector.errors import UserError
 
-CLASS_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+ROW_PATTERN = rb'(\A|\n)"?\d+(\.0*)?([ \t,;"]+[-+]?[\d.]+(e[-+]?\d+)?){4}'  # a class and four numbers
+
+
+class _Row(NamedTuple):
+    entry: Entry
+    where: str
+    label: float
+    values: list[float]
 
 
 def read_yolo(source: Source, reading: Reading) -> Annotations:
-    """Read one split of a data.yaml, or a folder of images. The images are always opened, for their sizes."""
-    path, encoding, problems = source.settings or source.path, reading.config.encoding, reading.problems
-    settings = _read_settings(path, encoding)
-    categories, class_indices = _categories(path, settings, problems)
-    if reading.named_folder or not source.subset:
-        places = [(reading.named_folder or source.path, [])]
-    else:
-        places = _split_places(path, settings, source.subset, reading)
-    images = list(dict.fromkeys(image for place, homes in places for image in _images_at(place, homes, encoding)))
-    label_files = _label_files(images)
-    box_images, boxes, box_categories = [], [], []
-    for index, file in enumerate(label_files):
-        for number, line in read_lines(file, encoding) if file else []:
-            try:
-                label, box = _row(line, "kpt_shape" in settings, f"{file}, line {number}", problems)
-                if label not in class_indices:
-                    raise ValueError(f"class {label:g} is not among the {len(class_indices)} that {path} names")
-            except ValueError as error:
-                raise UserError(f"{file}, line {number}: {error}.") from error
-            box_images.append(index)
-            boxes.append(box)
-            box_categories.append(class_indices[label])
-    if all(place.is_dir() for place, _ in places):  # a list picks some of a folder's images on purpose
-        _note_spare_labels(set(filter(None, label_files)), problems)
-    fractions = collect(
-        path,
-        categories,
-        image_ids=ids_from_stems(images),
-        paths=list(map(str, images)),
-        sizes=np.zeros((len(images), 2)),
-        box_images=box_images,
-        boxes=boxes,
-        box_categories=box_categories,
-    )
-    measured = verify_images(fractions, reading)
-    pixels = measured.boxes * np.tile(measured.sizes[measured.box_images(), ::-1], 2)
-    annotations = replace(measured, boxes=pixels, areas=box_areas(pixels))
-    note_box_faults(annotations, problems, normalised=True)
-    return annotations
+    """Read a split of a data.yaml, or a folder or list of images. The images are always opened, for their sizes."""
+    encoding, problems = reading.config.encoding, reading.problems
+    places, homes = _places(source, reading)
+    images = list(dict.fromkeys(image for place in places for image in images_at(place, homes, encoding)))
+    entries, labels = [Entry(str(image)) for image in images], list(label_files(images))
+    rows = [row for entry, file in zip(entries, labels) if file for row in _rows(entry, file, encoding)]
+    label_folders = sorted({file.parent for file in labels if file})
+    reading.files_read.update(filter(None, labels))
+    if all(place.is_dir() for place in places):  # a list picks some of a folder's images on purpose
+        reading.folders_read.update(places, label_folders)
+        _note_spare_labels(label_folders, reading)
+
+    path, settings = _class_settings(source, label_folders, rows, reading)
+    names = numbered_names(path, settings)
+    _note_other_class_lists(path, names, [path.parent, *label_folders], reading)
+    categories = _categories(names, problems)
+    keypoints = "kpt_shape" in settings or _look_like_keypoints(rows)
+    for row in rows:
+        if row.label not in names:
+            raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.")
+        row.entry.objects.append((names[int(row.label)] or str(int(row.label)), _box(row, keypoints, problems)))
+    return check_against_images(pack(source.path, entries, categories), reading, fractions=True)
 
 
-def settings_in(folder: Path, encoding: str | None) -> list[Path]:
-    """The folder's data.yaml, or else its YAML files that name classes."""
-    files = files_in(folder, (".yaml", ".yml"))
-    usual = [file for file in files if file.stem in ("data", "dataset")]
-    return usual or [file for file in files if re.search(r"^names\s*:", read_text(file, encoding), re.MULTILINE)]
+def holds_images(folder: Path) -> bool:
+    return bool(folders_at(folder, ["images"]) or files_in(folder, IMAGE_SUFFIXES))
 
 
-def class_file(folder: Path, encoding: str | None) -> Path | None:
-    """What names the classes of a folder of images. It lies among them or up to two folders above."""
-    if (folder / "images").is_dir() or files_in(folder, IMAGE_SUFFIXES):
-        for home in (folder, folder / "labels", *folder.parents[:2]):
-            for file in (*settings_in(home, encoding), *(home / name for name in CLASS_LISTS)):
-                if file.is_file():
-                    return file
-    return None
+def images_of(folder: Path) -> Path:
+    """The images that a folder of labels belongs to: with "images" in place of the last "labels", or else its own."""
+    return _mirror(folder, "labels", "images") or folder
 
 
-def _read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
-    if path.name in CLASS_LISTS:
-        return {"names": [line for _, line in read_lines(path, encoding)]}
-    settings = read_yaml(path, encoding)
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} is not a YOLO data.yaml: it needs the keys 'train', 'val' and 'names'.")
-    return {key.strip().lower(): value for key, value in settings.items() if value not in ("", "~", "null", "None")}
-
-
-def has_split(path: Path, split: str, encoding: str | None) -> bool:
-    """Whether the split's images exist. A data.yaml may name a folder that was never exported."""
-    homes, entries = _entries(path, _read_settings(path, encoding), split)
-    return any(_find_entry(homes, entry, Problems()) for entry in entries)
-
-
-def _entries(path: Path, settings: dict[str, Any], split: str) -> tuple[list[Path], list[str]]:
-    """The folders that a split's entries may start from, and those entries."""
-    value: Any = next((settings[name] for name in SPLIT_NAMES[split] if name in settings), [])
-    texts = [settings.get("path", "."), *(value if isinstance(value, list) else [value])]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"{path}: 'path' must be a folder, and '{split}' a folder, an image list or a list of those.")
-    root, *entries = (text.strip().replace("\\", "/") for text in texts)
-    return [path.parent / root, path.parent], entries
-
-
-def _categories(path: Path, settings: dict[str, Any], problems: Problems) -> tuple[list[Category], dict[float, int]]:
-    """The classes, and for each class number its index among them."""
-    names, count = settings.get("names"), id_key(settings.get("nc"))
-    if names is None and isinstance(count, int) and 0 < count <= 100_000:
-        names = [""] * count
-    pairs = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else [])
-    numbered = {key: name for number, name in pairs if isinstance(key := id_key(number), int) and isinstance(name, str)}
-    if not pairs or len(numbered) != len(pairs):
-        raise UserError(f"{path}: 'names' must list the classes, like [cat, dog] or {{0: cat, 1: dog}}.")
-    if count is not None and count != len(numbered):
-        raise UserError(f"{path}: nc is {count}, but 'names' lists {len(numbered)} classes. Correct one of them.")
-    numbers: dict[str, list[int]] = {}
-    for number, name in sorted(numbered.items()):
-        if not clean_name(name):
-            problems.add("classes without a name, named by their number", number)
-        numbers.setdefault(clean_name(name) or str(number), []).append(number)
-    categories = [Category(first, name, tuple(rest)) for name, (first, *rest) in numbers.items()]
-    for category in categories:
-        if category.merged_ids:
-            problems.add("classes with another's name, merged into it", category.name, len(category.merged_ids))
-    return categories, {number: index for index, group in enumerate(numbers.values()) for number in group}
-
-
-def _split_places(path: Path, settings: dict[str, Any], split: str, reading: Reading) -> list[tuple[Path, list[Path]]]:
-    """The split's image folders and lists, each with the folders that a list's names may start from."""
-    homes, entries = _entries(path, settings, split)
-    if not entries:
-        raise UserError(f"{path} needs a '{split}' key that names an image folder or a list of images.")
-    places = []
-    for entry in entries:
-        if not (found := _find_entry(homes, entry, reading.problems)):
-            fix = f"Correct it, or set {reading.images_key} to the image folder."
-            raise UserError(f"{path}: '{split}: {entry}' is not found. {fix}")
-        places.append((found, homes))
-    return places
-
-
-def _find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None:
-    """Where the entry says, or else its longest ending that lies beside the file."""
-    parts = path_parts(entry)
-    for home in homes:
-        if (home / entry).exists():
-            return home / entry
-    for start in range(len(parts)):
-        for home in homes:
-            if (moved := home.joinpath(*parts[start:])).exists():
-                problems.add("paths in the YAML file that lead nowhere, found beside it", f"{entry} is {moved}")
-                return moved
-        if start >= len(parts) - 2 and split_of(parts[start]):
-            break  # without its split's name, the rest would be another split's folder
-    return None
-
-
-def _images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path]:
+def images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path]:
+    """The images of a folder or a list. The names in a list start from its own folder or one of `homes`."""
     if place.is_dir():
         return files_in(folders_at(place, ["images", "."])[0], IMAGE_SUFFIXES, recursive=True)
-    finder, names = FileFinder(IMAGE_SUFFIXES), [line for _, line in read_lines(place, encoding)]
-    home = finder.best_folder([place.parent, *homes], names) or place.parent
+    finder, names = FileFinder(IMAGE_SUFFIXES), [line.strip("\"'") for _, line in read_lines(place, encoding)]
+    home = finder.best_folder([place.parent, *homes, *folders_at(place.parent, ["images"])], names) or place.parent
     return [Path(finder.find(home, name) or home / name) for name in names]
 
 
-def _label_files(images: list[Path]) -> list[Path | None]:
+def label_files(images: list[Path]) -> Iterator[Path | None]:
     finder = FileFinder(())
     homes = {folder: _label_folders(folder) for folder in {image.parent for image in images}}
 
@@ -174,35 +80,111 @@ def _label_files(images: list[Path]) -> list[Path | None]:
                 return home / name
         return None
 
-    return list(map(label_file, images))
+    return map(label_file, images)
 
 
 def _label_folders(folder: Path) -> list[Path]:
     """With "labels" in place of the last "images"; else among the images, or in a "labels" beside them."""
+    if mirror := _mirror(folder, "images", "labels"):
+        return [mirror, folder]
+    beside = ["labels", folder.name.replace("images", "labels")]  # train_images has train_labels
+    return [folder, *folders_at(folder, ["labels"]), *folders_at(folder.parent, beside)]
+
+
+def _mirror(folder: Path, name: str, other_name: str) -> Path | None:
     for above in (folder, *folder.parents):
-        if above.name.lower() == "images" and (mirrors := folders_at(above.parent, ["labels"])):
-            return [mirrors[0] / folder.relative_to(above), folder]
-    return [folder, *folders_at(folder, ["labels"]), *folders_at(folder.parent, ["labels"])]
+        if above.name.lower() == name and (others := folders_at(above.parent, [other_name])):
+            return others[0] / folder.relative_to(above)
+    return None
 
 
-def _note_spare_labels(used: set[Path], problems: Problems) -> None:
-    for folder in sorted({file.parent for file in used}):
-        for file in files_in(folder, (".txt",)):
-            if file not in used and file.name not in CLASS_LISTS and not file.name.startswith("README"):
-                problems.add("label files whose image is missing, left out", file)
+def _places(source: Source, reading: Reading) -> tuple[list[Path], list[Path]]:
+    """The split's image folders and lists, and the folders that a list's names may start from."""
+    path, split = source.path, source.subset
+    if reading.named_folder or not split:
+        return [reading.named_folder or path], []
+    homes, entries = yolo_settings.split_entries(path, read_settings(path, reading.config.encoding), split)
+    if not entries:
+        raise UserError(f"{path} needs a '{split}' key that names an image folder or a list of images.")
+    places = [yolo_settings.find_entry(homes, entry, reading.problems) for entry in entries]
+    if None in places:
+        fix = f"Correct it, or set {reading.images_key} to the image folder."
+        raise UserError(f"{path}: '{split}: {entries[places.index(None)]}' is not found. {fix}")
+    return list(filter(None, places)), homes
 
 
-def _row(line: str, keypoints: bool, where: str, problems: Problems) -> tuple[float, list[float]]:
-    line = line.partition("#")[0].replace('"', "").strip(" \t,;")
-    words = re.split(r"[,;]?\s+|;", line)
-    label, *values = map(to_number, words if len(words) > 1 else line.split(","))
-    if len(values) == 5 and not keypoints:
-        problems.add("rows with a sixth number (a score or a track), read without it", where)
-    if len(values) in (4, 5) or (keypoints and len(values) > 4):
-        x, y, width, height = values[:4]
-        return label, [x - width / 2, y - height / 2, width, height]
-    if len(values) < 6 or len(values) % 2:
-        raise ValueError(f"a row is 'class cx cy w h' or a class and a polygon, but this has {len(values) + 1} numbers")
-    problems.add("polygons, given the box around them", where)
-    xs, ys = values[::2], values[1::2]
-    return label, [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+def _class_settings(
+    source: Source, label_folders: list[Path], rows: list[_Row], reading: Reading
+) -> tuple[Path, dict[str, Any]]:
+    """The file that names the classes, and its keys. Without one, the classes are named by number."""
+    encoding, folder = reading.config.encoding, source.path if source.path.is_dir() else source.path.parent
+    given = source.path if source.subset else source.settings
+    if files := [given] if given else yolo_settings.class_files(folder, encoding, label_folders):
+        return files[0], read_settings(files[0], encoding)
+    reading.problems.add("sets without a classes.txt, named by number (data.rename names them)", source.path)
+    count = min(int(max((row.label for row in rows), default=0)) + 1, yolo_settings.MAX_CLASSES)
+    return source.path, {"names": list(map(str, range(count)))}
+
+
+def _categories(names: dict[int, str], problems: Problems) -> list[Category]:
+    numbers: dict[str, list[int]] = {}
+    for number, name in names.items():
+        if not name:
+            problems.add("classes without a name, named by their number", number)
+        elif name in numbers:
+            problems.add("classes with another's name, merged into it", name)
+        elif name.startswith("#"):
+            problems.add("class names that start with #, not taken as comments", name)
+        numbers.setdefault(name or str(number), []).append(number)
+    return [Category(first, name, tuple(rest)) for name, (first, *rest) in numbers.items()]
+
+
+def _note_other_class_lists(path: Path, names: dict[int, str], folders: list[Path], reading: Reading) -> None:
+    for file in dict.fromkeys(file for folder in folders for file in class_lists_in(folder)):
+        others = map(clean_name, read_settings(file, reading.config.encoding)["names"])
+        if clashes := [(number, other) for number, other in enumerate(others) if names.get(number, other) != other]:
+            number, other = clashes[0]
+            kind = f"class lists that order or name the classes differently from {path.name}, which is used"
+            reading.problems.add(kind, f"{file} calls class {number} {other!r}, not {names[number]!r}")
+
+
+def _note_spare_labels(label_folders: list[Path], reading: Reading) -> None:
+    for file in (file for folder in label_folders for file in files_in(folder, (".txt",))):
+        if file not in reading.files_read and re.search(ROW_PATTERN, first_bytes(file), re.IGNORECASE):
+            reading.problems.add("label files whose image is missing, left out", file)
+            reading.files_read.add(file)
+
+
+def _rows(entry: Entry, file: Path, encoding: str | None) -> list[_Row]:
+    rows = []
+    for number, line in read_lines(file, encoding):
+        line = line.partition("#")[0].replace('"', "").strip(" \t,;")
+        words = re.split(r"[,;]?\s+|;", line)  # a comma without a space may be a decimal one
+        try:
+            label, *values = map(to_number, words if len(words) > 1 else line.split(","))
+        except ValueError as error:
+            raise UserError(f"{file}, line {number}: {error}.") from error
+        rows.append(_Row(entry, f"{file}, line {number}", label, values))
+    return rows
+
+
+def _look_like_keypoints(rows: list[_Row]) -> bool:
+    """Whether all long rows go on after the box with the same number of `x y visibility`, which is 0, 1 or 2."""
+    tails = [row.values[4:] for row in rows if len(row.values) > 5]
+    return len(set(map(len, tails))) == 1 and all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails)
+
+
+def _box(row: _Row, keypoints: bool, problems: Problems) -> Box:
+    values = row.values
+    if len(values) > 4 and keypoints:
+        problems.add("rows with keypoints, read without them", row.where)
+    elif len(values) == 5:
+        problems.add("rows with a sixth number (a score or a track), read without it", row.where)
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        problems.add("polygons, given the box around them (kpt_shape in data.yaml marks keypoints)", row.where)
+        return around(list(zip(values[::2], values[1::2])))
+    elif len(values) != 4:
+        fault = f"a row is 'class cx cy w h' or a class and a polygon, but this has {len(values) + 1} numbers"
+        raise UserError(f"{row.where}: {fault}.")
+    x, y, width, height = values[:4]
+    return x - width / 2, y - height / 2, width, height

@@ -1,0 +1,135 @@
+"""CSV: a row for each box, under a header that names the columns."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from detector.data.annotations import Annotations
+from detector.data.formats.entries import Box, Entry, from_entries, naming_faults, stem_of
+from detector.data.formats.locate import FileFinder, files_in, split_of
+from detector.data.formats.parsing import read_text, to_number
+from detector.data.formats.source import Reading, Source
+from detector.data.images import IMAGE_SUFFIXES
+from detector.errors import UserError
+
+SUFFIXES = (".csv", ".tsv")
+
+# Names of columns in lower case and without punctuation, the likeliest first.
+_IMAGE = (
+    "filename imagename imagepath imagefile filepath image imgname imgpath img file fname path imageid frame name id"
+)
+_CLASS = "classname labelname categoryname class label category name classes labels celltype species classid categoryid"
+_SUBSET = "split subset set"
+_BOXES = {
+    "corners": ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom", "xtl ytl xbr ybr"),
+    "sized": (
+        "bboxx bboxy bboxwidth bboxheight",
+        "x y w h",
+        "xmin ymin w h",
+        "x y width height",
+        "left top width height",
+    ),
+    "centred": ("xcenter ycenter w h", "xcenter ycenter width height", "cx cy w h"),
+    "one cell": ("bbox", "box", "boundingbox"),
+}
+_RETINANET = ["filename", "xmin", "ymin", "xmax", "ymax", "class"]  # the one usual table without a header
+
+
+def read_csv(source: Source, reading: Reading) -> Annotations:
+    entries = csv_entries(source.path, reading)
+    numbers = [abs(number) for entry in entries for _, box in entry.objects for number in box]
+    fractions = 0 < max(numbers, default=0) <= 1
+    if fractions:
+        reading.problems.add("tables without a number over 1, read as fractions of the image", source.path.name)
+    return from_entries(source, entries + _images_without_rows(source.path, entries, reading), reading, fractions)
+
+
+def csv_entries(path: Path, reading: Reading) -> list[Entry]:
+    header, rows = _header_and_rows(path, reading.config.encoding)
+    form, box_columns = _box_columns(header)
+    image_column = _first(_IMAGE, header)
+    others = [name for name in header if name not in (image_column, *box_columns)]
+    class_column, subset_column = _first(_CLASS, others), _first(_SUBSET, others)
+    size_columns = _first("imageheight height", others), _first("imagewidth width", others)
+    if not class_column:
+        reading.problems.add("tables without a column 'class' or 'label', read as the one class 'object'", path.name)
+    entries: dict[tuple[str, str], Entry] = {}
+    for number, cells in rows:
+        with naming_faults(f"{path}, line {number}"):
+            if len(cells) > len(header) and any(cells[len(header) :]):
+                raise ValueError(f"it has {len(cells)} cells under {len(header)} columns")
+            row = {name: cell for name, cell in zip(header, cells) if name and cell.lower() not in ("", "nan", "[]")}
+            image, subset = row[image_column], row.get(subset_column, "")
+            entry = entries.setdefault((image, subset), Entry(image, subset=subset))
+            size = [to_number(row.get(name, 0)) for name in size_columns]
+            if any(name in row for name in box_columns):  # else the row marks an image without objects
+                box = _box(form, [row[name] for name in box_columns])
+                entry.objects.append((row[class_column] if class_column else "object", box))
+                if abs(size[0] - box[3]) <= 1 and abs(size[1] - box[2]) <= 1:  # the box's size, not the image's
+                    continue
+            entry.size = size
+    return list(entries.values())
+
+
+def _header_and_rows(path: Path, encoding: str | None) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """Find the separator under which one of the first rows is a header. Titles may stand above it."""
+    text = read_text(path, encoding).replace("\ufeff", "").rstrip("\x1a\0")
+    for separator in ",;\t| ":
+        rows = _rows(text, separator, path)
+        for _, (number, cells) in zip(range(20), rows):
+            header = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in cells]
+            if _first(_IMAGE, header) and _box_columns(header)[1]:
+                return header, [row for row in rows if row[1] != cells]  # joined files repeat their header
+            if len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES) and re.match(r"$|[^\d.-]", cells[5]):
+                return _RETINANET, [(number, cells), *rows]
+    raise UserError(
+        f"{path} is a CSV file without a known header. Name its columns filename, class, xmin, ymin, xmax and ymax, "
+        "or filename, class and bbox for [x, y, width, height]."
+    )
+
+
+def _rows(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+
+
+def _first(names: str, header: list[str]) -> str:
+    return next((name for name in names.split() if name in header), "")
+
+
+def _box_columns(header: list[str]) -> tuple[str, list[str]]:
+    for form, spellings in _BOXES.items():
+        for columns in map(str.split, spellings):
+            if set(columns) <= set(header):
+                return form, columns
+    return "", []
+
+
+def _box(form: str, cells: list[str]) -> Box:
+    if form == "one cell":
+        cells = re.split(r"[\s,;]+", cells[0].strip("[]() "))
+        if len(cells) != 4:
+            raise ValueError(f"a bbox is [x, y, width, height], but this has {len(cells)} parts")
+    x, y, third, fourth = map(to_number, cells)
+    if form == "corners":
+        return x, y, third - x, fourth - y
+    return (x - third / 2, y - fourth / 2, third, fourth) if form == "centred" else (x, y, third, fourth)
+
+
+def _images_without_rows(path: Path, entries: list[Entry], reading: Reading) -> list[Entry]:
+    """The other images of the table's folder, as background. Not if that folder may serve another split too."""
+    folder = FileFinder(IMAGE_SUFFIXES).best_folder(reading.image_folders, [entry.image for entry in entries])
+    splits = {split_of(file.stem) for file in files_in(path.parent, SUFFIXES)}
+    if not folder or any(entry.subset for entry in entries):
+        return []
+    if "val" in splits or (any(splits) and not split_of(folder.name)):
+        return []
+    named = {stem_of(entry.image).casefold() for entry in entries}
+    return [Entry(file.name) for file in files_in(folder, IMAGE_SUFFIXES) if file.stem.casefold() not in named]
