@@ -1,10 +1,7 @@
 """Tracing the detector into an ONNX graph from image to detections."""
 
 import json
-import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import onnx
 import torch
@@ -52,7 +49,7 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object]) ->
     threshold.const_value = ir.tensor(model.config.score_threshold, ir.DataType.FLOAT)
     graph.register_initializer(threshold)
 
-    # The exporter's notes hold stack traces and local paths. Without them the file is also the same on each run.
+    # The exporter's notes hold stack traces and local paths.
     proto = ir.to_proto(result)
     for part in (proto.graph, *proto.graph.node, *proto.graph.initializer, *proto.graph.output):
         part.ClearField("metadata_props")
@@ -68,7 +65,8 @@ def trace(model: FasterRCNN) -> ir.Model:
     # Only the example's shape is read. A large one takes the branches that hold for every size, as in `at_most`.
     example = torch.empty(1, 3, 4096, 4160), torch.empty(1, 2).long(), torch.empty(1, 2).long(), torch.empty(())
     varying = {2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}, None, None, None
-    with _quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporter warns about its own workings
         try:
             program = torch.export.export(_OneImage(model).eval(), example, dynamic_shapes=varying)
             result = torch.onnx.export(
@@ -96,16 +94,3 @@ def _prepend(first: ir.Graph, graph: ir.Graph) -> None:
     for output in outputs:
         graph.inputs.pop(0).replace_all_uses_with(output)
     graph.inputs.insert(0, image)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter and the optimiser warn about their own workings."""
-    earlier = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(earlier)

@@ -15,7 +15,7 @@ from detector.weights.checkpoint import read_file
 
 @pytest.fixture(scope="session")
 def trace_once():
-    """Tracing is slow, so this `trace` does it once per architecture. Later models only put their weights in."""
+    """Tracing is slow, so this `trace` does it once per architecture. A later model puts in the weights that differ."""
     for package in ("onnx", "onnxruntime", "onnxscript"):
         pytest.importorskip(package)
     from onnxscript import ir
@@ -26,13 +26,14 @@ def trace_once():
 
     def trace(model, real_trace=tracing.trace):
         architecture = replace(model.config, score_threshold=0), repr(model)
+        weights = model.state_dict(prefix="model.")
         if architecture not in traces:
-            traces[architecture] = ir.to_proto(real_trace(model))
-        result = ir.from_proto(traces[architecture])
-        if model.config.norm == "gn":  # BatchNorm is folded into the weights
-            for name, tensor in model.state_dict(prefix="model.").items():
-                if name in result.graph.initializers:
-                    result.graph.initializers[name].const_value = ir.tensor(tensor.contiguous().numpy())
+            traces[architecture] = ir.to_proto(real_trace(model)), weights
+        proto, traced_weights = traces[architecture]
+        result = ir.from_proto(proto)
+        for name, tensor in weights.items():
+            if not torch.equal(tensor, traced_weights[name]):
+                result.graph.initializers[name].const_value = ir.tensor(tensor.contiguous().numpy())
         return result
 
     return trace
