@@ -45,6 +45,6 @@ def _narrowed(graph: ir.Graph, value: ir.Value, first_user: ir.Node) -> ir.Value
         first_user.prepend(ir.node("Cast", [value], {"to": _FP16}, outputs=[half]))
     else:
         weights = torch.tensor(value.const_value.numpy())
-        half.const_value = ir.tensor(rounded(value.name, weights, torch.float16).numpy())
+        half.const_value = ir.tensor(rounded(str(value.name), weights, torch.float16).numpy())
         graph.register_initializer(half)
     return half

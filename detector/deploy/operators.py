@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import DOUBLE, FLOAT, INT64, UINT8, ir, script
-from onnxscript import opset19 as op
+from onnxscript import DOUBLE, FLOAT, INT64, UINT8, ir, opset19, script
 
 from detector.batch import COARSEST_STRIDE
 
 OPSET = 19  # the first with DeformConv
-_IMAGE = UINT8[3, "height", "width"]
+op: Any = opset19  # its annotations refuse the plain numbers and lists that it takes
+_IMAGE: Any = UINT8[3, "height", "width"]
 
 
 def resizing(min_size: int, max_size: int) -> ir.Graph:

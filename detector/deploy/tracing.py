@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from typing import Any
 
 import onnx
 import torch
@@ -43,8 +44,8 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object]) ->
     if dtype == torch.float16:
         to_half(graph)
     del graph.outputs[len(OUTPUTS) :]  # the inner values keep their names
-    for output in graph.outputs:
-        output.shape = ir.Shape(["detections", *output.shape[1:]])
+    boxes, scores, labels = graph.outputs
+    boxes.shape, scores.shape, labels.shape = map(ir.Shape, (["detections", 4], ["detections"], ["detections"]))
     threshold = graph.inputs.pop()
     threshold.const_value = ir.tensor(model.config.score_threshold, ir.DataType.FLOAT)
     graph.register_initializer(threshold)
@@ -69,17 +70,18 @@ def trace(model: FasterRCNN) -> ir.Model:
         warnings.simplefilter("ignore")  # the exporter warns about its own workings
         try:
             program = torch.export.export(_OneImage(model).eval(), example, dynamic_shapes=varying)
-            result = torch.onnx.export(
+            translated: Any = torch.onnx.export(
                 program,
                 output_names=program.call_spec.out_spec.context,
                 opset_version=OPSET,
                 custom_translation_table=TRANSLATIONS,
                 optimize=False,
                 verbose=False,
-            ).model
+            )
         except Exception as error:  # a part of the user's own can raise anything
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UserError(f"The model cannot be traced to ONNX: {reason}\nSet format=safetensors.") from error
+        result = translated.model
         _prepend(resizing(model.config.min_size, model.config.max_size), result.graph)
         optimizer.optimize(result, input_size_limit=2**31, output_size_limit=2**31)
     return result
