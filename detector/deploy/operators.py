@@ -10,7 +10,7 @@ from detector.batch import COARSEST_STRIDE
 
 OPSET = 19  # the first with DeformConv
 op: Any = opset19  # its annotations refuse the plain numbers and lists that it takes
-_IMAGE: Any = UINT8[3, "height", "width"]
+_IMAGE: Any = UINT8[3, "height", "width"]  # type: ignore[misc]
 
 
 def resizing(min_size: int, max_size: int) -> ir.Graph:

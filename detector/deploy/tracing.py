@@ -45,7 +45,8 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object]) ->
         to_half(graph)
     del graph.outputs[len(OUTPUTS) :]  # the inner values keep their names
     boxes, scores, labels = graph.outputs
-    boxes.shape, scores.shape, labels.shape = map(ir.Shape, (["detections", 4], ["detections"], ["detections"]))
+    boxes.shape = ir.Shape(["detections", 4])
+    scores.shape = labels.shape = ir.Shape(["detections"])
     threshold = graph.inputs.pop()
     threshold.const_value = ir.tensor(model.config.score_threshold, ir.DataType.FLOAT)
     graph.register_initializer(threshold)

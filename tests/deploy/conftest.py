@@ -14,7 +14,7 @@ from detector.weights.checkpoint import read_file
 
 
 @pytest.fixture(scope="session")
-def trace_once():
+def trace_once(trained):
     """Tracing is slow, so this `trace` does it once per architecture. A later model puts in the weights that differ."""
     for package in ("onnx", "onnxruntime", "onnxscript"):
         pytest.importorskip(package)
@@ -22,17 +22,20 @@ def trace_once():
 
     from detector.deploy import tracing
 
-    traces = {}
+    def architecture_of(model):
+        return replace(model.config, score_threshold=0), repr(model)
+
+    unaltered, traces = detector.load(trained), {}
 
     def trace(model, real_trace=tracing.trace):
-        architecture = replace(model.config, score_threshold=0), repr(model)
-        weights = model.state_dict(prefix="model.")
+        architecture = architecture_of(model)
         if architecture not in traces:
-            traces[architecture] = ir.to_proto(real_trace(model)), weights
+            traced = unaltered if architecture == architecture_of(unaltered) else model
+            traces[architecture] = ir.to_proto(real_trace(traced)), traced.state_dict(prefix="model.")
         proto, traced_weights = traces[architecture]
         result = ir.from_proto(proto)
-        for name, tensor in weights.items():
-            if not torch.equal(tensor, traced_weights[name]):
+        for name, tensor in model.state_dict(prefix="model.").items():
+            if name in result.graph.initializers and not torch.equal(tensor, traced_weights[name]):
                 result.graph.initializers[name].const_value = ir.tensor(tensor.contiguous().numpy())
         return result
 
