@@ -12,7 +12,7 @@ from detector.config.export import ExportConfig
 from detector.deploy import command
 
 
-@pytest.fixture(params=["safetensors", "onnx"])
+@pytest.fixture(params=["safetensors", pytest.param("onnx", marks=pytest.mark.slow)])
 def format(request):
     if request.param == "onnx":
         request.getfixturevalue("onnx_export")

@@ -12,7 +12,7 @@ from detector.deploy.comparison import Mismatch, compare_graph
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-pytestmark = pytest.mark.usefixtures("onnx_export")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("onnx_export")]
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from detector.runtime.log import log
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-pytestmark = pytest.mark.usefixtures("onnx_export")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("onnx_export")]
 
 SIZES = [(128, 128), (97, 131), (480, 640), (333, 250), (100, 260), (301, 110), (64, 75), (1080, 1920)]
 
@@ -233,7 +233,6 @@ def require_agreement_in_both_dtypes(model, export_model, images):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
-@pytest.mark.slow
 def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_model, picture):
     layers = {"backbone": "resnet50", "stem_channels": 4, "dcn_version": 1, "dcn_stages": (3, 5)}
     pixels = {"min_size": 160, "max_size": 190, "image_mean": (0.4, 0.5, 0.3), "image_std": (0.3, 0.2, 0.25)}
@@ -244,7 +243,6 @@ def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_
     assert operators["DeformConv"] == 7 and operators["Sqrt"] == 1  # the pooler's, and none of a norm
 
 
-@pytest.mark.slow
 def test_trained_norms_and_proposals_on_every_level(untrained, export_model, picture, monkeypatch):
     sizes = {"min_size": 520, "max_size": 640, "anchor_sizes": (32, 128, 256, 512, 600), "anchor_ratios": (0.6, 1.5)}
     model = untrained(norm="bn", norm_eps=1e-30, dcn_stages=(5,), test_candidates=10, **sizes)
@@ -262,7 +260,6 @@ def test_trained_norms_and_proposals_on_every_level(untrained, export_model, pic
     assert levels == {0, 1, 2, 3}
 
 
-@pytest.mark.slow
 def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export_model, picture, capfd, monkeypatch):
     def parts(config):
         return {"backbone": plain_backbone((8, 16, 32)), "stages": [BoxStage(config, 2) for _ in range(3)]}
