@@ -94,7 +94,8 @@ def _run(command: str, config: Any, chosen: dict[str, Any]) -> None:
     elif command == "predict":
         from detector.inference.prediction import predict_files
 
-        predict_files(config, chosen.get("model", {}))
+        with stop_on_signals():
+            predict_files(config, chosen.get("model", {}))
     elif command == "check-data":
         from detector.reports.data_check import check_data
 

@@ -78,7 +78,12 @@ class Annotations:
         return Path(os.fsdecode(self.paths[index]))
 
     def read_image(self, index: int) -> torch.Tensor:
-        return read_image(self.path(index), "apply" if self.upright[index] else "ignore", self.contrast)
+        """Raises if the file no longer has the size that its boxes were made for."""
+        image = read_image(self.path(index), "apply" if self.upright[index] else "ignore", self.contrast)
+        if self.sizes[index].all() and list(image.shape[1:]) != self.sizes[index].tolist():
+            now, before = f"{image.shape[2]}x{image.shape[1]}", "{1}x{0}".format(*self.sizes[index])
+            raise UserError(f"{self.path(index)} is now {now}, but its boxes are for {before}.")
+        return image
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One image's xyxy boxes and labels as training uses them: clipped, without crowds or empty boxes."""

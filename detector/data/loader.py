@@ -11,6 +11,10 @@ from detector.batch import COARSEST_STRIDE, Batch, pad_batch, resized_size, roun
 from detector.config.data import AugmentConfig
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
+from detector.errors import UserError
+from detector.runtime.log import ANY_RANK, log
+
+_MOST_STAND_INS = 30  # if so many images in a row are unreadable, the disk is gone
 
 
 @dataclass
@@ -26,6 +30,8 @@ class TrainingBatches:
     micro_batch: int | None = None
     rank: int = 0
     ranks: int = 1
+    skip_unreadable: bool = False
+    _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -61,8 +67,21 @@ class TrainingBatches:
 
     def _sample(self, index: int, step: int, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         random = np.random.default_rng([self.seed, 1, step, slot])
-        image, (boxes, labels) = self.annotations.read_image(index), self.annotations.targets(index)
+        index, image = self._read_or_replace(index, random)
+        boxes, labels = self.annotations.targets(index)
         return augment(image, boxes, labels, self.augment, self.min_size, self.max_size, random)
+
+    def _read_or_replace(self, index: int, random: np.random.Generator) -> tuple[int, Tensor]:
+        """The image, or a random other one if it has become unreadable and may be skipped."""
+        for _ in range(_MOST_STAND_INS if self.skip_unreadable else 0):
+            try:
+                return index, self.annotations.read_image(index)
+            except UserError as error:
+                if index not in self._reported:
+                    self._reported.add(index)
+                    log.warning(f"train: skipped, since {error}", extra=ANY_RANK)
+                index = int(random.integers(len(self.annotations)))
+        return index, self.annotations.read_image(index)
 
     def _padded(self, side: int) -> int:
         """Few distinct sizes, counted down from the largest, so that a GPU reuses its plans and its memory."""

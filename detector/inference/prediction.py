@@ -1,13 +1,16 @@
 """`detector predict`: detections and pictures for images without annotations."""
 
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from torch import Tensor
 
+from detector.config.data import DataConfig
 from detector.config.inference import PredictConfig
 from detector.data.images import read_image
 from detector.errors import UserError, advice_on_memory
@@ -24,36 +27,77 @@ from detector.runtime.prefetch import prefetch
 
 _DRAWN_SCORE = 0.5
 _SMALLEST_PICTURE = 512  # pixels; smaller images are enlarged, so that names do not cover the objects
+_LARGEST_PICTURE = 65_500  # JPEG's limit
+_LONGEST_NAME = 255  # bytes
+_SECONDS_BETWEEN_WRITES = 60  # what `kill -9` can cost
 
 
-@advice_on_memory("model.test_proposals")
 def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
+    """Whatever ends this early, detections.json holds the images that were finished."""
     paths = _find_images(config)
     predictor = Predictor.open(config, model_keys)
-    folder, common = output_folder(config.output), os.path.commonpath([path.absolute().parent for path in paths])
+    model, folder = predictor.model, output_folder(config.output)
+    common = os.path.commonpath([path.parent for path in paths])
+    names = [path.relative_to(common).as_posix() for path in paths]
+    image_ids, pictures = _image_ids(paths), _picture_names(names)
     threshold = config.draw_threshold
     if threshold is None:
         threshold = model_keys.get("score_threshold", _DRAWN_SCORE)
 
-    rows, failures = [], 0
-    workers = config.data.workers if len(paths) > 1 else 0
-    read = partial(_read, config.data.exif, predictor.model.config.contrast)
+    finished: list[list[dict[str, Any]]] = []  # each image's rows
+    written_at = time.monotonic()
+    try:
+        with closing(_detect_each(predictor, paths, config.data)) as results:
+            for index, image, found in results:
+                finished.append(_rows(found, model, image_ids[index], names[index]))
+                if config.pictures:
+                    _write_picture(image, found, model.classes, threshold, folder / "pictures" / pictures[index])
+                if time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
+                    _write_detections(finished, folder)
+                    written_at = time.monotonic()
+        _write_detections(finished, folder)
+    except BaseException:
+        _write_detections(finished, folder)
+        log.info(f"Stopped after {len(finished):,} of {len(paths):,} images. What was found is in {folder}")
+        raise
+    if not finished:
+        raise UserError(f"source: no image in {config.source} can be used.")
+    _summarise(finished, len(paths), model.config.max_detections, folder)
+
+
+def _detect_each(
+    predictor: Predictor, paths: list[Path], data: DataConfig
+) -> Generator[tuple[int, Tensor, dict[str, Tensor]], None, None]:
+    """Each image's index, pixels and detections. One that cannot be read, or does not fit in memory, is reported."""
+    workers = data.workers if len(paths) > 1 else 0
+    read = partial(_read, data.exif, predictor.model.config.contrast)
     with prefetch(read, paths, workers, pin=predictor.device.type == "cuda") as images:
-        for path, image_id, image in zip(track(paths, "image"), _image_ids(paths), images):
+        for index, image in zip(track(range(len(paths)), "image"), images):
             if isinstance(image, str):
                 log.info(f"Skipped: {image}")
-                failures += 1
                 continue
-            [found] = predictor([image])
-            name = path.absolute().relative_to(common).as_posix()
-            rows += _rows(found, predictor.model, image_id, name)
-            if config.pictures:
-                _write_picture(image, found, predictor.model.classes, threshold, folder / "pictures" / name)
-    if failures == len(paths):
-        raise UserError(f"source: no image in {config.source} can be read.")
-    write_json(folder / "detections.json", rows, indent=None)
-    unread = f", {failures} unreadable" if failures else ""
-    log.info(f"{len(rows):,} detections in {len(paths) - failures:,} images{unread}. Wrote {folder}")
+            try:
+                with advice_on_memory("model.test_proposals"):
+                    [found] = predictor([image])
+            except UserError as error:
+                log.info(f"Skipped: {paths[index]}: {error}")
+            else:
+                yield index, image, found
+
+
+def _write_detections(finished: list[list[dict[str, Any]]], folder: Path) -> None:
+    if finished:  # or an earlier result would be replaced by nothing
+        write_json(folder / "detections.json", [row for rows in finished for row in rows], indent=None)
+
+
+def _summarise(finished: list[list[dict[str, Any]]], images: int, cap: int, folder: Path) -> None:
+    if capped := [rows[0]["file_name"] for rows in finished if len(rows) == cap]:
+        log.info(
+            f"Images that hit the cap of {cap} detections, and may hold more: {len(capped):,}, such as {capped[0]}. "
+            "Raise model.max_detections, and for crowded images model.test_proposals and model.test_candidates."
+        )
+    rest = f", {images - len(finished):,} unreadable" if len(finished) < images else ""
+    log.info(f"{sum(map(len, finished)):,} detections in {len(finished):,} images{rest}. Wrote {folder}")
 
 
 def _rows(found: Mapping[str, Tensor], model: FasterRCNN, image_id: int, name: str) -> list[dict[str, Any]]:
@@ -72,10 +116,27 @@ def _write_picture(
     enlarged = image.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
     boxes, labels, scores = (found[key][drawn] for key in ("boxes", "labels", "scores"))
     picture = draw_boxes(enlarged, boxes * zoom, labels, classes, scores)
-    if path.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        path = path.with_name(f"{path.name}.jpg")
-    with atomic_write(path) as partial_file:
-        picture.save(partial_file, quality=90)
+    picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
+    try:
+        with atomic_write(path) as partial_file:
+            picture.save(partial_file, quality=90)
+    except UserError as error:
+        log.info(f"No picture: {error}")
+
+
+def _picture_names(names: list[str]) -> list[str]:
+    """For each image a name of its own, even where letter case does not count. JPEGs and PNGs keep theirs."""
+    keeps_name = [name.lower().endswith((".jpg", ".jpeg", ".png")) for name in names]
+    pictures, taken = list(names), {str(folder).casefold() for name in names for folder in PurePosixPath(name).parents}
+    for index in sorted(range(len(names)), key=lambda index: not keeps_name[index]):
+        wanted = picture = PurePosixPath(names[index] if keeps_name[index] else f"{names[index]}.jpg")
+        number = 1
+        while str(picture).casefold() in taken or len(os.fsencode(picture.name)) > _LONGEST_NAME:
+            number += 1
+            picture = wanted.with_stem(f"{wanted.stem[:50]}-{number}")
+        taken.add(str(picture).casefold())
+        pictures[index] = str(picture)
+    return pictures
 
 
 def _find_images(config: PredictConfig) -> list[Path]:
@@ -86,7 +147,9 @@ def _find_images(config: PredictConfig) -> list[Path]:
     paths = [path for path in find_images(Path(config.source)) if pictures not in path.resolve().parents]
     if not paths:
         raise UserError(f"source: {config.source} lies in {pictures}, where the pictures go. Choose another output=.")
-    return paths
+    # A ".." in a name would lead its picture out of the output folder, and a glob may reach one file in two ways.
+    direct = (path.parent.resolve() / path.name if ".." in path.parts else path.absolute() for path in paths)
+    return list(dict.fromkeys(direct))
 
 
 def _image_ids(paths: list[Path]) -> list[int]:

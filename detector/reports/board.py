@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from detector.errors import UserError
+from detector.runtime.files import write_error
 
 _PICTURE_SIDE = 640
 
@@ -43,7 +43,4 @@ class Board:
             with self._path.open("ab") as file:
                 RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
         except OSError as error:
-            raise UserError(
-                f"Cannot write TensorBoard events to {self._path.parent}: {error.strerror}. "
-                "The saved checkpoints are unchanged.\nFree some space, then resume."
-            ) from error
+            raise write_error(f"TensorBoard events to {self._path.parent}", error) from error

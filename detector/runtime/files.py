@@ -1,5 +1,6 @@
 """Stored files: their format version, and writing them so that a crash or a full disk never leaves half of one."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ def require_known_format(version: object, path: Path) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. It replaces `path` only if the block ends without an error."""
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".partial-{path.name[-50:]}")  # the name itself may be as long as a name can be
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -36,10 +37,14 @@ def atomic_write(path: Path) -> Iterator[Path]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        kept = " The earlier file is unchanged." if path.is_file() else ""
-        raise UserError(
-            f"Cannot write {path}: {error.strerror or error}.{kept}\nFree some space, or set output= to another folder."
-        ) from error
+        kept = " The earlier file is unchanged." if os.path.isfile(path) else ""  # noqa: PTH113 (it never raises)
+        raise write_error(path, error, kept) from error
+
+
+def write_error(what: object, error: OSError, remark: str = "") -> UserError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    advice = "Free some space, or set output= to another folder." if is_full else "Set output= to another folder."
+    return UserError(f"Cannot write {what}: {error.strerror or error}.{remark}\n{advice}")
 
 
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:

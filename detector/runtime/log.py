@@ -1,4 +1,4 @@
-"""The one logger that everything reports through. Of several ranks, only the first speaks."""
+"""The one logger that everything reports through. Of several ranks, only the first speaks unasked."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ import sys
 from tqdm import tqdm
 
 log = logging.getLogger("detector")
+ANY_RANK = {"any_rank": True}  # as `extra`, for what only one rank knows
 
 
 class _Screen(logging.Handler):
@@ -32,6 +33,6 @@ def _discard_output() -> None:
 
 
 log.addHandler(_Screen())
-log.addFilter(lambda _: os.environ.get("RANK", "0") == "0")
+log.addFilter(lambda record: os.environ.get("RANK", "0") == "0" or hasattr(record, "any_rank"))
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

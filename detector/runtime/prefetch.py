@@ -38,11 +38,7 @@ def prefetch(read: Callable[[Key], Item], keys: Sequence[Key], workers: int, pin
     starter = threading.Thread(target=_start, args=(loader, torch.cuda.current_device() if pin else -1, started))
     try:
         starter.start()
-        yield map(_raise_errors, started.result())
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader worker (pid"):
-            raise
-        raise UserError(f"{error}\nThe system may have ended it for lack of memory. Lower data.workers.") from error
+        yield _raising_errors(started.result())
     finally:
         if workers and not started.exception():
             started.result()._shutdown_workers()
@@ -82,10 +78,16 @@ def _shared(item: Any) -> Any:
         ) from error
 
 
-def _raise_errors(item: Any) -> Any:
-    if isinstance(item, UserError):
-        raise item
-    return item
+def _raising_errors(items: Iterator[Any]) -> Iterator[Any]:
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker (pid"):
+            raise
+        raise UserError(f"{error}\nThe system may have ended it for lack of memory. Lower data.workers.") from error
 
 
 def _prepare_worker(worker: int) -> None:

@@ -33,7 +33,7 @@ def joined() -> Iterator[None]:
     except RuntimeError as error:
         if not re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
             raise
-        raise TrainingFailed("Stopped because another rank has ended. The saved checkpoints are unchanged.") from error
+        raise TrainingFailed("Stopped because another rank has ended.") from error
     # Not after an error: that would wait for ranks which may never come.
     distributed.barrier()
     distributed.destroy_process_group()
@@ -79,6 +79,18 @@ def on_first(work: Callable[[], Value]) -> Value:
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+def on_each(work: Callable[[], Value]) -> Value:
+    """Run `work` on every rank. If it raises a UserError on one, it does on all."""
+    try:
+        result = work()
+    except UserError:
+        highest(1)
+        raise
+    if highest(0):
+        raise UserError("Stopped because of another rank's error.")
+    return result
 
 
 def gather(value: Value) -> list[Value]:

@@ -38,7 +38,7 @@ def require_healthy(stepper: Stepper, reading: Reading, batches: TrainingBatches
         f"{reading.skipped_in_a_row} in a row, loss scale {reading.loss_scale:g}). Step {step + 1}, run again:\n"
         + "".join(f"  {line}\n" for line in lines)
         + f"Try {advice}a lower train.lr or more train.warmup_steps, and look at these images' boxes with "
-        "`detector check-data`.\nThe saved checkpoints are unchanged."
+        "`detector check-data`."
     )
 
 

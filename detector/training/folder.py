@@ -1,5 +1,6 @@
 """A run's folder: claiming it, and finding in it what a resumed run needs."""
 
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,11 @@ from detector.weights.checkpoint import Checkpoint, read_file
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"
 
 
+def quoted(path: Path) -> str:
+    """For a command that the user may paste into a shell."""
+    return shlex.quote(str(path))
+
+
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG, LAST, BEST, METRICS))
 
@@ -27,7 +33,7 @@ def holds_run(folder: Path) -> bool:
 def require_free(folder: Path) -> None:
     if holds_run(folder):
         raise UserError(
-            f"output: {folder} already holds a run.\nGo on with it by resume={folder}, or choose a new folder."
+            f"output: {folder} already holds a run.\nGo on with it by resume={quoted(folder)}, or choose a new folder."
         )
 
 
@@ -65,9 +71,13 @@ def write_config(folder: Path, config: RunConfig) -> None:
 def copy_run(last: Checkpoint, origin: Path, folder: Path, config: RunConfig) -> None:
     """Give `folder` the checkpoints of the run in `origin`, so that it can be resumed by itself."""
     replace(last, training={**(last.training or {}), "config": stored_config(config)}).save(folder / LAST)
-    if (origin / BEST).is_file():
-        with atomic_write(folder / BEST) as partial:
-            shutil.copyfile(origin / BEST, partial)
+    copy_best(origin, folder / BEST)
+
+
+def copy_best(folder: Path, to: Path) -> None:
+    if (folder / BEST).is_file():
+        with atomic_write(to) as partial:
+            shutil.copyfile(folder / BEST, partial)
 
 
 def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
@@ -78,7 +88,7 @@ def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
     try:
         checkpoint = read_file(last)
     except UserError as error:
-        advice = f"\nweights={best} starts a new run from the best weights." if best.exists() else ""
+        advice = f"\nweights={quoted(best)} starts a new run from the best weights." if best.exists() else ""
         raise UserError(f"resume: {error}{advice}") from error
     if not isinstance(checkpoint, Checkpoint) or not checkpoint.training:
         raise invalid_state(last, "there is none.")
@@ -103,5 +113,5 @@ def _read_config(folder: Path) -> RunConfig:
 def invalid_state(path: Path, reason: object) -> UserError:
     return UserError(
         f"resume: the training state in {path} is not valid: {reason}\n"
-        f"weights={path} starts a new run from its weights."
+        f"weights={quoted(path)} starts a new run from its weights."
     )

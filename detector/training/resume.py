@@ -8,7 +8,7 @@ from typing import Any
 from detector.config.keys import flatten, from_dict, overlay, to_dict
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.training.folder import holds_run, read_run, require_free
+from detector.training.folder import LAST, holds_run, quoted, read_run, require_free
 from detector.weights.checkpoint import Checkpoint
 
 # Another value would make the stored optimiser or the place in the data mean something else.
@@ -23,11 +23,11 @@ class Start:
     origin: Path = Path()  # the folder of the run that is resumed
     checkpoint: Checkpoint | None = None
     in_place: bool = False  # it goes on in the folder that it comes from
+    names_other_val: bool = False  # than the stored run did
 
 
 def find_start(chosen: Mapping[str, Any]) -> Start:
     """Resolve the config. `chosen` holds only the keys that the user, or a preset that they named, has set."""
-    chosen = _with_absolute_paths(chosen)
     config = from_dict(RunConfig, chosen)
     output = Path(config.output).expanduser() if config.output else None
     if config.resume == "auto":
@@ -40,16 +40,16 @@ def find_start(chosen: Mapping[str, Any]) -> Start:
     if output and not in_place:
         require_free(output)
     if folder is None:
-        return Start(config, chosen.get("model", {}))
+        return Start(from_dict(RunConfig, _with_absolute_paths(chosen)), chosen.get("model", {}))
 
     stored, checkpoint = read_run(folder)
     model = {key: value for key, value in chosen.get("model", {}).items() if value is not None}
     values = overlay(to_dict(stored), {**chosen, "model": model, "output": str(output or folder)})
     if "epochs" in chosen.get("train", {}) and "steps" not in chosen["train"]:
         values["train"]["steps"] = None  # or the stored steps would win over the new epochs
-    config = from_dict(RunConfig, values)
+    config = from_dict(RunConfig, _with_absolute_paths(values))  # only now is a stored data.root known
     _refuse_changes(stored, config, folder)
-    return Start(config, values["model"], folder, checkpoint, in_place)
+    return Start(config, values["model"], folder, checkpoint, in_place, config.data.val != stored.data.val)
 
 
 def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
@@ -59,7 +59,7 @@ def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
         f"  {key} was {before[key]}, not {after[key]}" for key in [*fixed, *_FIXED_KEYS] if before[key] != after[key]
     ]
     if changes:
-        advice = f"Leave these keys out, or start a new run from its weights with weights={folder / 'last.pt'}."
+        advice = f"Leave these keys out, or start a new run from its weights with weights={quoted(folder / LAST)}."
         raise UserError("\n".join([f"resume: the run in {folder} was set up differently.", *changes[:5], advice]))
 
 

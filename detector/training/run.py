@@ -27,6 +27,7 @@ from detector.training.loop import run_to_the_end
 from detector.training.resume import Start, find_start
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
+from detector.training.validation import adopt_val
 from detector.weights.pretrained import best_weights_for, initial_model
 
 
@@ -75,7 +76,7 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
     sizes = config.model.min_size, config.model.max_size
     shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
-    batches = TrainingBatches(splits.train, config.augment, *sizes, config.seed, *shares)
+    batches = TrainingBatches(splits.train, config.augment, *sizes, config.seed, *shares, config.data.skip_unreadable)
     total = config.train.steps or config.train.epochs * batches.steps_per_epoch
     if stepper.steps > total:
         raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
@@ -85,7 +86,9 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
         ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
     ranks.on_first(lambda: write_config(folder, config))
     log.info(_describe(stepper, splits, folder, total))
-    return RunState(stepper, history, batches, splits.val, total, folder)
+    run = RunState(stepper, history, batches, splits.val, total, folder)
+    adopt_val(run, start.names_other_val)
+    return run
 
 
 def _borrow_device(config: RunConfig, until_the_end: ExitStack) -> torch.device:

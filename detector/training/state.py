@@ -10,6 +10,7 @@ from detector.data.loader import TrainingBatches
 from detector.reports.board import Board
 from detector.reports.progress import ProgressBar
 from detector.runtime import ranks
+from detector.training.divergence import DivergenceTest
 from detector.training.folder import LAST, invalid_state, stored_config
 from detector.training.step import Stepper
 
@@ -24,6 +25,7 @@ class History:
     best_ap: float = -1.0
     evaluations_since_best: int = 0
     metrics: dict[str, Any] = field(default_factory=dict)
+    val_digest: str | None = None  # of the split that the scores are from; 0.1 stored none
 
 
 @dataclass
@@ -34,6 +36,7 @@ class RunState:
     val: Annotations
     total_steps: int
     folder: Path
+    divergence: DivergenceTest | None = None  # made from the first batch
 
     def __post_init__(self) -> None:
         self.saved_step = self.logged_step = self.stepper.steps

@@ -51,6 +51,7 @@ class Stepper:
         self._lowest_scale = self._one * scale
         self._window: list[Tensor] = []  # per step since the last reading: its losses, then whether it was skipped
         self._loss_names: list[str] = []
+        self._peak_loss = 0.0
 
     def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
         """The batches are this rank's share of the step, one per forward pass."""
@@ -116,8 +117,26 @@ class Stepper:
         rows = torch.stack(self._window).tolist() if self._window else []
         taken = [terms for *terms, skipped in rows if not skipped]
         self._window.clear()
+        self._peak_loss = max([self._peak_loss, *map(sum, taken)])
         losses = dict(zip(self._loss_names, ranks.mean(np.mean(taken, 0).tolist()))) if taken else {}
         return Reading(losses, self.scaler.get_scale(), float(self._lowest_scale), *map(int, self._counters.values()))
+
+    def take_peak_loss(self) -> float:
+        """The highest loss of a step that was read since the last call. All ranks call it together."""
+        peak, self._peak_loss = self._peak_loss, 0.0
+        return ranks.mean([peak])[0]
+
+    @torch.no_grad()
+    def trial_loss(self, batch: Batch) -> float:
+        """The loss in fp32, with fixed samples and without a trace. Waits for the device. On all ranks together."""
+        statistics = [tensor.clone() for tensor in self._statistics]
+        self.seed_samplers(0)
+        try:
+            with autocast(self.device, "fp32"):
+                losses = self.model.losses(batch.to(self.device))
+        finally:
+            self._undo_statistics(statistics, self._one.bool())
+        return ranks.mean([float(sum(losses.values()))])[0]
 
     def scored_model(self) -> FasterRCNN:
         return self.ema.model if self.ema else self.model

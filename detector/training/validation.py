@@ -1,7 +1,9 @@
 """Scoring the validation split during training, and keeping the best weights."""
 
+import hashlib
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import distributed
 from detector.config.data import DataConfig
 from detector.config.training import RunConfig
 from detector.data.annotations import Annotations
+from detector.errors import UserError
 from detector.inference.predictor import Predictor, evaluating
 from detector.inference.scoring import score
 from detector.model.faster_rcnn import FasterRCNN
@@ -22,7 +25,8 @@ from detector.runtime import ranks
 from detector.runtime.devices import autocast, peak_memory_mib, scoring_precision
 from detector.runtime.files import write_json
 from detector.runtime.log import log
-from detector.training.folder import BEST, METRICS
+from detector.runtime.prefetch import prefetch
+from detector.training.folder import BEST, METRICS, copy_best
 from detector.training.state import RunState, save_last
 from detector.training.step import seed_device
 
@@ -47,10 +51,27 @@ def out_of_patience(run: RunState) -> bool:
     return run.history.evaluations_since_best >= (run.stepper.config.train.patience or math.inf)
 
 
+def adopt_val(run: RunState, names_other_val: bool) -> None:
+    """Start the best score and the patience afresh if they come from another split, whose AP means something else."""
+    history, val = run.history, run.val
+    names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
+    columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
+    digest = hashlib.sha256(b"".join(column.tobytes() for column in columns)).hexdigest()
+    differs = digest != history.val_digest if history.val_digest else names_other_val
+    if differs and history.evaluated_step:
+        kept = run.folder / f"best-at-step-{history.best_step}.pt"
+        ranks.on_first(lambda: copy_best(run.folder, kept))
+        log.info(f"val has changed, so the best AP and the patience start afresh. The earlier best is kept as {kept}")
+        history.best_ap, history.evaluated_step, history.evaluations_since_best = -1.0, 0, 0
+    history.val_digest = digest
+
+
 def evaluate(run: RunState) -> None:
     """Score the model, keep it if it is the best, and save and report the scores. All ranks call it together."""
     stepper, history, step = run.stepper, run.history, run.stepper.steps
-    validation = validate(stepper.scored_model(), run.val, stepper.config, stepper.device)
+    data = stepper.config.data
+    val = ranks.on_first(lambda: _still_readable(run.val, data.workers)) if data.skip_unreadable else run.val
+    validation = validate(stepper.scored_model(), val, stepper.config, stepper.device)
     metrics, reading = dict(validation.scores.metrics), stepper.read()
     if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
         metrics["loss"] = loss
@@ -82,6 +103,25 @@ def evaluate(run: RunState) -> None:
     else:
         shown = [f"{name} {metrics[name]:.3f}" for name in ("AP", "AP50", "loss") if metrics.get(name) is not None]
         log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
+
+
+def _still_readable(val: Annotations, workers: int) -> Annotations:
+    """The split without the images that have vanished or broken since the run began."""
+    with prefetch(partial(_fault, val), range(len(val)), workers, pin=False) as loader:
+        faults = list(loader)
+    if all(faults):
+        raise UserError(f"No image of {val.source} can be read any more: {faults[0]}")
+    for fault in filter(None, faults):
+        log.warning(f"val: left out, since {fault}")
+    return val.select(np.array([not fault for fault in faults]))
+
+
+def _fault(val: Annotations, index: int) -> str:
+    try:
+        val.read_image(index)
+    except UserError as error:
+        return str(error)
+    return ""
 
 
 def validate(model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device) -> Validation:

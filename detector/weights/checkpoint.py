@@ -20,6 +20,7 @@ from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format
+from detector.weights.foreign import STAND_INS, find_state_dict, refuse_other_detectors
 
 Weights = dict[str, Tensor]
 _METADATA_KEY = "detector"
@@ -109,19 +110,21 @@ def read_file(path: Path) -> Checkpoint | Weights:
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except pickle.UnpicklingError as error:
+        refuse_other_detectors(path, path.read_bytes())
         raise UserError(
             f"{path} is damaged, is no checkpoint, or holds Python objects, which are never unpickled.\n"
             "If you trust it, save its weights alone: torch.save(model.state_dict(), ...)."
         ) from error
     except Exception as error:  # damaged bytes raise all kinds of errors in these readers
+        if isinstance(error, RuntimeError):  # as for a plain pickle
+            refuse_other_detectors(path, path.read_bytes())
         reason = str(error).partition("\n")[0][:200] or type(error).__name__
         raise UserError(f"{path} is damaged or is no checkpoint ({reason}).\nUse another copy of it.") from error
     if isinstance(content, dict) and "format_version" in content:
         return _parse(content, path)
-    for wrapper in ("model", "state_dict"):
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-    return _named_tensors(content, path)
+    weights = _named_tensors(find_state_dict(content), path)
+    refuse_other_detectors(path, " ".join(weights).encode())
+    return weights
 
 
 def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
@@ -171,8 +174,8 @@ def _read_torch(path: Path) -> object:
             # torch.load does not look at the checksums, and torch.save can be told to leave them out.
             if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
                 raise ValueError(f"wrong checksum in {damaged}")
-    with path.open("rb") as file:  # given a path, torch.load would go by its suffix
-        return torch.load(file, map_location="cpu", weights_only=True)
+    with path.open("rb") as file, torch.serialization.safe_globals(STAND_INS):
+        return torch.load(file, map_location="cpu", weights_only=True)  # given a path, it would go by the suffix
 
 
 def _parse(content: dict[str, Any], path: Path) -> Checkpoint:

@@ -28,7 +28,13 @@ def open_detector(source: nn.Module | str | os.PathLike[str] | None, keys: Mappi
         if not torchvision_import.is_torchvision_detector(content):
             raise UserError(f"{path} holds bare weights, not a whole detector. Start training from it with weights=.")
         content = torchvision_import.from_state_dict(content, path)
-    return content.to_model(path, keys), content.precision
+    model = content.to_model(path, keys)
+    if broken := [name for name, tensor in model.state_dict().items() if not tensor.isfinite().all()]:
+        raise UserError(
+            f"{path} holds NaN or infinite weights, first in {broken[0]}.\n"
+            "Its training diverged, or the file is damaged. Use an earlier checkpoint."
+        )
+    return model, content.precision
 
 
 def unwrapped(model: nn.Module) -> FasterRCNN:

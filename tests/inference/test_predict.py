@@ -1,6 +1,8 @@
 import json
 import shutil
+import signal
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from PIL import Image
 
 import detector
 from detector.data.images import read_image
+from detector.inference import prediction
+from detector.inference.predictor import Predictor
 from detector.weights.checkpoint import read_file
 
 NAMES = ["a.png", "b [1], é.PNG", "inner/a.png"]
@@ -86,3 +90,88 @@ def test_only_sure_detections_are_drawn(predict, tmp_path):
 def test_the_source_is_never_overwritten(predict, photos, tmp_path):
     shutil.copytree(photos, tmp_path / "out/pictures")
     assert "output=" in predict("source=out/pictures", status=2)[0]
+
+
+def files_under(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_source_with_two_dots_writes_only_in_output_and_counts_once(predict, photos, tmp_path):
+    (photos / "inner/one").mkdir()
+    (photos / "inner/two").mkdir()
+    before = files_under(photos)
+    printed, rows = predict("source=photos/inner/*/../../../**/a.png")
+    assert "in 2 images" in printed and {row["file_name"] for row in rows} == {"a.png", "inner/a.png"}
+    assert files_under(photos) == before
+    assert set(files_under(tmp_path / "out")) == {"detections.json", "pictures/a.png", "pictures/inner/a.png"}
+
+
+def test_every_image_gets_a_picture_of_its_own(predict, photos, tmp_path):
+    names = ["b.tif", "b.tif.jpg", "b.tif-2.jpg", "A.png", "n" * 246 + ".png", "n" * 251 + ".tif", "n" * 251 + ".bmp"]
+    for name in names:
+        Image.open(photos / "a.png").save(photos / name)
+    Image.new("RGB", (70_000, 8)).save(photos / "strip.tif")
+    printed = predict("source=photos")[0]
+    pictures = files_under(tmp_path / "out/pictures")
+    assert len({name.casefold() for name in pictures}) == len(files_under(photos)) and "No picture" not in printed
+    assert {"b.tif.jpg", "b.tif-2.jpg", "b.tif-3.jpg", names[4], "strip.tif.jpg"} <= set(pictures)
+
+
+def test_a_picture_that_cannot_be_written_costs_no_detection(predict, tmp_path):
+    (tmp_path / "out/pictures/a.png").mkdir(parents=True)
+    printed, rows = predict("source=photos")
+    assert "Cannot write out/pictures/a.png" in printed and "Free some space" not in printed
+    assert {row["file_name"] for row in rows} == set(NAMES)
+
+
+@pytest.fixture
+def at_second_image(monkeypatch):
+    def arrange(action):
+        detect, actions = Predictor.__call__, iter([None, action])
+
+        def preceded(predictor, images):
+            if due := next(actions, None):
+                due()
+            return detect(predictor, images)
+
+        monkeypatch.setattr(Predictor, "__call__", preceded)
+
+    return arrange
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_stop_keeps_the_finished_images(predict, at_second_image, tmp_path, number):
+    at_second_image(lambda: signal.getsignal(number)(number, None))
+    assert "Stopped after 1 of 3 images" in predict("source=photos", status=128 + number)[0]
+    assert {row["file_name"] for row in json.loads((tmp_path / "out/detections.json").read_text())} == {"a.png"}
+
+
+def test_a_long_job_writes_as_it_goes(predict, at_second_image, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction, "_SECONDS_BETWEEN_WRITES", -1)
+    rows = []
+    at_second_image(lambda: rows.extend(json.loads((tmp_path / "out/detections.json").read_text())))
+    predict("source=photos")
+    assert {row["file_name"] for row in rows} == {"a.png"}
+
+
+def test_an_image_that_does_not_fit_in_memory_is_skipped(predict, at_second_image):
+    at_second_image(Mock(side_effect=MemoryError))
+    printed, rows = predict("source=photos")
+    assert f"{NAMES[1]}: out of memory" in printed and {row["file_name"] for row in rows} == set(NAMES[::2])
+
+
+def test_images_that_hit_the_cap_are_counted(predict):
+    assert (
+        "cap of 1 detections, and may hold more: 3, such as a.png"
+        in predict("source=photos", "model.max_detections=1")[0]
+    )
+    assert "the cap" not in predict("source=photos")[0]
+
+
+def test_a_checkpoint_with_a_nan_is_refused(run, predict, trained, shapes, tmp_path):
+    checkpoint = read_file(trained)
+    checkpoint.weights["box_head.fc2.bias"][0] = torch.nan
+    checkpoint.save(tmp_path / "nan.pt")
+    message = "nan.pt holds NaN or infinite weights, first in box_head.fc2.bias"
+    assert message in predict("source=photos", "checkpoint=nan.pt", status=2)[0]
+    assert message in run("eval", "checkpoint=nan.pt", f"data.val={shapes / 'val.json'}", status=2)

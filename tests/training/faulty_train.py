@@ -3,6 +3,7 @@
 FAULT is Python that calls the functions below, like "in_step(3, kill)". Steps count from 0 and calls from 1.
 """
 
+import fcntl
 import itertools
 import math
 import multiprocessing
@@ -10,6 +11,7 @@ import os
 import resource
 import signal
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -18,6 +20,7 @@ import torch
 from detector.batch import Batch
 from detector.cli import main
 from detector.data import loader
+from detector.data.annotations import Annotations
 from detector.reports.board import Board
 from detector.runtime import prefetch
 from detector.training import validation
@@ -39,6 +42,15 @@ def send(name, group=False, times=1):
     return action
 
 
+def in_a_terminal():
+    """Make a new terminal this session's own. Returns the action of closing its window."""
+    window, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    for stream in (1, 2):
+        os.dup2(terminal, stream)
+    return lambda: os.close(window)
+
+
 def kill_a_worker():
     worker = multiprocessing.active_children()[0]
     worker.kill()
@@ -51,9 +63,9 @@ def fill_disk():
 
 
 def pause():
-    """Until SIGUSR1."""
+    """Until SIGUSR2."""
     woken = []
-    signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
+    signal.signal(signal.SIGUSR2, lambda *_: woken.append(True))
     os.write(1, b"paused\n")
     while not woken:
         time.sleep(0.01)
@@ -134,6 +146,11 @@ def poison_reads():
     """Unlike `change_batches`, this also reaches the diagnosis."""
     original = loader.TrainingBatches.read
     loader.TrainingBatches.read = lambda batches, step: [poisoned(batch) for batch in original(batches, step)]
+
+
+def lose_images():
+    """From now on this process finds none."""
+    Annotations.path = lambda annotations, index: Path("lost.jpg")
 
 
 def forbid_writing():

@@ -166,8 +166,10 @@ def test_every_pass_of_every_command_runs_under_the_flags(run, quick, shapes, mo
 
     def watched(model, batch):
         levels, anchors = features(model, batch)
-        note("forward" if model.training else "scoring")
-        if levels[0].requires_grad:
+        if not model.training:
+            note("scoring")
+        elif levels[0].requires_grad:
+            note("forward")
             levels[0].register_hook(lambda _: note("backward"))
         return levels, anchors
 

@@ -75,6 +75,12 @@ def test_a_signal_to_one_rank_saves_and_ends_both(
     assert_same_run(tmp_path / "run", uninterrupted)
 
 
+def test_an_image_that_one_rank_cannot_read_saves_and_ends_both(start_ranks, launch, quick, stored, tmp_path):
+    first, second = start_ranks(launch, *quick, "output=run", faults=["", "in_step(2, lose_images)"])
+    assert "run/last.pt holds step 3" in first.finish(2) and "lost.jpg" in second.finish(2)
+    assert stored(tmp_path / "run")["training"]["stepper"]["steps"] == 3
+
+
 @pytest.mark.parametrize("dying", [0, 1])
 def test_a_rank_that_dies_ends_the_other(start_ranks, launch, quick, dying):
     jobs = start_ranks(launch, *quick, faults=["in_step(2, kill, 5000)" * (rank == dying) for rank in range(2)])

@@ -45,6 +45,7 @@ def test_the_diagnosis_finds_the_layer_that_leaves_fp16s_range(run, quick, store
     assert "skipped" not in run(*arguments, "precision=bf16")  # as the message advises
 
 
+@pytest.mark.slow
 def test_the_diagnosis_finds_an_overflow_in_backward(run, quick, monkeypatch):
     forward = Linear.forward
     # The root's value at 0 is finite and its slope is not.

@@ -58,7 +58,10 @@ def test_no_worker_outlives_a_killed_run(launch, quick, method):
     assert "step 1/100" in launch(*quick, "train.steps=100", "data.workers=1", fault=fault).finish(KILLED)
 
 
-@pytest.mark.parametrize("name, group", [("SIGINT", True), ("SIGTERM", True), ("SIGTERM", False)])
+@pytest.mark.parametrize(
+    "name, group",
+    [("SIGINT", True), ("SIGTERM", True), ("SIGTERM", False), ("SIGHUP", True), ("SIGUSR1", True)],
+)
 def test_a_signal_ends_the_step_and_saves_it(launch, stateful, uninterrupted, assert_same_run, tmp_path, name, group):
     fault, queued = f"in_step(6, send('{name}', {group}), 5000)", [*stateful, "output=my run", "resume=auto"]
     printed = launch(*queued, "data.workers=2", fault=fault).finish(128 + signal.Signals[name])
@@ -98,8 +101,20 @@ def test_ctrl_c_saves_although_it_has_ended_the_reader_of_the_output(launch, qui
     job.read_until("paused")
     job.pipe.close()
     os.killpg(job.process.pid, signal.SIGINT)
-    os.kill(job.process.pid, signal.SIGUSR1)
+    os.kill(job.process.pid, signal.SIGUSR2)
     job.finish(130)
+    assert stored(tmp_path / "run")["training"]["stepper"]["steps"] == 3
+
+
+def test_a_run_under_nohup_outlives_its_terminal(launch, quick):
+    fault = "signal.signal(signal.SIGHUP, signal.SIG_IGN); in_step(2, send('SIGHUP', True))"
+    assert "step 6/6" in launch(*quick, "data.workers=1", fault=fault).finish()
+
+
+def test_a_closed_terminal_saves_although_nothing_can_be_printed(launch, quick, stored, tmp_path):
+    job = launch(*quick, "output=run", fault="in_step(2, in_a_terminal())")
+    job.read_until()
+    job.process.join()
     assert stored(tmp_path / "run")["training"]["stepper"]["steps"] == 3
 
 
@@ -107,10 +122,10 @@ def test_a_second_job_cannot_enter_a_running_one(launch, run, quick):
     job = launch(*quick, "output=run", fault="in_step(2, pause)")
     job.read_until("paused")
     assert "Another process is training in run" in run(*quick, "output=run", "resume=auto", status=2)
-    os.kill(job.process.pid, signal.SIGUSR1)
+    os.kill(job.process.pid, signal.SIGUSR2)
     assert "Best AP" in job.finish()
 
 
 def test_a_killed_worker_ends_the_run_with_the_key_to_lower(launch, quick):
     printed = launch(*quick, "train.steps=100", "data.workers=2", fault="in_step(2, kill_a_worker)").finish(2)
-    assert "data.workers" in printed
+    assert "data.workers" in printed and "last.pt holds step" in printed

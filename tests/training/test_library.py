@@ -1,6 +1,7 @@
 """`train` as a function in someone else's program."""
 
 import errno
+import itertools
 import json
 import signal
 import threading
@@ -45,6 +46,7 @@ def test_a_thread_with_workers_gives_the_same_run(keys, assert_same_run, tmp_pat
     assert_same_run(first.folder, second.folder)
 
 
+@pytest.mark.slow
 def test_the_callers_state_is_left_as_it_was(keys, monkeypatch):
     def state():
         flags = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, torch.is_grad_enabled()
@@ -61,19 +63,22 @@ def test_the_callers_state_is_left_as_it_was(keys, monkeypatch):
 
 
 def interrupt_call(patch, owner, name, number):
-    """Raise KeyboardInterrupt once that call, counted from 1, has done its work."""
-    original, calls = getattr(owner, name), []
+    """Raise KeyboardInterrupt once the call in that step, counted from 1, has done its work."""
+    original, calls = getattr(owner, name), itertools.count(1)
 
     def interrupted(*arguments):
-        calls.append(original(*arguments))
-        if len(calls) == number:
+        result = original(*arguments)
+        if torch.is_grad_enabled() and next(calls) == number:
             raise KeyboardInterrupt
-        return calls[-1]
+        return result
 
     patch.setattr(owner, name, interrupted)
 
 
-@pytest.mark.parametrize("owner, name, saved", [(FasterRCNN, "losses", 3), (MovingAverage, "update", 2)])
+@pytest.mark.parametrize(
+    "owner, name, saved",
+    [(FasterRCNN, "losses", 3), pytest.param(MovingAverage, "update", 2, marks=pytest.mark.slow)],
+)
 def test_an_interrupt_saves_the_last_whole_step(keys, stored, assert_same_run, tmp_path, caplog, owner, name, saved):
     chosen = keys("run", checkpoint_every=2)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):

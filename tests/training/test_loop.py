@@ -101,7 +101,7 @@ def test_metrics_are_those_of_the_stored_moving_average(reported, run, shapes, s
 def test_validation_loss_follows_the_weights_and_nothing_else(run, fine_tuning, board, tmp_path):
     keys = ["train.eval_every=1", "train.val_loss=true", "train.schedule=constant"]
     run(*fine_tuning, *keys, "train.lr=0", "train.steps=2", "output=run")
-    run("train", "resume=run", "train.lr=0.05", "train.steps=3")
+    run("train", "resume=run", "train.lr=0.005", "train.steps=3")
     first, second, damaged = (loss for _, loss in board(tmp_path / "run")["val/loss"])
     assert first == second and damaged > 2 * first > 0
 
@@ -117,6 +117,7 @@ def test_evaluations_leave_training_alone(run, quick, stored):
     assert weights["backbone.bn1.running_mean"].abs().min() > 0 and (weights["backbone.bn1.weight"] - 1).abs().min() > 0
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best_weights(run, quick, stored, tmp_path, monkeypatch):
     validate, scores, weights = validation.validate, iter([0.2, 0.1, 0.4, 0.4, 0.3, 0.1]), []
 

@@ -113,6 +113,14 @@ def test_what_cannot_be_resumed_is_refused_by_name(run, folder, key, message):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize(
+    "keys, advice", [(["output=my run"], "resume='my run'"), (["resume=my run", "seed=1"], "weights='my run/last.pt'")]
+)
+def test_paths_in_advice_can_be_pasted_into_a_shell(run, folder, keys, advice):
+    folder.rename("my run")
+    assert advice in run("train", *keys, status=2)
+
+
 def test_other_classes_are_refused_by_name(run, folder, shapes, tmp_path):
     (tmp_path / "other.json").write_text((shapes / "train.json").read_text().replace("circle", "disc"))
     printed = run("train", "resume=run", "data.train=other.json", f"data.images={shapes}", status=2)
@@ -171,7 +179,7 @@ def test_a_full_disk_keeps_the_earlier_file(run, folder, name):
     before = (folder / name).read_bytes()
     (folder / f".partial-{name}").symlink_to("/dev/full")
     printed = run("train", "resume=run", "train.steps=7", status=2)
-    assert f"Cannot write run/{name}: No space left on device. The earlier file is unchanged." in printed
+    assert f"Cannot write run/{name}: No space left on device. The earlier file is unchanged.\nFree some" in printed
     assert (folder / name).read_bytes() == before
     run("train", "resume=run", "train.steps=7")
     assert json.loads((folder / "metrics.json").read_text())["step"] == 7
@@ -183,7 +191,7 @@ def test_a_disk_that_fills_up_under_tensorboard_gets_a_short_error(launch, folde
     before = (folder / "last.pt").read_bytes()
     fault = "as_tensorboard_opens(fill_disk)" if step is None else f"in_step({step}, fill_disk)"
     printed = launch("train", "resume=run", "train.steps=8", fault=fault).finish(2)
-    assert "Cannot write TensorBoard events to run" in printed
+    assert "Cannot write TensorBoard events to run" in printed and "Free some space" not in printed  # a limit on size
     assert (folder / "last.pt").read_bytes() == before
 
 
