@@ -31,4 +31,5 @@ class FeaturePyramid(nn.Module):
                     merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
             levels.insert(0, output(merged))
             above = merged
-        return [*levels, functional.max_pool2d(levels[-1], 1, 2)]  # a [::2] view would recompile in torch 2.11
+        # Every second pixel, taken as [B, H, W, C]: otherwise PyTorch 2.11 compiles odd and even heights apart.
+        return [*levels, levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)]
