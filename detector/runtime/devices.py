@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -94,7 +95,7 @@ def autocast(device: torch.device, precision: str) -> Iterator[None]:
     The TF32 flags are global and read at each call, so a backward pass has to lie in the block too.
     """
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    settings = cuda.matmul, cudnn.conv, cudnn.rnn  # type: ignore[attr-defined]
+    settings: tuple[Any, ...] = cuda.matmul, cudnn.conv, cudnn.rnn  # type: ignore[attr-defined]
     before = [setting.fp32_precision for setting in settings]
     # PyTorch has an older and a newer set of flags, and Inductor fails unless the two agree.
     cuda.matmul.allow_tf32 = cudnn.allow_tf32 = precision == "tf32"

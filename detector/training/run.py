@@ -74,9 +74,18 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
     stepper, history = Stepper(model, config, device), History()
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
-    sizes = config.model.min_size, config.model.max_size
-    shares = config.train.batch_size, config.train.micro_batch, ranks.index(), ranks.count()
-    batches = TrainingBatches(splits.train, config.augment, *sizes, config.seed, *shares, config.data.skip_unreadable)
+    batches = TrainingBatches(
+        splits.train,
+        config.augment,
+        config.model.min_size,
+        config.model.max_size,
+        config.seed,
+        config.train.batch_size,
+        config.train.micro_batch,
+        rank=ranks.index(),
+        ranks=ranks.count(),
+        skip_unreadable=config.data.skip_unreadable,
+    )
     total = config.train.steps or config.train.epochs * batches.steps_per_epoch
     if stepper.steps > total:
         raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
