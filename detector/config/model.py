@@ -14,6 +14,8 @@ DETECTION_KEYS = (
     "min_size",
     "max_size",
     "contrast",
+    "tile",
+    "tile_overlap",
     "score_threshold",
     "nms_iou",
     "max_detections",
@@ -22,7 +24,8 @@ DETECTION_KEYS = (
     "test_proposals",
 )
 
-Backbone = Literal["resnet10", "resnet18", "resnet34", "resnet50", "resnet101", "custom"]
+_RESNETS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
+
 Norm = Literal["frozen_bn", "bn", "gn"]
 Contrast = Literal["stretch", "fixed"]
 Width = Annotated[int, Meta(ge=1, le=8192)]
@@ -38,7 +41,7 @@ Deviations = Annotated[tuple[Annotated[float, Meta(ge=1e-6)], ...], Meta(min_len
 
 @dataclass(frozen=True)
 class ModelConfig:
-    backbone: Annotated[Backbone, means("custom: a module passed from Python")] = "resnet50"
+    backbone: Annotated[str, means(f"{', '.join(_RESNETS)} or timm/NAME")] = "resnet50"
     stem_channels: Annotated[Width, means("the backbone's width; pretrained weights need 64")] = 64
     dcn_stages: Annotated[tuple[Stage, ...], means("of stages 2 to 5, those with deformable convolutions")] = (3, 4, 5)
     dcn_version: Annotated[Literal[1, 2], means("2 also predicts a mask")] = 2
@@ -47,11 +50,16 @@ class ModelConfig:
     train_norm_affine: Annotated[bool, means("train the scale and shift of frozen_bn")] = False
     frozen_stages: Annotated[StageCount | None, means("1: the stem, 2: and stage 2; null: 2 if pretrained")] = None
     frozen_statistics: Annotated[bool, means("under norm=bn, frozen stages keep their statistics too")] = True
+    version: Annotated[Literal[1, 2], means("2: torchvision's v2, with norms and more convolutions in the heads")] = 1
+    head_norm: Annotated[Norm | None, means("version 2's norms; null: the weights' own, or else bn or gn")] = None
+    cascade_ious: Annotated[tuple[Fraction, ...], means("one box stage per IoU, like [0.5,0.6,0.7]")] = ()
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
     head_channels: Annotated[Width, means("the box head's width")] = 1024
 
     min_size: Annotated[Side, means("images are resized to this short side")] = 800
     max_size: Annotated[Side, means("or less, if the long side would pass this")] = 1333
+    tile: Annotated[Side | None, means("work on tiles of this side, in the image's own pixels")] = None
+    tile_overlap: Annotated[float, Meta(ge=0, le=0.9), means("the least share by which tiles overlap")] = 0.25
     image_mean: Annotated[Means, means("subtracted from RGB in 0..1")] = (0.485, 0.456, 0.406)
     image_std: Annotated[Deviations, means("then divides it")] = (0.229, 0.224, 0.225)
     contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: stretch in a new run")] = None
@@ -80,7 +88,15 @@ class ModelConfig:
     roi_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.25
     box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
 
+    @property
+    def from_timm(self) -> bool:
+        return self.backbone.startswith("timm/")
+
     def __post_init__(self) -> None:
+        if self.backbone not in (*_RESNETS, "custom") and not self.from_timm:
+            raise UserError(f"model.backbone must be {', '.join(_RESNETS)} or timm/NAME, not {self.backbone!r}.")
+        if list(self.cascade_ious) != sorted(self.cascade_ious):
+            raise UserError(f"model.cascade_ious must rise, unlike {list(self.cascade_ious)}.")
         if self.backbone != "custom" and len(self.anchor_sizes) != LEVELS:
             raise UserError(f"model.anchor_sizes must hold {LEVELS} numbers, not {list(self.anchor_sizes)}.")
         if not self.anchor_ratios:

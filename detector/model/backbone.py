@@ -8,12 +8,15 @@ from detector.batch import COARSEST_STRIDE
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.resnet import ResNet
+from detector.model.timm_backbone import TimmBackbone
 
 
 def make_backbone(config: ModelConfig) -> nn.Module:
     if config.backbone == "custom":
         raise UserError("model.backbone=custom is a module of your own. Pass it, as in detector.load(path, backbone=).")
-    return ResNet(config)
+    if config.from_timm and config.dcn_stages:
+        raise UserError("Only our ResNets have deformable stages. With a timm backbone, set model.dcn_stages=[].")
+    return TimmBackbone(config) if config.from_timm else ResNet(config)
 
 
 def require_pyramid(backbone: nn.Module, config: ModelConfig) -> None:

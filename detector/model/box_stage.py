@@ -7,21 +7,33 @@ from torch.nn import functional
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals, clip, decode, encode, regression_loss, sizes_of, take
-from detector.model.layers import Linear
+from detector.model.layers import Conv, Linear
+from detector.model.norms import MaskedBatchNorm, conv_norm, fold_norms, make_norm
 from detector.model.sampling import Samples, sample
 from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
-_DELTA_WEIGHTS = (10.0, 5.0)
+_V2_CONVOLUTIONS = 4
 
 
 class BoxStage(nn.Module):
-    def __init__(self, config: ModelConfig, class_count: int) -> None:
+    def __init__(self, config: ModelConfig, class_count: int, index: int = 0) -> None:
+        """`index` is the stage's place in a cascade, where later ones make finer moves and weigh less."""
         super().__init__()
-        self.config = config
+        self.config, self.loss_weight = config, 0.5**index
+        self.delta_weights = (10.0 * (index + 1), 5.0 * (index + 1))
+        self.thresholds = config.roi_negative_iou, config.roi_positive_iou
+        if config.cascade_ious:
+            self.thresholds = config.cascade_ious[index], config.cascade_ious[index]
+
+        channels, depth = config.fpn_channels, _V2_CONVOLUTIONS if config.version == 2 else 0
+        self.convs = nn.ModuleList(Conv(channels, channels, 3, bias=False) for _ in range(depth))
+        self.norms = nn.ModuleList(make_norm(config.head_norm, channels, config, masked=True) for _ in range(depth))
+        for weight in self.convs.parameters():
+            nn.init.kaiming_normal_(weight, mode="fan_out", nonlinearity="relu")
         # fc1 takes the pooled features as they lie in memory: by row, column and channel.
-        self.fc1 = Linear(config.roi_size**2 * config.fpn_channels, config.head_channels)
-        self.fc2 = Linear(config.head_channels, config.head_channels)
+        self.fc1 = Linear(config.roi_size**2 * channels, config.head_channels)
+        self.fc2 = Linear(config.head_channels, config.head_channels) if config.version == 1 else None
         self.classifier = Linear(config.head_channels, 1 + class_count)  # background first
         self.regressor = Linear(config.head_channels, 4 * class_count)
         for layer, std in ((self.classifier, 0.01), (self.regressor, 0.001)):
@@ -30,8 +42,15 @@ class BoxStage(nn.Module):
 
     def forward(self, pooled: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, R, 1 + K] and deltas [B, R, K, 4] for the pooled features of the slots `valid` [B, R]."""
+        folds = fold_norms(self, pooled.dtype)
+        for conv, norm in zip(self.convs, self.norms):
+            if isinstance(norm, MaskedBatchNorm):
+                pooled = norm(conv(pooled), valid.flatten()).relu_()
+            else:
+                pooled = conv_norm(conv, norm, pooled, folds).relu_()
         hidden = self.fc1(pooled.permute(0, 2, 3, 1).flatten(1)).relu()
-        hidden = self.fc2(hidden).relu()
+        if self.fc2 is not None:
+            hidden = self.fc2(hidden).relu()
         return self.classifier(hidden).reshape(*valid.shape, -1), self.regressor(hidden).reshape(*valid.shape, -1, 4)
 
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[Proposals, Samples]:
@@ -39,8 +58,7 @@ class BoxStage(nn.Module):
         config, gt_valid = self.config, batch.gt_labels > 0
         boxes = torch.cat([proposals.boxes, batch.gt_boxes], 1)
         valid = torch.cat([proposals.valid, gt_valid], 1)
-        thresholds = config.roi_negative_iou, config.roi_positive_iou
-        matches = match_boxes(boxes, batch.gt_boxes, gt_valid, *thresholds, rescue=False).where(valid, IGNORED)
+        matches = match_boxes(boxes, batch.gt_boxes, gt_valid, *self.thresholds, rescue=False).where(valid, IGNORED)
         samples = sample(matches, config.roi_samples, config.roi_positive_fraction)
         return Proposals(take(boxes, samples.index), samples.valid), samples
 
@@ -53,18 +71,19 @@ class BoxStage(nn.Module):
             logits.flatten(0, 1).to(boxes.dtype), targets, ignore_index=-1, reduction="sum"
         )
         pred_deltas = _of_class(deltas, (labels - 1).clamp(min=0))
-        gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), boxes, _DELTA_WEIGHTS)
+        gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), boxes, self.delta_weights)
         regression = regression_loss(pred_deltas, gt_deltas, samples.positive, self.config.box_loss)
-        return {"loss_classifier": classification / samples.total, "loss_box_reg": regression / samples.total}
+        divisor = samples.total / self.loss_weight
+        return {"loss_classifier": classification / divisor, "loss_box_reg": regression / divisor}
 
     def boxes(self, deltas: Tensor, proposals: Proposals) -> Tensor:
         """[B, K, R, 4]: where each class would put each proposal."""
-        return decode(deltas.transpose(1, 2), proposals.boxes[:, None], _DELTA_WEIGHTS)
+        return decode(deltas.transpose(1, 2), proposals.boxes[:, None], self.delta_weights)
 
     @torch.no_grad()
     def refine(self, logits: Tensor, deltas: Tensor, proposals: Proposals, image_sizes: Tensor) -> Proposals:
         """The next stage's proposals: each box as its likeliest class puts it."""
-        boxes = decode(_of_class(deltas, logits[..., 1:].argmax(-1)), proposals.boxes, _DELTA_WEIGHTS)
+        boxes = decode(_of_class(deltas, logits[..., 1:].argmax(-1)), proposals.boxes, self.delta_weights)
         boxes = clip(boxes[:, None], image_sizes)[:, 0]
         return Proposals(boxes, proposals.valid & (sizes_of(boxes) > 0).all(-1))
 

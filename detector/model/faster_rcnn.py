@@ -36,7 +36,7 @@ class FasterRCNN(nn.Module):
         self,
         config: ModelConfig,
         classes: Sequence[str],
-        backbone: nn.Module | None = None,
+        backbone: Any = None,
         pooler: nn.Module | None = None,
         stages: Sequence[BoxStage] | None = None,
         postprocess: Callable[[Tensor, Tensor, Tensor, ModelConfig], PaddedDetections] = select_detections,
@@ -47,13 +47,14 @@ class FasterRCNN(nn.Module):
         self.category_ids: list[int | str] = list(range(1, len(classes) + 1))  # the training set's own ids
         self.backbone: Any = make_backbone(config) if backbone is None else backbone
         require_pyramid(self.backbone, config)
-        self.fpn = FeaturePyramid(self.backbone.channels, config.fpn_channels)
+        self.fpn = FeaturePyramid(self.backbone.channels, config)
         self.anchors = AnchorGrid(config)
         self.rpn = RegionProposalNetwork(config)
         pooling = config.roi_size, config.roi_sampling_ratio, config.roi_aligned
         self.pooler = pooler or Pooler(self.backbone.strides, *pooling)
+        stages = stages or [BoxStage(config, len(classes), index) for index in range(len(config.cascade_ious) or 1)]
         # The first stage has a name of its own, which checkpoints hold.
-        self.box_head, *later_stages = stages or [BoxStage(config, len(classes))]
+        self.box_head, *later_stages = stages
         self.later_stages = nn.ModuleList(later_stages)
         self.postprocess = postprocess
         self.to(memory_format=torch.channels_last).train()

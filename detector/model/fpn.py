@@ -6,30 +6,41 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detector.config.model import ModelConfig
 from detector.model.layers import Conv
+from detector.model.norms import conv_norm, fold_norms, make_norm
+from detector.ops.tensors import compute_dtype
 
 
 class FeaturePyramid(nn.Module):
-    def __init__(self, input_channels: Sequence[int], channels: int) -> None:
+    def __init__(self, input_channels: Sequence[int], config: ModelConfig) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(Conv(inputs, channels, 1) for inputs in input_channels)
-        self.output = nn.ModuleList(Conv(channels, channels, 3) for _ in input_channels)
+        channels, has_norms = config.fpn_channels, config.version == 2
+        self.lateral = nn.ModuleList(Conv(inputs, channels, 1, bias=not has_norms) for inputs in input_channels)
+        self.output = nn.ModuleList(Conv(channels, channels, 3, bias=not has_norms) for _ in input_channels)
         for parameter in self.parameters():
             if parameter.dim() > 1:
                 nn.init.kaiming_uniform_(parameter, a=1)
             else:
                 nn.init.zeros_(parameter)
 
+        def norm() -> nn.Module:
+            return make_norm(config.head_norm, channels, config) if has_norms else nn.Identity()
+
+        self.lateral_norm = nn.ModuleList(norm() for _ in input_channels)
+        self.output_norm = nn.ModuleList(norm() for _ in input_channels)
+
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         """A level for each of the backbone's maps and a coarser one, finest first."""
+        folds = fold_norms(self, compute_dtype(maps[0]))
         levels: list[Tensor] = []
         above = None
-        for features, lateral, output in reversed(list(zip(maps, self.lateral, self.output))):
-            merged = lateral(features)
+        for index in reversed(range(len(maps))):
+            merged = conv_norm(self.lateral[index], self.lateral_norm[index], maps[index], folds)
             if above is not None:
                 with torch.autocast(above.device.type, enabled=False):  # it would enlarge the map in fp32
                     merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
-            levels.insert(0, output(merged))
+            levels.insert(0, conv_norm(self.output[index], self.output_norm[index], merged, folds))
             above = merged
         # Every second pixel, taken as [B, H, W, C]: otherwise PyTorch 2.11 compiles odd and even heights apart.
         return [*levels, levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)]

@@ -30,8 +30,7 @@ def make_batch(
         raise ValueError(f"there are {len(images)} images but {len(targets)} targets")
     resized = [_resize(image, f"images[{i}]", config, dtype, device) for i, image in enumerate(images)]
     if targets is None:  # detecting waits for the device anyway
-        for i, image in enumerate(images):
-            _require_unit_range(image, f"images[{i}]", config)
+        require_unit_range(images, config)
     checked = [_checked_target(target, f"targets[{i}]", class_count) for i, target in enumerate(targets or [])]
     boxes = [boxes.to(device, dtype, non_blocking=True) for boxes, _ in checked]
     labels = [labels.to(device, non_blocking=True) for _, labels in checked]
@@ -78,10 +77,11 @@ def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, d
     return pixels / 255 if image.dtype == torch.uint8 else pixels
 
 
-def _require_unit_range(image: Tensor, name: str, config: ModelConfig) -> None:
+def require_unit_range(images: Sequence[Tensor], config: ModelConfig) -> None:
     white = max(1, *config.image_mean, *config.image_std)  # these keys may be given in 0..255 as well
-    if image.is_floating_point() and image.max() > _MOST_OVERSHOOT * white:
-        raise UserError(f"{name} is float and reaches {image.max():.0f}. Pass uint8, or divide it by 255.")
+    for i, image in enumerate(images):
+        if image.is_floating_point() and image.max() > _MOST_OVERSHOOT * white:
+            raise UserError(f"images[{i}] is float and reaches {image.max():.0f}. Pass uint8, or divide it by 255.")
 
 
 def _checked_target(target: Mapping[str, Tensor], name: str, class_count: int) -> tuple[Tensor, Tensor]:

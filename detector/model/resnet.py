@@ -4,7 +4,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.layers import Conv, DeformableConv, Folds, conv_norm, fold_norms, make_norm
+from detector.model.layers import Conv, DeformableConv
+from detector.model.norms import Folds, conv_norm, fold_norms, make_norm
 from detector.ops.tensors import compute_dtype
 
 # Blocks per stage, and whether they are bottlenecks.
@@ -26,16 +27,16 @@ class Block(nn.Module):
         self.outputs = 4 * width if self.bottleneck else width
         dcn_version = config.dcn_version if deformable else 0
         self.conv1 = _make_conv(inputs, width, 1, 1) if self.bottleneck else _make_conv(inputs, width, 3, stride)
-        self.bn1 = make_norm(config, width)
+        self.bn1 = make_norm(config.norm, width, config)
         self.conv2 = _make_conv(width, width, 3, stride if self.bottleneck else 1, dcn_version)
-        self.bn2 = make_norm(config, width)
+        self.bn2 = make_norm(config.norm, width, config)
         if self.bottleneck:
             self.conv3 = _make_conv(width, self.outputs, 1, 1)
-            self.bn3 = make_norm(config, self.outputs)
+            self.bn3 = make_norm(config.norm, self.outputs, config)
         self.downsample = None
         if stride != 1 or inputs != self.outputs:
             projection = _make_conv(inputs, self.outputs, 1, stride)
-            self.downsample = nn.Sequential(projection, make_norm(config, self.outputs))
+            self.downsample = nn.Sequential(projection, make_norm(config.norm, self.outputs, config))
 
     def forward(self, input: Tensor, folds: Folds | None = None) -> Tensor:
         folds = fold_norms(self, compute_dtype(input)) if folds is None else folds
@@ -64,7 +65,7 @@ class ResNet(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         inputs = config.stem_channels
-        self.conv1, self.bn1 = _make_conv(3, inputs, 7, 2), make_norm(config, inputs)
+        self.conv1, self.bn1 = _make_conv(3, inputs, 7, 2), make_norm(config.norm, inputs, config)
         self.channels = []
         for index, count in enumerate(LAYOUTS[config.backbone][0]):
             width, deformable = config.stem_channels * 2**index, index + 2 in config.dcn_stages

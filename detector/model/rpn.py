@@ -12,7 +12,7 @@ from detector.model.layers import Conv
 from detector.model.sampling import sample
 from detector.ops.match import match_boxes
 from detector.ops.roi_align import pyramid_roi_align
-from detector.ops.widened import linear
+from detector.ops.widened import conv2d, linear
 
 
 class RegionProposalNetwork(nn.Module):
@@ -20,34 +20,42 @@ class RegionProposalNetwork(nn.Module):
         super().__init__()
         self.config = config
         self.conv = Conv(config.fpn_channels, config.fpn_channels, 3)
+        self.conv2 = Conv(config.fpn_channels, config.fpn_channels, 3) if config.version == 2 else None
         # Per anchor: the objectness logit, then four deltas.
         self.predictor = Conv(config.fpn_channels, 5 * len(config.anchor_ratios), 1)
-        for layer in (self.conv, self.predictor):
-            nn.init.normal_(layer.weight, std=0.01)
+        for layer in self.children():
+            nn.init.normal_(layer.get_parameter("weight"), std=0.01)
             nn.init.zeros_(layer.get_parameter("bias"))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         """For each level, [B, its anchors, 5]."""
-        maps = [self.predictor(self.conv(features).relu_()) for features in levels]
-        return [level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, 5) for level in maps]
+        predictions = []
+        for features in levels:
+            hidden = self.conv(features).relu_()
+            if self.conv2 is not None:
+                hidden = self.conv2(hidden).relu_()
+            predictions.append(self.predictor(hidden).permute(0, 2, 3, 1).reshape(features.shape[0], -1, 5))
+        return predictions
 
     def predict_at(self, levels: list[Tensor], anchors: Anchors, index: Tensor) -> Tensor:
-        """[B, S, 5]: the same numbers as `forward` for some anchors, from their 3x3 patches alone.
+        """[B, S, 5]: the same numbers as `forward` for some anchors, from the patches that they see.
 
         The loss touches a few hundred anchors, so this spares the whole pyramid a dense backward.
         """
         per_cell = len(self.config.anchor_ratios)
-        level, left, above, right, below = anchors.cells.index_select(0, index.flatten() // per_cell).unbind(1)
+        cells = anchors.cells.index_select(0, index.flatten() // per_cell)
+        level, left, above = cells[:, :3].unbind(1)
         image = torch.arange(len(index), device=index.device)[:, None].expand_as(index).flatten()
+        reach = 1 if self.conv2 is None else 2
         # RoIAlign with one sample at each pixel's centre is a gather whose backward sums in fp32.
-        rois = torch.stack([image, left - 1, above - 1, left + 2, above + 2], 1)
-        patches = pyramid_roi_align(levels, [1.0] * len(levels), rois, level, (3, 3), 1, True).permute(0, 2, 3, 1)
-        rows_inside = torch.stack([above, above + 1, below], 1) > 0
-        columns_inside = torch.stack([left, left + 1, right], 1) > 0
-        patches = patches.where(rows_inside[:, :, None, None] & columns_inside[:, None, :, None], 0)
+        rois = torch.stack([image, left - reach, above - reach, left + (reach + 1), above + (reach + 1)], 1)
+        patches = pyramid_roi_align(levels, [1.0] * len(levels), rois, level, (2 * reach + 1,) * 2, 1, True)
+        patches, last = _zero_off_the_map(patches, cells), self.conv
+        if self.conv2 is not None:
+            patches, last = _zero_off_the_map(conv2d(patches, last.weight, last.bias).relu(), cells), self.conv2
 
-        hidden = linear(patches.flatten(1), self.conv.weight.permute(0, 2, 3, 1).flatten(1), self.conv.bias).relu()
-        predictions = linear(hidden, self.predictor.weight.flatten(1), self.predictor.bias)
+        hidden = linear(patches.permute(0, 2, 3, 1).flatten(1), last.weight.permute(0, 2, 3, 1).flatten(1), last.bias)
+        predictions = linear(hidden.relu(), self.predictor.weight.flatten(1), self.predictor.bias)
         chosen = (index % per_cell)[..., None, None].expand(-1, -1, 1, 5)
         return predictions.reshape(*index.shape, per_cell, 5).gather(2, chosen).squeeze(2)
 
@@ -66,3 +74,11 @@ class RegionProposalNetwork(nn.Module):
             "loss_objectness": objectness.where(samples.valid, 0).sum() / samples.total,
             "loss_rpn_box_reg": regression / samples.total,
         }
+
+
+def _zero_off_the_map(patches: Tensor, cells: Tensor) -> Tensor:
+    """As a convolution's padding does, for square patches [S, C, side, side] around the `cells` of `Anchors`."""
+    reach = patches.shape[2] // 2
+    steps = torch.arange(-reach, reach + 1, device=cells.device)
+    inside = (steps >= -cells[:, 1:3, None]) & (steps <= cells[:, 3:5, None])  # [S, x and y, side]
+    return patches.where(inside[:, 1, None, :, None] & inside[:, 0, None, None, :], 0)

@@ -7,7 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 from detector.batch import Batch
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import running_statistics
+from detector.model.norms import BatchNorm
+from detector.ops.backend.launch import missing_reason
 from detector.runtime import ranks
 
 
@@ -32,23 +33,33 @@ def make_objective(model: FasterRCNN, device: torch.device, compile_backend: str
     if compile_backend is not None:
         if compile_backend not in torch.compiler.list_backends(exclude_tags=()):
             raise UserError(f"compile_backend: torch.compile has no backend '{compile_backend}'.")
-        if device.type == "cuda" and ranks.count() > 1 and running_statistics(model):
+        if device.type == "cuda" and ranks.count() > 1 and _trained_norms(model):
             raise UserError(
-                "model.norm=bn cannot go with compile=true on several GPUs: synchronised BatchNorm waits for the "
-                "other ranks in every layer, which breaks the graph.\nSet compile=false, or model.norm=frozen_bn or gn."
+                "model.norm=bn cannot go with compile=true on several GPUs: synchronised BatchNorm waits for the other "
+                "ranks, which breaks the graph.\n"
+                "Set compile=false, or model.norm and model.head_norm to frozen_bn or gn."
             )
+        if reason := missing_reason("roi_align", device, torch.float32):
+            raise UserError(f"compile=true needs our kernels, but {reason}.\nSet compile=false.")
         torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiles
     objective = _Objective(model, compile_backend)
     if not distributed.is_initialized():
         return objective
     group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
     if group is not None:
-        nn.SyncBatchNorm.convert_sync_batchnorm(model, group)
+        for name, norm in _trained_norms(model).items():
+            model.set_submodule(name, nn.SyncBatchNorm.convert_sync_batchnorm(norm, group))
     parallel = DistributedDataParallel(objective, process_group=group, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # as an argument, its name depends on PyTorch's version
     if group is None:
         parallel.register_comm_hook(None, _average_in_rank_order)
     return parallel
+
+
+def _trained_norms(model: FasterRCNN) -> dict[str, nn.Module]:
+    """Those that SyncBatchNorm can replace. Other subclasses, such as timm's, also hold an activation."""
+    plain = BatchNorm, nn.BatchNorm2d
+    return {name: module for name, module in model.named_modules() if type(module) in plain and module.training}
 
 
 def _average_in_rank_order(state: None, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from detector.batch import Batch
 from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import running_statistics
+from detector.model.norms import running_statistics
 from detector.runtime import ranks
 from detector.runtime.devices import autocast
 from detector.training.ema import MovingAverage

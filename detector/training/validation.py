@@ -18,7 +18,7 @@ from detector.inference.predictor import Predictor, evaluating
 from detector.inference.scoring import score
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch
-from detector.model.layers import running_statistics
+from detector.model.norms import running_statistics
 from detector.reports.pictures import draw_boxes
 from detector.reports.scores import Scores, format_scores
 from detector.runtime import ranks
@@ -126,8 +126,8 @@ def _fault(val: Annotations, index: int) -> str:
 
 def validate(model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device) -> Validation:
     """All ranks call it together."""
-    if ranks.count() > 1 and device.type == "cpu":
-        for tensor in running_statistics(model):  # on the CPU each rank has its own, and rank 0's are saved
+    if ranks.count() > 1:
+        for tensor in running_statistics(model):  # those that are not synchronised differ, and rank 0's are saved
             distributed.broadcast(tensor, 0)
     predictor = Predictor(model, device, scoring_precision(device, config.precision))
     detections = predictor.detect_split(val, config.data)

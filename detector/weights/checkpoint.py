@@ -5,7 +5,7 @@ import json
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -88,8 +88,10 @@ def make_detector(keys: Mapping[str, Any], classes: Sequence[str]) -> FasterRCNN
 
 
 def model_config(keys: Mapping[str, Any]) -> ModelConfig:
-    custom = {} if _own_backbone(keys) is None else {"backbone": "custom", "dcn_stages": []}
-    return from_dict(ModelConfig, {**keys, **custom}, "model.")
+    if _own_backbone(keys) is not None:
+        keys = {**keys, "backbone": "custom", "dcn_stages": []}
+    config = from_dict(ModelConfig, keys, "model.")
+    return replace(config, dcn_stages=()) if config.from_timm and "dcn_stages" not in keys else config
 
 
 def weights_file(path: Path) -> Path:

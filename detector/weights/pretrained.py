@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torchvision
-from torch import nn
 
 from detector.config.keys import to_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import DeformableConv
-from detector.runtime.log import log
+from detector.model.timm_backbone import timm_card, timm_features
 from detector.weights import download
 from detector.weights.checkpoint import (
     Checkpoint,
-    Weights,
     load_weights,
     make_detector,
     model_config,
@@ -25,11 +22,11 @@ from detector.weights.checkpoint import (
     weights_file,
 )
 from detector.weights.torchvision_import import COCO_WEIGHTS, from_state_dict, is_torchvision_detector
+from detector.weights.transfer import with_new_offsets, with_new_rows, with_new_stages
 
 # What a detector's weights were trained with, and go on with unless the user sets these keys.
-_CONVENTIONS = ("norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "roi_aligned", "roi_sampling_ratio")
-_PRETRAINED: dict[str, Any] = {"norm": "frozen_bn", "frozen_stages": 2}
-_FROM_SCRATCH: dict[str, Any] = {"norm": "gn", "frozen_stages": 0}
+_CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std"]
+_CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio"]
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
@@ -39,28 +36,31 @@ def initial_model(chosen: Mapping[str, Any], classes: Sequence[str], weights: st
     chosen = {"contrast": "stretch"} | {key: value for key, value in chosen.items() if value is not None}
     weights = best_weights_for(config) if weights == "auto" else weights
     if weights is None:
-        if config.norm == "frozen_bn":
-            raise UserError("model.norm=frozen_bn needs pretrained statistics. Set weights=imagenet, or model.norm=gn.")
-        return make_detector(_FROM_SCRATCH | chosen, classes)
+        if "frozen_bn" in (config.norm, config.head_norm):
+            raise UserError("frozen_bn needs pretrained statistics. Set weights=imagenet, or model.norm=gn.")
+        return make_detector(_defaults(config, pretrained=False) | chosen, classes)
 
     path = _locate(weights, config)
     source = read_file(path)
-    if isinstance(source, Checkpoint) and "backbone" not in chosen:
-        inherited = to_dict(source.config)  # no model was named, so it is the checkpoint's
-    elif isinstance(source, Checkpoint) or is_torchvision_detector(source):
-        source = source if isinstance(source, Checkpoint) else from_state_dict(source, path)
-        inherited = {key: getattr(source.config, key) for key in _CONVENTIONS}
-    else:
-        inherited = _PRETRAINED if any(name.endswith("running_var") for name in source) else _FROM_SCRATCH
-    model = make_detector(inherited | chosen, classes)
-
+    if not isinstance(source, Checkpoint) and is_torchvision_detector(source):
+        source, chosen = from_state_dict(source, path), {"backbone": config.backbone} | chosen
     if isinstance(source, Checkpoint):
-        load_weights(model, _with_new_offsets(model, _with_new_rows(model, source)), weights)
-    elif any(name.startswith("box_head.") for name in source):  # our own model's state dict
-        load_weights(model, _with_new_offsets(model, source), weights)
+        stored = to_dict(source.config)
+        # If no model was named, it is the checkpoint's.
+        inherited = {key: stored[key] for key in _CONVENTIONS} if "backbone" in chosen else stored
+        model = make_detector(inherited | chosen, classes)
+        load_weights(model, with_new_stages(model, with_new_offsets(model, with_new_rows(model, source))), weights)
+        return model
+
+    pretrained = config.from_timm or any(name.endswith("running_var") for name in source)
+    model = make_detector(_defaults(config, pretrained) | chosen, classes)
+    if any(name.startswith("box_head.") for name in source):  # our own model's state dict
+        load_weights(model, with_new_stages(model, with_new_offsets(model, source)), weights)
+    elif config.from_timm:
+        load_weights(model.backbone.body, timm_features(config.backbone, path).state_dict(), weights)
     else:
         state = {name: tensor for name, tensor in source.items() if not name.startswith("fc.")}
-        load_weights(model.backbone, _with_new_offsets(model.backbone, state), weights)
+        load_weights(model.backbone, with_new_offsets(model.backbone, state), weights)
     return model
 
 
@@ -68,22 +68,39 @@ def best_weights_for(config: ModelConfig) -> str | None:
     """What `weights=auto` means."""
     if _fits_coco(config):
         return "coco"
-    return "imagenet" if _fits_imagenet(config) else None
+    return "imagenet" if _imagenet_name(config) else None
+
+
+def _defaults(config: ModelConfig, pretrained: bool) -> dict[str, Any]:
+    """The keys that depend on the backbone and on whether it has weights, where the heads are new."""
+    keys: dict[str, Any] = {"norm": "gn", "frozen_stages": 0}
+    if config.from_timm:
+        card = timm_card(config.backbone)
+        keys |= {"norm": "bn", "image_mean": card.mean, "image_std": card.std}
+    if pretrained:
+        keys |= {"norm": "frozen_bn", "frozen_stages": 2}
+    if config.version == 2:
+        keys["head_norm"] = "gn" if (config.norm or keys["norm"]) == "gn" else "bn"
+    return keys
 
 
 def _fits_coco(config: ModelConfig) -> bool:
     return all(getattr(config, key) == value for key, value in _COCO_SHAPE.items())
 
 
-def _fits_imagenet(config: ModelConfig) -> bool:
-    return config.stem_channels == 64 and config.backbone not in ("resnet10", "custom")
+def _imagenet_name(config: ModelConfig) -> str | None:
+    """The backbone's ImageNet weights on the Hugging Face hub."""
+    if config.from_timm:
+        return timm_card(config.backbone).hf_hub_id
+    has_weights = config.stem_channels == 64 and config.backbone not in ("resnet10", "custom")
+    return f"timm/{config.backbone}.a1_in1k" if has_weights else None
 
 
 def _locate(weights: str, config: ModelConfig) -> Path:
     if weights == "coco":
         if not _fits_coco(config):
-            raise UserError("weights=coco fits only model=r50_fpn and model=r50_fpn_dcn. Set weights=imagenet or null.")
-        return download.from_torchvision_url(COCO_WEIGHTS.url, weights)
+            raise UserError("weights=coco fits only model=r50_fpn and its variants. Set weights=imagenet or null.")
+        return download.from_torchvision_url(COCO_WEIGHTS[config.version].url, weights)
     if weights_file(Path(weights)).is_file():
         return weights_file(Path(weights))
     if not re.fullmatch(r"imagenet|(timm|torchvision)/[\w.-]+", weights):
@@ -91,57 +108,12 @@ def _locate(weights: str, config: ModelConfig) -> Path:
             f"weights: {weights} is not a file.\nIt takes a file, coco, imagenet, null, "
             "or a name like timm/resnet50.a1_in1k or torchvision/IMAGENET1K_V1."
         )
-    if not _fits_imagenet(config):
-        raise UserError(f"There are no ImageNet weights for a {config.backbone} of this width. Set weights=null.")
+    imagenet = _imagenet_name(config)
+    if imagenet is None or (config.from_timm and weights.startswith("torchvision/")):
+        raise UserError(f"There are no weights '{weights}' for this {config.backbone}. Set weights=null.")
     if not weights.startswith("torchvision/"):
-        return download.from_hub(f"timm/{config.backbone}.a1_in1k" if weights == "imagenet" else weights)
+        return download.from_hub(imagenet if weights == "imagenet" else weights)
     known = {f"torchvision/{entry.name}": entry.url for entry in torchvision.models.get_model_weights(config.backbone)}
     if weights not in known:
         raise UserError(f"weights: for {config.backbone} there are {' and '.join(known)}, but no {weights}.")
     return download.from_torchvision_url(known[weights], weights)
-
-
-def _with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
-    """The source's weights, with the output layers' rows rearranged for the model's classes and anchors."""
-    state, fresh = dict(source.weights), model.state_dict()
-
-    def rearrange(layer: str, old: Sequence[object], new: Sequence[object]) -> None:
-        for name in (f"{layer}.weight", f"{layer}.bias"):
-            if name not in state or state[name].shape[1:] != fresh[name].shape[1:]:
-                continue  # load_weights names it
-            old_rows, rows = state[name].unflatten(0, (len(old), -1)), fresh[name].clone().unflatten(0, (len(new), -1))
-            for index, key in enumerate(new):
-                if key in old:
-                    rows[index] = old_rows[old.index(key)]
-            state[name] = rows.flatten(0, 1)
-
-    if model.classes != source.classes:
-        rearrange("box_head.classifier", [None, *source.classes], [None, *model.classes])
-        rearrange("box_head.regressor", source.classes, model.classes)
-        new = [name for name in model.classes if name not in source.classes]
-        kept = [name for name in model.classes if name in source.classes]
-        log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
-    old_ratios, ratios = source.config.anchor_ratios, model.config.anchor_ratios
-    if len(old_ratios) != len(ratios):
-        rearrange("rpn.predictor", old_ratios, ratios)
-        log.info(f"Anchor ratios started afresh: {_some([str(ratio) for ratio in ratios if ratio not in old_ratios])}.")
-    return state
-
-
-def _with_new_offsets(module: nn.Module, state: Weights) -> Weights:
-    """`state`, with plain convolutions' weights made into those of deformable ones that give the same output."""
-    state, added = dict(state), 0
-    for name, layer in module.named_modules():
-        plain = f"{name}.weight" in state and f"{name}.conv_offset_mask.weight" not in state
-        if isinstance(layer, DeformableConv) and plain:
-            state |= layer.conv_offset_mask.state_dict(prefix=f"{name}.conv_offset_mask.")
-            if layer.version == 2:
-                state[f"{name}.weight"] = 2 * state[f"{name}.weight"]  # the mask starts at 0.5
-            added += 1
-    if added:
-        log.info(f"{added} convolutions are now deformable, starting from zero offsets.")
-    return state
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "") or "none"

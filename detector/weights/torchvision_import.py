@@ -17,17 +17,25 @@ from detector.errors import UserError
 from detector.model.resnet import LAYOUTS
 from detector.weights.checkpoint import Checkpoint, Weights
 
-COCO_WEIGHTS = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1
-_COCO_CLASSES = list(COCO_WEIGHTS.meta["categories"][1:])  # 90 labels, ten of them unused
+COCO_WEIGHTS = {  # by model.version
+    1: detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1,
+    2: detection.FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1,
+}
+_COCO_CLASSES = list(COCO_WEIGHTS[1].meta["categories"][1:])  # 90 labels, ten of them unused
 _CONVENTIONS = {"dcn_stages": [], "roi_aligned": False, "box_loss": "smooth_l1"}
 # Before torchvision 0.13 the pyramid's and the RPN's convolutions were not wrapped in a Sequential.
 _RENAMES = {
     r"backbone\.body\.(.+)": r"backbone.\1",
     r"backbone\.fpn\.inner_blocks\.(\d)(?:\.0)?\.(weight|bias)": r"fpn.lateral.\1.\2",
     r"backbone\.fpn\.layer_blocks\.(\d)(?:\.0)?\.(weight|bias)": r"fpn.output.\1.\2",
+    r"backbone\.fpn\.inner_blocks\.(\d)\.1\.(\w+)": r"fpn.lateral_norm.\1.\2",
+    r"backbone\.fpn\.layer_blocks\.(\d)\.1\.(\w+)": r"fpn.output_norm.\1.\2",
+    r"rpn\.head\.conv\.1\.0\.(weight|bias)": r"rpn.conv2.\1",
+    r"roi_heads\.box_head\.([0-3])\.0\.weight": r"box_head.convs.\1.weight",
+    r"roi_heads\.box_head\.([0-3])\.1\.(\w+)": r"box_head.norms.\1.\2",
     r"rpn\.head\.conv(?:\.0\.0)?\.(weight|bias)": r"rpn.conv.\1",
     r"rpn\.head\.(cls_logits|bbox_pred)\.(weight|bias)": r"rpn.\1.\2",
-    r"roi_heads\.box_head\.fc6\.(weight|bias)": r"box_head.fc1.\1",
+    r"roi_heads\.box_head\.(?:fc6|5)\.(weight|bias)": r"box_head.fc1.\1",
     r"roi_heads\.box_head\.fc7\.(weight|bias)": r"box_head.fc2.\1",
     r"roi_heads\.box_predictor\.cls_score\.(weight|bias)": r"box_head.classifier.\1",
     r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)": r"box_head.regressor.\1",
@@ -57,14 +65,16 @@ def rename(name: str, source: object) -> str:
     for pattern, replacement in _RENAMES.items():
         if match := re.fullmatch(pattern, name):
             return match.expand(replacement)
-    raise UserError(f"{source} has '{name}'. Only the architecture of fasterrcnn_resnet50_fpn (not v2) is supported.")
+    raise UserError(f"{source} has '{name}'. Only fasterrcnn_resnet50_fpn's architecture and its v2's are supported.")
 
 
 def from_state_dict(weights: Weights, path: Path) -> Checkpoint:
     """What a state dict does not say is taken from `fasterrcnn_resnet50_fpn`'s defaults."""
     ours = convert_weights(weights, path)
     values = {**_CONVENTIONS, **_architecture(ours, path), "norm": "frozen_bn", "frozen_stages": 2}
-    if _is_coco_release(path):
+    if values["version"] == 2:
+        values["head_norm"] = "frozen_bn"
+    elif _is_coco_release(path):
         values["norm_eps"] = 0.0  # they were trained before torchvision's FrozenBatchNorm had one
     return _checkpoint(values, ours, None)
 
@@ -99,6 +109,8 @@ def from_model(model: Any, classes: list[str] | None) -> Checkpoint:
         "test_proposals": rpn._post_nms_top_n["testing"],
         "roi_sampling_ratio": max(0, heads.box_roi_pool.sampling_ratio),
     }
+    if values["version"] == 2:
+        values["head_norm"] = "bn" if isinstance(heads.box_head[0][1], nn.BatchNorm2d) else "frozen_bn"
     for prefix, stage in (("rpn", rpn), ("roi", heads)):
         values[f"{prefix}_negative_iou"] = stage.proposal_matcher.low_threshold
         values[f"{prefix}_positive_iou"] = stage.proposal_matcher.high_threshold
@@ -131,7 +143,8 @@ def _architecture(weights: Weights, source: object) -> dict[str, Any]:
     head_channels, pooled = weights["box_head.fc1.weight"].shape
     channels = len(weights["rpn.conv.weight"])
     roi_size = round((pooled / channels) ** 0.5)
-    return {"backbone": backbone, "fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
+    sizes = {"fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
+    return {"backbone": backbone, "version": 2 if "box_head.convs.0.weight" in weights else 1, **sizes}
 
 
 def _frozen_stages(body: Any) -> int:
@@ -141,7 +154,7 @@ def _frozen_stages(body: Any) -> int:
 
 def _is_coco_release(path: Path) -> bool:
     """By its name, or by the start of its SHA-256, which is part of that name."""
-    name = Path(COCO_WEIGHTS.url).name
+    name = Path(COCO_WEIGHTS[1].url).name
     return path.name == name or hashlib.sha256(path.read_bytes()).hexdigest().startswith(Path(name).stem[-8:])
 
 
@@ -157,7 +170,7 @@ def _refuse_other_architectures(model: Any) -> None:
     require(isinstance(model, nn.Module), f"it is a {type(model).__name__}, not a FasterRCNN")
     require_type("", detection.FasterRCNN)
     require_type("backbone", detection.backbone_utils.BackboneWithFPN)
-    require_type("roi_heads.box_head", detection.faster_rcnn.TwoMLPHead)
+    require_type("roi_heads.box_head", detection.faster_rcnn.TwoMLPHead, detection.faster_rcnn.FastRCNNConvFCHead)
     require_type("roi_heads.box_predictor", detection.faster_rcnn.FastRCNNPredictor)
     require_type("roi_heads.box_roi_pool", ops.MultiScaleRoIAlign)
     require_type("rpn.head", detection.rpn.RPNHead)
@@ -173,6 +186,10 @@ def _refuse_other_architectures(model: Any) -> None:
             require(module.dilation == (1, 1) and module.groups == 1, f"{name} is dilated or grouped")
         elif not isinstance(module, containers):
             require(module.eps == body.bn1.eps, f"{name} has another eps than bn1")
+    in_heads = [*model.backbone.fpn.modules(), *model.roi_heads.box_head.modules()]
+    head_norms = {(type(module), module.eps) for module in in_heads if hasattr(module, "eps")}
+    allowed = [{(kind, body.bn1.eps)} for kind in (ops.FrozenBatchNorm2d, nn.BatchNorm2d)]
+    require(not head_norms or head_norms in allowed, "its heads' norms are not all one BatchNorm with bn1's eps")
     require(len(anchors.sizes) == LEVELS and {*map(len, anchors.sizes)} == {1}, "it has not one anchor size per level")
     require(len({*map(tuple, anchors.aspect_ratios)}) == 1, "its anchors' aspect_ratios differ between levels")
     require(list(pool.featmap_names) == list(body.return_layers.values()), "box_roi_pool does not use all four levels")

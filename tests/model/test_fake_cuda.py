@@ -41,10 +41,18 @@ def cuda_autocast():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
-@pytest.mark.parametrize("norm", ["frozen_bn", "gn"])
-def test_training_forward_on_fake_cuda(cuda_autocast, dtype, norm):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"norm": "frozen_bn"},
+        {"norm": "gn", "backbone": "resnet10"},
+        {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
+    ],
+    ids=["frozen_bn", "gn", "v2-cascade"],
+)
+def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
     torch.set_autocast_dtype("cuda", dtype)
-    model = FasterRCNN(ModelConfig(norm=norm), ["a", "b"])
+    model = FasterRCNN(ModelConfig(**keys), ["a", "b"])
     with FakeTensorMode(), torch.no_grad():
         for module in model.modules():  # .to() cannot swap real tensors for fake ones
             for tensors in (module._parameters, module._buffers):
@@ -63,7 +71,9 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, norm):
         with recorder:
             batch.sizes.to("cuda")
         assert recorder.blocking_copies
-    assert [(loss.device.type, loss.dtype, loss.dim()) for loss in losses.values()] == [("cuda", torch.float32, 0)] * 4
+    assert [(loss.device.type, loss.dtype, loss.dim()) for loss in losses.values()] == [("cuda", torch.float32, 0)] * (
+        2 + 2 * len(model.stages)
+    )
     for op in ("aten::convolution", "aten::addmm", "detector::roi_align", "detector::deform_conv2d"):
         assert recorder.dtypes[op] == {dtype}, op
     for op in ("aten::exp", "aten::log", "aten::_log_softmax", "detector::match_boxes", "detector::nms"):

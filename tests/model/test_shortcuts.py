@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import detector
 from detector.config.model import ModelConfig
-from detector.model.layers import FrozenBatchNorm
+from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.model.resnet import ResNet
 from detector.model.sampling import sample
 from detector.ops.reference import BACKGROUND, IGNORED
@@ -40,8 +40,11 @@ def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch):
     torch.testing.assert_close(gradients(folded, parameters), gradients(expected, parameters), rtol=1e-8, atol=1e-8)
 
 
-def test_sparse_rpn_gives_the_dense_gradients():
-    model = detector.build("tiny", ["a"]).double()
+@pytest.mark.parametrize("version", [1, 2])
+def test_sparse_rpn_gives_the_dense_gradients(version):
+    model = detector.build("tiny", ["a"], version=version).double()
+    for parameter in model.rpn.parameters():
+        parameter.data.normal_(std=0.1)  # biases too, which must not leak into the padding
     sizes = (16, 24), (8, 12), (4, 6), (2, 3), (1, 2)
     levels = [torch.randn(2, 32, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
     anchors = model.anchors(levels, 64, 96, torch.float64)
@@ -52,6 +55,20 @@ def test_sparse_rpn_gives_the_dense_gradients():
     inputs = [*levels, *model.rpn.parameters()]
     torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-12)
     torch.testing.assert_close(gradients([found], inputs), gradients([expected], inputs), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-10), (torch.float16, 4e-3)])
+def test_padded_rois_stay_out_of_the_statistics(dtype, tolerance):
+    wide = torch.promote_types(dtype, torch.float32)
+    ours, plain = MaskedBatchNorm(4, 1e-5, True).to(wide), torch.nn.BatchNorm2d(4).to(wide)
+    valid = torch.tensor([True, False, True, True, False])
+    pooled = (torch.randn(5, 4, 7, 7) + 2).where(valid[:, None, None, None], 100).to(dtype).requires_grad_()
+    found, expected = ours(pooled, valid)[valid], plain(pooled[valid])
+    results = [
+        [output, *gradients([output], [pooled, norm.weight, norm.bias]), norm.running_mean, norm.running_var]
+        for output, norm in ((found, ours), (expected, plain))
+    ]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,8 @@ def assert_same_losses_and_gradients(theirs, images, targets):
     assert found.keys() == expected.keys()
     for name, loss in expected.items():  # torchvision's objectness loss is fp32 even here
         torch.testing.assert_close(found[name], loss.double(), rtol=1e-6, atol=0, msg=name)
+    statistics = {name: x for name, x in convert_weights(theirs.state_dict(), "it").items() if "running" in name}
+    torch.testing.assert_close({name: ours.state_dict()[name] for name in statistics}, statistics, rtol=1e-6, atol=1e-9)
     sum(expected.values()).backward()
     sum(found.values()).backward()
     wanted = convert_weights({n: p.grad for n, p in theirs.named_parameters() if p.requires_grad}, "the gradients")
@@ -88,10 +90,11 @@ def test_losses_and_gradients_agree_on_coco_images(r50, coco_sample):
     assert_same_losses_and_gradients(theirs, coco_sample[0][:2], coco_sample[1][:2])
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("norm", [FrozenBatchNorm2d, nn.BatchNorm2d])
-def test_losses_and_gradients_agree_with_an_empty_image(small_torchvision, images, targets, norm):
+def test_losses_and_gradients_agree_with_an_empty_image(small_torchvision, images, targets, norm, version):
     empty = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
-    theirs = small_torchvision(norm, rpn_post_nms_top_n_train=100, **EVERY_CANDIDATE)
+    theirs = small_torchvision(norm, version, rpn_post_nms_top_n_train=100, **EVERY_CANDIDATE)
     assert_same_losses_and_gradients(theirs, [*images, images[0].flip(1)], [*targets, empty])
 
 
@@ -146,16 +149,45 @@ def test_coco_weights_come_from_torchvisions_cache(r50, images, tmp_path, monkey
     assert torch.equal(pets.box_head.classifier.weight[:2], rows[[0, 18]])
 
 
+@torch.no_grad()
+@pytest.mark.slow
+def test_v2_gives_torchvisions_detections_as_a_model_and_as_coco_weights(
+    hub_weights, coco_sample, tmp_path, monkeypatch
+):
+    sizes, images = {"min_size": 224, "max_size": 320}, coco_sample[0][:2]
+    theirs = detection.fasterrcnn_resnet50_fpn_v2(rpn_post_nms_top_n_test=50, rpn_post_nms_top_n_train=50, **sizes)
+    theirs.backbone.body.load_state_dict(load_file(hub_weights("timm/resnet50.a1_in1k")), strict=False)
+    for conv in theirs.rpn.head.conv:
+        conv[0].weight *= 3
+    theirs.roi_heads.box_predictor.cls_score.weight *= 8
+    for module in theirs.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    theirs.train().backbone.body.eval()
+    theirs(images, coco_sample[1][:2])  # gives the heads' norms real statistics
+    expected = theirs.eval()(images)
+    assert agreement(detector.from_torchvision(theirs)(images), expected) >= 0.97
+
+    weights = detection.FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    path = tmp_path / "hub/checkpoints" / weights.url.rpartition("/")[2]
+    path.parent.mkdir(parents=True)
+    torch.save(theirs.state_dict(), path)
+    for name in ("r50_fpn_v2", "r50_fpn_v2_dcn"):
+        ours = detector.build(name, weights.meta["categories"][1:], "auto", test_proposals=50, **sizes).eval()
+        assert (ours.config.head_norm, ours.config.norm_eps) == ("frozen_bn", 1e-5)
+        assert agreement(ours(images), expected) >= 0.97
+
+
 def test_other_architectures_are_refused_by_name(small_torchvision, tmp_path):
     def refused(model, message):
         with pytest.raises(detector.UserError, match=message):
             detector.from_torchvision(model)
 
     with torch.device("meta"):
-        v2 = detection.fasterrcnn_resnet50_fpn_v2()
-        refused(v2, "FastRCNNConvFCHead")
+        retina = detection.retinanet_resnet50_fpn(weights_backbone=None)
         refused(detection.maskrcnn_resnet50_fpn(weights_backbone=None), "MaskRCNN")
-        refused(detection.retinanet_resnet50_fpn(weights_backbone=None), "RetinaNet")
+        refused(retina, "RetinaNet")
         refused(detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None), "not a ResNet")
     theirs = small_torchvision()
     dilated = copy.deepcopy(theirs)
@@ -163,6 +195,13 @@ def test_other_architectures_are_refused_by_name(small_torchvision, tmp_path):
     refused(dilated, r"layer4\.0\.conv2 is dilated")
     refused(small_torchvision(bbox_reg_weights=(1, 1, 1, 1)), "bbox_reg_weights")
 
-    torch.save({name: torch.zeros(1) for name in v2.state_dict()}, tmp_path / "v2.pth")
-    with pytest.raises(detector.UserError, match=r"v2\.pth has 'backbone\.fpn\.inner_blocks\.0\.1\.weight'"):
-        detector.load(tmp_path / "v2.pth")
+    other = small_torchvision(version=2)
+    other.roi_heads.box_head[1][1] = nn.GroupNorm(4, 16)
+    refused(other, "heads' norms")
+    shallow = small_torchvision(version=2)
+    del shallow.rpn.head.conv[1]
+    refused(shallow, r"missing: rpn\.conv2")
+
+    torch.save({name: torch.zeros(1) for name in retina.state_dict()}, tmp_path / "retina.pth")
+    with pytest.raises(detector.UserError, match=r"retina\.pth has '"):
+        detector.load(tmp_path / "retina.pth")

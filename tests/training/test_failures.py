@@ -89,6 +89,12 @@ def test_full_shared_memory_is_named(launch, quick):
     assert "/dev/shm" in launch(*quick, "data.workers=1", fault=fault).finish(2)
 
 
+def test_compiling_without_kernels_is_refused_at_the_start(run, quick, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.training.objective.missing_reason", lambda *_: "no C++ compiler works")
+    assert "no C++ compiler works.\nSet compile=false" in run(*quick, "compile=true", status=2)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_unknown_compile_backend_is_refused_at_the_start(run, quick, tmp_path):
     assert "no backend 'fast'" in run(*quick, "compile=true", "compile_backend=fast", status=2)
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,3 @@
+backbone: resnet50
+version: 2
+dcn_stages: []
