@@ -50,6 +50,8 @@ def with_old_defaults(stored_run: Any) -> Any:
 @dataclass(frozen=True)
 class AugmentConfig:
     flip: Annotated[Fraction, means("the chance of a horizontal flip")] = 0.5
+    vertical_flip: Annotated[Fraction, means("the chance of a vertical flip")] = 0.0
+    rotate90: Annotated[Fraction, means("the chance of a quarter turn, left or right")] = 0.0
     scales: Annotated[Factors, means("factors on model.min_size; each image draws one")] = (0.8, 0.85, 0.9, 0.95, 1.0)
     color: Annotated[Fraction, means("jitter of brightness, contrast, saturation and hue; 0.4 is strong")] = 0.0
     jitter: Annotated[Factors | None, means("like [0.1,2.0]: zoom by such a factor, then crop")] = None

@@ -5,7 +5,6 @@ A key is declared once, as `name: Annotated[type with its bounds, means("...")] 
 
 import dataclasses
 import difflib
-import functools
 import math
 import os
 import typing
@@ -44,8 +43,7 @@ def to_dict(config: Any) -> dict[str, Any]:
     return _plain(dataclasses.asdict(config))
 
 
-@functools.cache
-def declared_keys(cls: type, prefix: str = "") -> dict[str, Any]:
+def declared_keys(cls: Any, prefix: str = "") -> dict[str, Any]:
     """Every dotted key under the dataclass `cls`, with its annotation."""
     keys: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(cls, include_extras=True).items():
@@ -60,6 +58,15 @@ def meaning(hint: Any) -> str:
 def alternatives(hint: Any) -> list[inspect.Type]:
     """The kinds of value that a key takes."""
     return _alternatives(inspect.type_info(hint))
+
+
+def as_typed(value: object) -> str:
+    """A value as it is written on the command line."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

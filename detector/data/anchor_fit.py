@@ -4,9 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from detector.config.model import ModelConfig
+from detector.data.annotations import Annotations
+
 SMALL_BOX = 16  # pixels after resizing: four cells of the finest pyramid level
 LARGEST_INPUT = 2048  # past this long side, tiling the images is the better cure
 _FINEST_STRIDE = 4
+_SAMPLE = 20_000  # boxes that are plotted and fitted
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,10 @@ class Geometry:
     max_size: int
     anchor_sizes: tuple[float, ...]
     anchor_ratios: tuple[float, ...]
+
+    @staticmethod
+    def of(config: ModelConfig) -> "Geometry":
+        return Geometry(config.min_size, config.max_size, config.anchor_sizes, config.anchor_ratios)
 
     def resized(self, box_sides: np.ndarray, image_sides: np.ndarray) -> np.ndarray:
         return box_sides * np.minimum(self.min_size / image_sides.min(1), self.max_size / image_sides.max(1))[:, None]
@@ -36,6 +44,19 @@ class Geometry:
                 best = np.maximum(best, shared / (sides.prod(1) + anchor.prod() - shared))
         return best
 
+    def matched(self, box_sides: np.ndarray, image_sides: np.ndarray) -> np.ndarray:
+        return self.best_ious(box_sides, image_sides) >= 0.5
+
+
+def sample_sides(split: Annotations, tile: int | None, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The heights and widths [B, 2] of some boxes, and those of the images or tiles that they are seen in."""
+    boxes, _, usable = split.all_targets()
+    chosen = random.permutation(np.flatnonzero(usable))[:_SAMPLE]
+    box_sides = (boxes[chosen, 2:] - boxes[chosen, :2])[:, ::-1].astype(float)
+    if tile:
+        return box_sides, box_sides.max(1, keepdims=True).clip(min=tile).repeat(2, 1)
+    return box_sides, split.sizes[split.box_images()[chosen]]
+
 
 def suggest(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> Geometry:
     """A geometry that suits the boxes. What would gain little is left as it is."""
@@ -48,16 +69,21 @@ def suggest(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -
     if factor != 1:
         min_size, max_size = (max(1, round(side * factor / 32)) * 32 for side in (current.min_size, current.max_size))
         current = replace(current, min_size=min_size, max_size=max_size)
+    return best_anchors(current, box_sides, image_sides)
 
-    count = len(current.anchor_ratios)  # kept, so that a pretrained RPN still fits
+
+def best_anchors(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> Geometry:
+    """The number of ratios stays, so that a pretrained RPN still fits."""
+    count, levels = len(current.anchor_ratios), range(len(current.anchor_sizes))
     low, high = np.quantile(np.log2(box_sides[:, 0] / box_sides[:, 1]), [0.1, 0.9])
     steps = np.linspace(-1, 1, count) if count > 1 else np.zeros(1)
-    ratios = 2 ** ((low + high) / 2 + steps * max(1, (high - low) / 2))
+    spread = (2 ** ((low + high) / 2 + steps * max(1, (high - low) / 2))).clip(0.01, 100)
+    own_ratios = tuple(float(f"{ratio:.2g}") for ratio in spread)
+    doubling_sizes = [tuple(float(finest * 2**level) for level in levels) for finest in (4, 6, 8, 12, 16, 24, 32, 48)]
     candidates = [
-        replace(current, anchor_sizes=sizes, anchor_ratios=shapes)
-        for sizes in [current.anchor_sizes]
-        + [tuple(base * 2**level for level in range(len(current.anchor_sizes))) for base in (8, 12, 16, 24, 32, 48)]
-        for shapes in (current.anchor_ratios, tuple(float(f"{ratio:.2g}") for ratio in ratios))
+        replace(current, anchor_sizes=sizes, anchor_ratios=ratios)
+        for sizes in (current.anchor_sizes, *doubling_sizes)
+        for ratios in (current.anchor_ratios, own_ratios)
     ]
 
     def merit(candidate: Geometry) -> float:

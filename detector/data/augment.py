@@ -19,8 +19,9 @@ def augment(
     min_size: int,
     max_size: int,
     random: np.random.Generator,
+    turn: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every choice comes from `random`, so it does not matter which process runs this."""
+    """Every choice comes from `random`, so it does not matter which process runs this. `turn`: by a quarter."""
     height, width = image.shape[1:]
     window = resized_size(height, width, min_size * random.choice(config.scales), max_size)
     zoom = random.uniform(config.jitter[0], config.jitter[1]) if config.jitter else 1
@@ -37,6 +38,13 @@ def augment(
     if random.random() < config.flip:
         image = functional.horizontal_flip(image)
         boxes[:, [0, 2]] = image.shape[2] - boxes[:, [2, 0]]
+    if config.vertical_flip and random.random() < config.vertical_flip:
+        image = functional.vertical_flip(image)
+        boxes[:, [1, 3]] = image.shape[1] - boxes[:, [3, 1]]
+    if turn:  # a mirror along the diagonal, then one along either axis
+        image, boxes, axis = image.transpose(1, 2), boxes[:, [1, 0, 3, 2]], int(random.integers(2))
+        image = image.flip(2 - axis)
+        boxes[:, [axis, axis + 2]] = image.shape[2 - axis] - boxes[:, [axis + 2, axis]]
     if config.color:
         image = _jitter_color(image, config.color, random)
     keep &= (boxes[:, 2:] > boxes[:, :2]).all(1)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,8 @@ from detector.batch import COARSEST_STRIDE, Batch, pad_batch, resized_size, roun
 from detector.config.data import AugmentConfig
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
+from detector.data.repeats import class_weights, draw_in_proportion, repeat_factors
+from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.runtime.log import ANY_RANK, log
 
@@ -31,12 +34,14 @@ class TrainingBatches:
     rank: int = 0
     ranks: int = 1
     skip_unreadable: bool = False
+    balance: float | bool = False
+    tiling: Tiling | None = None
     _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
-        return max(1, len(self.annotations) // self.batch_size)
+        return max(1, int(self._crops.sum()) // self.batch_size)
 
     def indices(self, step: int) -> list[list[int]]:
         """This rank's images in a step, counted from 0, as one list per forward pass."""
@@ -58,10 +63,26 @@ class TrainingBatches:
             slot += len(indices)
         return batches
 
+    @cached_property
+    def _crops(self) -> np.ndarray:
+        """How often an epoch shows each image: with tiles, often enough to see as many pixels as it has."""
+        if self.tiling is None:
+            return np.ones(len(self.annotations))
+        return (self.annotations.sizes / self.tiling.side).clip(min=1).prod(1)
+
+    @cached_property
+    def _class_weights(self) -> np.ndarray:
+        return class_weights(self.annotations)
+
     def _epoch_order(self, epoch: int) -> np.ndarray:
         """[steps, batch size]. Wide and tall images share at most one batch, so little is padding."""
         random = np.random.default_rng([self.seed, 0, epoch])
-        order = np.resize(random.permutation(len(self.annotations)), self.steps_per_epoch * self.batch_size)
+        count = self.steps_per_epoch * self.batch_size
+        if self.balance or self.tiling:
+            factors = repeat_factors(self.annotations, self.balance) if self.balance else 1
+            order = draw_in_proportion(self._crops * factors, count, random)
+        else:
+            order = np.resize(random.permutation(len(self.annotations)), count)
         heights, widths = self.annotations.sizes[order].T
         return random.permutation(order[np.argsort(heights > widths, kind="stable")].reshape(-1, self.batch_size))
 
@@ -69,7 +90,13 @@ class TrainingBatches:
         random = np.random.default_rng([self.seed, 1, step, slot])
         index, image = self._read_or_replace(index, random)
         boxes, labels = self.annotations.targets(index)
-        return augment(image, boxes, labels, self.augment, self.min_size, self.max_size, random)
+        min_size, max_size = self.min_size, self.max_size
+        if self.tiling:
+            image, boxes, labels = self.tiling.crop(image, boxes, labels, self._class_weights, random)
+            min_size = min(image.shape[1:])  # it is resized already
+        # A step's images turn together, so that they keep sharing their shape.
+        turn = np.random.default_rng([self.seed, 3, step]).random() < self.augment.rotate90
+        return augment(image, boxes, labels, self.augment, min_size, max_size, random, turn)
 
     def _read_or_replace(self, index: int, random: np.random.Generator) -> tuple[int, Tensor]:
         """The image, or a random other one if it has become unreadable and may be skipped."""

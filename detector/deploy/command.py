@@ -48,6 +48,8 @@ def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
     log.info(f"Wrote {path} ({config.dtype}, {len(content) / 1e6:.1f} MB).")
     log.info(f"Compared with the checkpoint on two synthetic images: {result}.")
     log.info(f"It needs {runtime}.")
+    if config.format == "onnx" and model.config.tile:
+        log.info(f"Give it one tile of {model.config.tile} pixels at a time, and merge as docs/tiles.md describes.")
     return path
 
 

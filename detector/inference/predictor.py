@@ -14,9 +14,12 @@ from detector.config.data import DataConfig
 from detector.config.inference import InferenceConfig
 from detector.data.annotations import Annotations
 from detector.data.loader import same_shape_groups
+from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.inference.detections import Detections
+from detector.inference.tiled import detect_in_tiles
 from detector.model.faster_rcnn import FasterRCNN
+from detector.model.inputs import require_unit_range
 from detector.reports.progress import track
 from detector.runtime import ranks
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
@@ -48,6 +51,9 @@ class Predictor:
     def __call__(self, images: Sequence[Tensor]) -> list[dict[str, Any]]:
         """Each image's boxes, scores and labels, on the CPU."""
         with evaluating(self.model), autocast(self.device, self.precision):
+            if tiling := Tiling.of(self.model.config):
+                require_unit_range(images, self.model.config)
+                return [detect_in_tiles(self.model, image, tiling, self.device) for image in images]
             return [{key: tensor.cpu() for key, tensor in one.items()} for one in self.model(images)]
 
     def detect_split(self, split: Annotations, data: DataConfig) -> Detections:
@@ -67,7 +73,7 @@ class Predictor:
         """This rank's batches, as indices and images. An image is in the same batch on any number of ranks."""
         config = self.model.config
         split = replace(split, contrast=config.contrast)
-        groups = same_shape_groups(split, config.min_size, config.max_size, data.val_batch_size)
+        groups = same_shape_groups(split, config.min_size, config.max_size, 1 if config.tile else data.val_batch_size)
         groups = groups[ranks.index() :: ranks.count()]
         with prefetch(partial(_read_images, split), groups, data.workers, pin=self.device.type == "cuda") as batches:
             yield zip(track(groups, title, visible=ranks.index() == 0), batches)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
 
 from detector.config.training import RunConfig
-from detector.data.anchor_fit import SMALL_BOX, Geometry, suggest
+from detector.data.anchor_fit import SMALL_BOX, Geometry, sample_sides, suggest
 from detector.data.annotations import Annotations
 from detector.data.problems import Problems, some
 from detector.data.shapes import generate_shapes
@@ -23,7 +23,6 @@ from detector.reports.pictures import draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
 from detector.runtime.paths import output_folder
 
-_SAMPLE = 20_000  # boxes that are plotted and fitted
 _HANDFUL = 10  # boxes of a class
 _TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
 
@@ -45,8 +44,8 @@ def check_data(config: RunConfig) -> str:
             problems.append(f"{name}: {warning}")
 
     random, model = np.random.default_rng(config.seed % 2**64), config.model
-    sides = _sample_sides(loaded.train, random)
-    current = Geometry(model.min_size, model.max_size, model.anchor_sizes, model.anchor_ratios)
+    sides = sample_sides(loaded.train, model.tile, random)
+    current = Geometry.of(model)
     better = suggest(current, *sides)
     overrides = [_override(key, value) for key, value in asdict(better).items() if value != getattr(current, key)]
     geometries = {"As configured": current} | ({"With the overrides": better} if overrides else {})
@@ -110,21 +109,13 @@ def _duplicates(split: Annotations) -> Problems:
     return problems
 
 
-def _sample_sides(split: Annotations, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The heights and widths [B, 2] of some boxes, and those of their images."""
-    boxes, _, usable = split.all_targets()
-    chosen = random.permutation(np.flatnonzero(usable))[:_SAMPLE]
-    box_sides = (boxes[chosen, 2:] - boxes[chosen, :2])[:, ::-1].astype(float)
-    return box_sides, split.sizes[split.box_images()[chosen]]
-
-
 def _override(key: str, value: int | tuple[float, ...]) -> str:
     text = "[" + ",".join(f"{item:g}" for item in value) + "]" if isinstance(value, tuple) else value
     return f"model.{key}={text}"
 
 
 def _describe_fit(geometry: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> str:
-    matched = (geometry.best_ious(box_sides, image_sides) >= 0.5).mean()
+    matched = geometry.matched(box_sides, image_sides).mean()
     small = (geometry.resized(box_sides, image_sides).prod(1) < SMALL_BOX**2).mean()
     return f"{matched:.0%} of the boxes have an anchor at IoU 0.5, {small:.0%} are under {SMALL_BOX} px"
 
@@ -136,7 +127,7 @@ def _plot_box_sizes(
     panels = figure.subplots(1, len(geometries), squeeze=False, sharex=True, sharey=True)[0]
     for axes, (title, geometry) in zip(panels, geometries.items()):
         sides, anchors = geometry.resized(box_sides, image_sides), geometry.anchors().reshape(-1, 2)
-        matched = geometry.best_ious(box_sides, image_sides) >= 0.5
+        matched = geometry.matched(box_sides, image_sides)
         for mask, colour, label in ((matched, "C0", "boxes with an anchor"), (~matched, "C1", "boxes without")):
             axes.scatter(sides[mask, 1], sides[mask, 0], 9, colour, alpha=0.5, linewidths=0, label=label)
         axes.scatter(anchors[:, 1], anchors[:, 0], 70, "k", marker="+", label="anchors")
