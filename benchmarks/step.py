@@ -7,6 +7,7 @@ import argparse
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -14,9 +15,12 @@ from torch import nn
 from benchmarks.command import Table, option_parser
 from benchmarks.counting import count_ops, saved_bytes
 from benchmarks.measure import MIB, Work, keep_freed_memory, milliseconds, peak_bytes, speed_up, time_rounds
-from benchmarks.scenes import make_scenes
+from benchmarks.scenes import CLASSES, make_scenes
 from benchmarks.sides import LEARNING_RATE, Side, backbone_weights, make_models, our_side, padded, their_side
+from detector.config.keys import from_dict
+from detector.config.presets import default_recipe
 from detector.config.training import RunConfig
+from detector.model.faster_rcnn import FasterRCNN
 from detector.training.step import Stepper
 
 TOY_SIZE = (64, 96)
@@ -94,8 +98,9 @@ class Comparison:
 
     def default(self) -> None:
         """All tensors of `detector train` with no key set, at its largest batch: wide and tall images together."""
-        config = RunConfig()
-        _, model = self._models(self.size, dcn=True)
+        config = from_dict(RunConfig, default_recipe({}))
+        as_from_coco = replace(config.model, norm="frozen_bn", head_norm="frozen_bn", frozen_stages=2)
+        model = self._models(self.size, dcn=True)[1] if self.toy else FasterRCNN(as_from_coco, CLASSES)
         size = self.size if self.toy else (config.model.max_size, config.model.max_size)
         batch = padded(make_scenes(config.train.batch_size, size, objects=100), self.device)
         weights = sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -1,5 +1,5 @@
 # These files hold choices only. `detector train --help` lists every key with its default.
-# With no choice at all: fine-tune r50_fpn_dcn from the COCO weights on data.train.
+# A new run that names no experiment, weights or model key takes experiment=finetune.
 defaults:
   - _self_
   - model: null

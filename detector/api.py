@@ -11,7 +11,7 @@ from torch import nn
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig, InferenceConfig
 from detector.config.keys import from_dict
-from detector.config.presets import read_preset, with_presets
+from detector.config.presets import TRAINING_GROUPS, default_recipe, read_preset, with_presets
 from detector.deploy import command as deploy
 from detector.errors import UserError, advice_on_memory
 from detector.inference import evaluation
@@ -31,7 +31,8 @@ PathLike = str | os.PathLike[str]
 
 def train(**keys: Any) -> training.Run:
     """Train a detector. Takes the keys of `detector train`, as in `train(experiment="lite", data={"train": path})`."""
-    return training.train(with_presets(keys, ("experiment", "model", "data")))
+    chosen = with_presets(keys, TRAINING_GROUPS)
+    return training.train(chosen, recipe={} if "experiment" in keys else default_recipe(chosen))
 
 
 def evaluate(**keys: Any) -> dict[str, Any]:

@@ -128,6 +128,23 @@ def test_every_key_says_what_it_means():
     assert len(hints) > 80 and not [key for key, hint in hints.items() if not meaning(hint)]
 
 
+@pytest.mark.parametrize(
+    "arguments, version",
+    [
+        ("", 2),
+        ("train.epochs=3 data.workers=0", 2),
+        ("weights=coco", 1),
+        ("model=r50_fpn", 1),
+        ("model.min_size=600", 1),
+        ("experiment=null", 1),
+        ("--config-name train", 1),
+    ],
+)
+def test_finetune_is_the_default_unless_the_model_or_its_start_is_named(run, arguments, version):
+    config = config_of(run, *arguments.split())
+    assert (config["model"]["version"], config["autofit"]) == (version, version == 2)
+
+
 def test_a_model_goes_over_the_experiments(run):
     config = config_of(run, "experiment=lite", "model=r18_lite_dcn")
     assert (config["model"]["dcn_stages"], config["train"]["epochs"]) == ([3, 4, 5], 6)

@@ -16,7 +16,9 @@ import detector
 from detector.cli.help import COMMANDS, command_parser, options_parser
 from detector.cli.overrides import Composer
 from detector.cli.signals import stop_on_signals
-from detector.config.keys import from_dict, to_dict
+from detector.config.keys import from_dict, overlay, to_dict
+from detector.config.presets import default_recipe
+from detector.config.training import RunConfig
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
@@ -62,7 +64,11 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
     schema = COMMANDS[command].schema
     composer = Composer(schema, command, options.config_dir, options.config_name)
     jobs = composer.jobs(options.overrides, options.multirun)
-    configs: list[Any] = [from_dict(schema, chosen) for chosen, _ in jobs]  # all of a sweep, before its first job
+    names_experiment = any(re.match(r"[+~]*experiment\b", override) for override in options.overrides)
+    takes_default = schema is RunConfig and not (names_experiment or options.config_name or options.config_dir)
+    recipe = default_recipe(jobs[0][0]) if takes_default else {}
+    # All of a sweep is checked before its first job.
+    configs: list[Any] = [from_dict(schema, overlay(recipe, chosen)) for chosen, _ in jobs]
     if options.cfg:
         print(yaml.safe_dump_all(map(to_dict, configs), sort_keys=False, allow_unicode=True), end="")
         return
@@ -77,16 +83,16 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
                 name = re.sub(r"[^\w=.-]+", "_", "-".join([str(number), *swept]))[:100]
                 chosen = {**chosen, "output": str(Path(chosen.get("output") or default_parent or "", name))}
                 log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(swept)}")
-            _run(command, from_dict(schema, chosen), chosen)
+            _run(command, from_dict(schema, overlay(recipe, chosen)), chosen, recipe)
 
 
-def _run(command: str, config: Any, chosen: dict[str, Any]) -> None:
+def _run(command: str, config: Any, chosen: dict[str, Any], recipe: dict[str, Any]) -> None:
     """`chosen` holds only the keys that were set, which go over a run's or a checkpoint's own."""
     if command == "train":
         from detector.training.run import train
 
         with stop_on_signals() as stop:
-            train(chosen, stop)
+            train(chosen, stop, recipe)
     elif command == "eval":
         detector.evaluate(**chosen)
     elif command == "export":

@@ -12,8 +12,9 @@ from detector.cli.overrides import Composer
 from detector.config.common import DoctorConfig
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig, PredictConfig
-from detector.config.keys import alternatives, declared_keys, flatten, meaning, to_dict
+from detector.config.keys import alternatives, as_typed, declared_keys, flatten, meaning, to_dict
 from detector.config.model import DETECTION_KEYS
+from detector.config.presets import TRAINING_GROUPS
 from detector.config.training import RunConfig
 
 
@@ -31,10 +32,17 @@ class Command:
 
 
 _DETECTION = tuple(f"model.{key}" for key in DETECTION_KEYS)
-_GEOMETRY = ("model.min_size", "model.max_size", "model.anchor_sizes", "model.anchor_ratios", "model.max_detections")
-_TRAINING = ("train.*", "augment.*", "weights", "precision", "device", "resume", "compile*")
+_GEOMETRY = (
+    "model.min_size",
+    "model.max_size",
+    "model.anchor_sizes",
+    "model.anchor_ratios",
+    "model.max_detections",
+    "model.tile",
+)
+_TRAINING = ("train.*", "augment.*", "weights", "autofit", "precision", "device", "resume", "compile*")
 COMMANDS = {
-    "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", ("experiment", "model", "data")),
+    "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", TRAINING_GROUPS),
     "eval": Command(
         EvalConfig,
         "score a checkpoint or a results file",
@@ -61,7 +69,7 @@ COMMANDS = {
         RunConfig,
         "read a data set and report on it",
         "data.train=FILE_OR_FOLDER",
-        presets=("experiment", "model", "data"),
+        presets=TRAINING_GROUPS,
         unused=(*_TRAINING, "model.*", "data.workers", "data.val_batch_size"),
         used=_GEOMETRY,
     ),
@@ -110,17 +118,9 @@ def _describe_keys(command: Command) -> str:
         if not command.uses(key):
             continue
         group = key.rpartition(".")[0]
-        default = "(stored)" if group == "model" and "checkpoint" in defaults else _as_typed(defaults.get(key))
+        default = "(stored)" if group == "model" and "checkpoint" in defaults else as_typed(defaults.get(key))
         choices = [
             ", ".join(map(str, kind.values)) for kind in alternatives(hint) if isinstance(kind, inspect.LiteralType)
         ]
         groups.setdefault(group, []).append(f"  {f'{key}={default}':<34} {'; '.join([*choices, meaning(hint)])}")
     return "\n\n".join("\n".join(lines) for lines in groups.values())
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_as_typed, value))}]"
-    if value is None or isinstance(value, bool):
-        return "null" if value is None else str(value).lower()
-    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -12,6 +12,8 @@ from detector.config.keys import flatten, overlay
 from detector.errors import UserError
 from detector.runtime.paths import shipped_folder
 
+TRAINING_GROUPS = ("experiment", "model", "data")
+
 
 def with_presets(keys: Mapping[str, Any], groups: Sequence[str]) -> dict[str, Any]:
     """`keys`, nested or dotted, over the presets that they name as `model="tiny"` or `model={"preset": "tiny"}`."""
@@ -35,6 +37,13 @@ def with_presets(keys: Mapping[str, Any], groups: Sequence[str]) -> dict[str, An
     chosen = overlay(chosen, own)
     require_all_set(chosen)
     return chosen
+
+
+def default_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What a new run takes under `chosen` if it names no experiment. Weights or a model key also say what they want."""
+    return (
+        {} if "weights" in chosen or chosen.get("model") else with_presets({"experiment": "finetune"}, TRAINING_GROUPS)
+    )
 
 
 def read_preset(group: str, name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The keys of `detector train`. With none set, they fine-tune on a few hundred to a few thousand images."""
+"""The keys of `detector train`."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,10 +20,12 @@ Positive = Annotated[float, Meta(ge=1e-6)]
 class TrainConfig:
     epochs: Annotated[Count, means("passes over the training images")] = 12
     steps: Annotated[Count | None, means("optimiser steps; wins over epochs when set")] = None
+    min_steps: Annotated[Steps, means("a floor on the steps of a small set, unless you set the epochs")] = 0
     batch_size: Annotated[Count, means("images per optimiser step, over all ranks")] = 4
     micro_batch: Annotated[Count | None, means("the most images in one forward pass; lower it to save memory")] = None
+    balance: Annotated[bool | Fraction, means("show images of rare classes more often; a number: LVIS's t")] = False
 
-    optimizer: Annotated[Literal["adamw", "sgd"], means("fused, on every device")] = "adamw"
+    optimizer: Annotated[Literal["adamw", "sgd", "muon"], means("muon learns new layers in far fewer steps")] = "adamw"
     lr: Annotated[NotNegative | None, means("the peak rate; null: base_lr, scaled to batch_size")] = None
     base_lr: Annotated[NotNegative, means("the peak rate at base_batch_size")] = 1e-4
     base_batch_size: Annotated[Count, means("the batch that base_lr is meant for")] = 4
@@ -63,6 +65,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class RunConfig:
     weights: Annotated[str | None, means("coco, imagenet, null, a file or a hub name; auto: what fits")] = "auto"
+    autofit: Annotated[bool, means("choose tiles, anchors and caps from the boxes; keys that you set win")] = False
     precision: Annotated[Precision, means("tf32 is fp32 on tensor cores")] = "fp16"
     device: Device = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), means("of the initial weights, the batches and the samples")] = 0

@@ -1,24 +1,32 @@
-"""The fused optimisers, which skip a step on the device when the scaler finds an overflow."""
+"""The optimisers. Each skips a step on the device when the scaler finds an overflow."""
 
 import torch
 from torch import nn
 
 from detector.config.training import TrainConfig
-from detector.model.layers import FrozenBatchNorm
+from detector.model.faster_rcnn import FasterRCNN
+from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
+from detector.training.muon import Muon
 
-_NORMS = (FrozenBatchNorm, nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
+_NORMS = (FrozenBatchNorm, MaskedBatchNorm, nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
 
 
-def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimizer:
+    for_muon = _hidden_weights(model) if config.optimizer == "muon" else {}
     plain: list[nn.Parameter] = []
     of_norms: list[nn.Parameter] = []
     for module in model.modules():
-        trained = [parameter for parameter in module.parameters(recurse=False) if parameter.requires_grad]
+        trained = [one for one in module.parameters(recurse=False) if one.requires_grad and one not in for_muon]
         (of_norms if isinstance(module, _NORMS) else plain).extend(trained)
     groups = [
         {"params": plain, "weight_decay": config.weight_decay},
         {"params": of_norms, "weight_decay": config.norm_weight_decay},
     ]
+    if config.optimizer == "muon":
+        for kind in ("pretrained", "new"):
+            weights = [weight for weight in for_muon if for_muon[weight] == kind]
+            groups.append({"params": weights, "weight_decay": config.weight_decay, "muon": kind})
+        return Muon(groups, betas=(config.momentum, 0.999), fused=True)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, betas=(config.momentum, 0.999), fused=True)
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
@@ -26,3 +34,14 @@ def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.Optimiz
     for parameter in plain + of_norms:
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def _hidden_weights(model: FasterRCNN) -> dict[nn.Parameter, str]:
+    """The trained matrices before the output layers, each with its kind for `Muon`."""
+    outputs = [model.rpn.predictor, *(layer for stage in model.stages for layer in (stage.classifier, stage.regressor))]
+    left_out = {layer.weight for layer in outputs}
+    return {
+        weight: "pretrained" if name.startswith("backbone.") else "new"
+        for name, weight in model.named_parameters()
+        if weight.requires_grad and weight.dim() > 1 and weight not in left_out
+    }

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.config.keys import flatten, from_dict, overlay, to_dict
+from detector.config.model import DETECTION_KEYS
 from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.training.folder import LAST, holds_run, quoted, read_run, require_free
@@ -13,7 +14,6 @@ from detector.weights.checkpoint import Checkpoint
 
 # Another value would make the stored optimiser or the place in the data mean something else.
 _FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")
-_FREE_MODEL_KEYS = ("min_size", "max_size", "score_threshold", "nms_iou", "max_detections")
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,11 @@ class Start:
     names_other_val: bool = False  # than the stored run did
 
 
-def find_start(chosen: Mapping[str, Any]) -> Start:
+def find_start(chosen: Mapping[str, Any], recipe: Mapping[str, Any]) -> Start:
     """Resolve the config. `chosen` holds only the keys that the user, or a preset that they named, has set."""
     config = from_dict(RunConfig, chosen)
+    if "epochs" in chosen.get("train", {}):  # or a floor, or a stored run's steps, would win over them
+        chosen = overlay(chosen, {"train": {"min_steps": 0, "steps": config.train.steps}})
     output = Path(config.output).expanduser() if config.output else None
     if config.resume == "auto":
         if output is None:
@@ -40,13 +42,12 @@ def find_start(chosen: Mapping[str, Any]) -> Start:
     if output and not in_place:
         require_free(output)
     if folder is None:
+        chosen = overlay(recipe, chosen)
         return Start(from_dict(RunConfig, _with_absolute_paths(chosen)), chosen.get("model", {}))
 
     stored, checkpoint = read_run(folder)
     model = {key: value for key, value in chosen.get("model", {}).items() if value is not None}
     values = overlay(to_dict(stored), {**chosen, "model": model, "output": str(output or folder)})
-    if "epochs" in chosen.get("train", {}) and "steps" not in chosen["train"]:
-        values["train"]["steps"] = None  # or the stored steps would win over the new epochs
     config = from_dict(RunConfig, _with_absolute_paths(values))  # only now is a stored data.root known
     _refuse_changes(stored, config, folder)
     return Start(config, values["model"], folder, checkpoint, in_place, config.data.val != stored.data.val)
@@ -54,7 +55,7 @@ def find_start(chosen: Mapping[str, Any]) -> Start:
 
 def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
     before, after = flatten(to_dict(stored)), flatten(to_dict(config))
-    fixed = [key for key in before if key.startswith("model.") and key.removeprefix("model.") not in _FREE_MODEL_KEYS]
+    fixed = [key for key in before if key.startswith("model.") and key.removeprefix("model.") not in DETECTION_KEYS]
     changes = [
         f"  {key} was {before[key]}, not {after[key]}" for key in [*fixed, *_FIXED_KEYS] if before[key] != after[key]
     ]

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from detector.config.keys import as_typed
 from detector.config.training import RunConfig
+from detector.data.autofit import anchor_warning, fit_keys
 from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
+from detector.data.tiles import Tiling
 from detector.data.verify import crowding_warning
 from detector.errors import UserError, advice_on_memory
 from detector.model.faster_rcnn import FasterRCNN
@@ -28,6 +31,7 @@ from detector.training.resume import Start, find_start
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
 from detector.training.validation import adopt_val
+from detector.weights.checkpoint import Checkpoint
 from detector.weights.pretrained import best_weights_for, initial_model
 
 
@@ -39,16 +43,19 @@ class Run:
 
 
 @advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size")
-def train(chosen: Mapping[str, Any], stop: Stop | None = None) -> Run:
-    """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig."""
+def train(chosen: Mapping[str, Any], stop: Stop | None = None, recipe: Mapping[str, Any] | None = None) -> Run:
+    """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig.
+
+    `recipe` holds keys that go under these in a new run, and that a resumed one ignores.
+    """
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as until_the_end:
-        run = _set_up(chosen, until_the_end)
+        run = _set_up(chosen, recipe or {}, until_the_end)
         run_to_the_end(run, stop or Stop())
     return Run(run.folder, run.folder / BEST, run.history.metrics)
 
 
-def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
-    start = ranks.on_first(lambda: find_start(chosen))
+def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
+    start = ranks.on_first(lambda: find_start(chosen, recipe))
     config = start.config
     if config.train.batch_size % ranks.count():
         raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
@@ -69,24 +76,16 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
     model = ranks.on_first(lambda: _starting_model(start, config, splits))
     config = replace(config, model=model.config)
     splits = splits.with_contrast(model.config.contrast)
+    for warning in (anchor_warning(splits.train, model.config), crowding_warning(splits.val, model.config)):
+        if warning:
+            log.info(warning)
     ensure_kernels_checked(device)
 
     stepper, history = Stepper(model, config, device), History()
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
-    batches = TrainingBatches(
-        splits.train,
-        config.augment,
-        config.model.min_size,
-        config.model.max_size,
-        config.seed,
-        config.train.batch_size,
-        config.train.micro_batch,
-        rank=ranks.index(),
-        ranks=ranks.count(),
-        skip_unreadable=config.data.skip_unreadable,
-    )
-    total = config.train.steps or config.train.epochs * batches.steps_per_epoch
+    batches = _batches(splits, config)
+    total = config.train.steps or max(config.train.min_steps, config.train.epochs * batches.steps_per_epoch)
     if stepper.steps > total:
         raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
 
@@ -95,6 +94,8 @@ def _set_up(chosen: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
         ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
     ranks.on_first(lambda: write_config(folder, config))
     log.info(_describe(stepper, splits, folder, total))
+    if recipe and device.type == "cpu" and not stepper.steps:
+        log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
     run = RunState(stepper, history, batches, splits.val, total, folder)
     adopt_val(run, start.names_other_val)
     return run
@@ -120,7 +121,7 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
         train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data"))
         data = replace(data, train=str(train), val=data.val or str(val))
     splits = ranks.on_first(lambda: load_splits(data, config.seed))
-    for problem in filter(None, [*splits.problems, crowding_warning(splits.val, config.model)]):
+    for problem in splits.problems:
         log.info(problem)
     return splits
 
@@ -131,13 +132,37 @@ def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRC
         torch.default_generator.manual_seed(config.seed)
         model = initial_model(start.chosen_model, classes, config.weights)
         model.category_ids = [category.id for category in splits.train.categories]
-        return model
+        return _fitted(model, splits, start) if config.autofit else model
     if classes != start.checkpoint.classes:
         raise UserError(
             f"resume: the run's classes are {start.checkpoint.classes}, but data.train has {classes}.\n"
             "To fine-tune on other classes, start a new run with weights= set to its last.pt."
         )
     return start.checkpoint.to_model(start.origin / LAST, start.chosen_model)
+
+
+def _fitted(model: FasterRCNN, splits: Splits, start: Start) -> FasterRCNN:
+    keys = fit_keys(splits.train, model.config, fixed=start.chosen_model)
+    choice = " ".join(f"model.{key}={as_typed(value)}" for key, value in keys.items())
+    log.info(f"Autofit {choice or 'changes nothing: the anchors and caps suit the boxes, and no tiles are needed'}")
+    return Checkpoint.of(model).to_model("the starting weights", keys) if keys else model
+
+
+def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
+    return TrainingBatches(
+        splits.train,
+        config.augment,
+        config.model.min_size,
+        config.model.max_size,
+        config.seed,
+        config.train.batch_size,
+        config.train.micro_batch,
+        rank=ranks.index(),
+        ranks=ranks.count(),
+        skip_unreadable=config.data.skip_unreadable,
+        balance=config.train.balance,
+        tiling=Tiling.of(config.model),
+    )
 
 
 def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:

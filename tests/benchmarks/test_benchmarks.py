@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import detector
-from benchmarks import checkout, measure, op_cases, ops, recording, step
+from benchmarks import checkout, measure, op_cases, ops, recipes, recording, step
 from benchmarks.scenes import make_scenes
 
 TOY = ["--toy", "--device=cpu", "--rounds=1"]
@@ -113,3 +114,11 @@ def test_a_speed_up_compares_within_each_round():
 def test_every_box_of_a_scene_has_an_area_inside_the_image():
     boxes = make_scenes(1, (64, 96), objects=500).targets[0]["boxes"]
     assert (boxes[:, 2:] > boxes[:, :2]).all() and boxes.min() >= 0 and (boxes[:, 2:] <= torch.tensor([96, 64])).all()
+
+
+@pytest.mark.slow
+def test_recipes_tabulates_each_variant_and_goes_on_after_a_failure(quick, capsys, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    recipes.main([*quick[1:], "--variants", "train.lr=x", "train.steps=1"])
+    failed, trained = (line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    assert "train.lr must be" in failed[1] and 0 <= float(trained[1]) <= float(trained[2]) <= 1
