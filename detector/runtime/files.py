@@ -10,7 +10,7 @@ from pathlib import Path
 from detector.errors import UserError
 
 # Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def require_known_format(version: object, path: Path) -> None:

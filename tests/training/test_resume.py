@@ -205,3 +205,10 @@ def test_a_stored_run_of_format_1_resumes(run, stored, tmp_path, files, origin):
     assert origin in run("train", f"resume={tmp_path}")
     state = stored(tmp_path)["training"]["stepper"]
     assert state["steps"] == 6 and state["optimizer"][0]["step"] == 6 - state["counters"]["skipped"]
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_format_2_resumes(run, stored, tmp_path):
+    shutil.copy(FIXTURES.with_name("v2") / "last.pt", tmp_path)
+    assert "resumed at step 4" in run("train", f"resume={tmp_path}")
+    assert stored(tmp_path)["training"]["stepper"]["steps"] == 6

@@ -100,6 +100,16 @@ def test_version_1_opens_whole(name, dtype, content):
     assert_same_weights(model.state_dict(), {key: x.to(dtype).float() for key, x in content["weights"].items()})
 
 
+@both_fixtures
+def test_version_2_opens_whole_and_gives_the_detections_it_gave_when_it_was_stored(name):
+    path = FIXTURES.with_name("v2") / name
+    config = detector.load(path).config
+    assert (config.version, config.head_norm, config.cascade_ious, config.tile) == (2, "bn", (0.5, 0.6), 96)
+    [found] = detector.predict(path, scene(), device="cpu", max_detections=1, score_threshold=0)
+    wanted = torch.tensor([[42.5269, 112.4653, 157.3135, 120.0, 0.2513, 1]])
+    torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
+
+
 @both_formats
 def test_what_is_saved_comes_back(tmp_path, suffix):
     saved = replace(read_file(FIXTURES / "best.pt"), classes=["猫", "no", "1"], category_ids=[7, "n02", 0])
@@ -179,9 +189,9 @@ def test_a_stored_config_is_not_interpolated_or_instantiated(tmp_path, content, 
 
 @both_formats
 def test_a_newer_format_is_refused_before_anything_else_is_read(tmp_path, suffix):
-    newer = {"format_version": 2, "model": "laid out anew", "weights": {"a": torch.ones(1)}}
+    newer = {"format_version": 3, "model": "laid out anew", "weights": {"a": torch.ones(1)}}
     message = refusal(write(tmp_path, newer, suffix))
-    assert "format version 2" in message and "up to 1" in message and "Upgrade" in message
+    assert "format version 3" in message and "up to 2" in message and "Upgrade" in message
 
 
 @both_formats
