@@ -136,7 +136,7 @@ def test_every_key_says_what_it_means():
         ("weights=coco", 1),
         ("model=r50_fpn", 1),
         ("model.min_size=600", 1),
-        ("experiment=null", 1),
+        ("experiment=demo", 1),
         ("--config-name train", 1),
     ],
 )

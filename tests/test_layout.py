@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "detector"
 # Each may import only from the groups after its own.
 ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "weights", "data model"]
@@ -33,6 +35,7 @@ def test_only_the_command_line_prints_or_exits():
     assert callers == {"cli"}
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_global():
     script = """
 import logging, signal, warnings

@@ -46,6 +46,7 @@ def test_from_scratch_is_group_norm_with_zero_offsets():
     assert len(offsets) == 2 * 23 and all("layer3" in name and not weight.any() for name, weight in offsets.items())
 
 
+@pytest.mark.slow
 def test_a_missing_download_says_how_to_fetch_it(tmp_path, shapes):
     with socket.socket() as unheard:  # bound, but it never listens
         unheard.bind(("127.0.0.1", 0))

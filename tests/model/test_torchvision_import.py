@@ -78,6 +78,7 @@ def r50(hub_weights):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_detections_agree_on_coco_images(r50, coco_sample):
     theirs = r50(min_size=320, max_size=480, rpn_post_nms_top_n_test=300).eval()
     ours, images = detector.from_torchvision(theirs), coco_sample[0]
@@ -85,6 +86,7 @@ def test_detections_agree_on_coco_images(r50, coco_sample):
     assert agreement(ours(images[:3]) + ours(images[3:4]), theirs(images[:3]) + theirs(images[3:4])) >= 0.97
 
 
+@pytest.mark.slow
 def test_losses_and_gradients_agree_on_coco_images(r50, coco_sample):
     theirs = r50(min_size=128, max_size=200, rpn_post_nms_top_n_train=50, **EVERY_CANDIDATE)
     assert_same_losses_and_gradients(theirs, coco_sample[0][:2], coco_sample[1][:2])
@@ -129,6 +131,7 @@ def test_state_dict_is_a_checkpoint(small_torchvision, images, tmp_path, old_nam
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_coco_weights_come_from_torchvisions_cache(r50, images, tmp_path, monkeypatch):
     theirs = r50(min_size=96, max_size=160, rpn_post_nms_top_n_test=100).eval()
     for module in theirs.modules():

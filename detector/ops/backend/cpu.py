@@ -58,13 +58,17 @@ def _load(op: str, dtype: torch.dtype) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(_find_intact(cache, name) or _build(command, source, cache, name)))
     except OSError as error:
-        problem = f"Cannot keep the CPU kernels in {cache} ({error.strerror or 'they do not load'})"
-        warnings.warn(f"{problem}, so every run compiles them. Set DETECTOR_CACHE to another folder.", stacklevel=1)
+        _warn_once(f"Cannot keep the CPU kernels in {cache} ({error.strerror or 'they do not load'})")
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             return ctypes.CDLL(str(_build(command, source, Path(folder), name)))
     except OSError as error:
         raise BuildError(f"{error} (set DETECTOR_CACHE to another folder)") from error
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"{problem}, so every run compiles them. Set DETECTOR_CACHE to another folder.", stacklevel=1)
 
 
 def _find_intact(folder: Path, name: str) -> Path | None:
