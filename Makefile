@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 # Two workers with one thread each, so that they do not compete for cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-slow test-all lint gpu wheels
 

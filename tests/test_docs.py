@@ -31,8 +31,9 @@ def test_links_lead_to_a_page_and_its_heading(page):
 def test_the_python_page_runs(tmp_path):
     script = "\n".join(blocks("docs/python.md", "python"))
     assert '"epochs": 3' in script
-    subprocess.run([sys.executable, "-c", script.replace('"epochs": 3', '"steps": 2')], cwd=tmp_path, check=True)
-    assert all((tmp_path / name).is_file() for name in ("first.png", "out/model.onnx", "mine.pt", "own.pt"))
+    script = script.replace('"epochs": 3', '"steps": 2').replace('"onnx"', '"safetensors"')  # tracing has its own tests
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert all((tmp_path / name).is_file() for name in ("first.png", "out/model.safetensors", "mine.pt", "own.pt"))
 
 
 @pytest.mark.slow
@@ -42,8 +43,8 @@ def test_the_walk_from_data_to_deployment_runs(run, quick, shapes, tmp_path):
         (folder / "_annotations.coco.json").write_text(
             (shapes / f"{source}.json").read_text().replace(f"{source}/", "")
         )
-    lines = "".join(blocks("docs/walkthrough.md", "sh")).splitlines()
+    lines = "".join(blocks("docs/walkthrough.md", "sh")).replace("format=onnx", "format=safetensors").splitlines()
     for command, *arguments in (shlex.split(line, comments=True)[1:] for line in lines if line.startswith("detector ")):
         smaller = [key for key in quick[1:] if not key.startswith("data.train")] if command == "train" else []
         run(command, *arguments, *smaller, *["weights=null"] * bool(smaller))
-    assert all((tmp_path / name).is_file() for name in ("scores/test/metrics.json", "shipped/model.onnx"))
+    assert all((tmp_path / name).is_file() for name in ("scores/test/metrics.json", "shipped/model.safetensors"))

@@ -27,6 +27,7 @@ from detector.training import validation
 from detector.training.step import Stepper
 
 RANK = int(os.environ.get("RANK", 0))
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
