@@ -48,7 +48,7 @@ COMMANDS = {
         "score a checkpoint or a results file",
         "checkpoint=RUN data.val=FILE_OR_FOLDER",
         presets=("data",),
-        unused=("model.*", "data.train", "data.generate"),
+        unused=("model.*", "data.generate"),
         used=_DETECTION,
     ),
     "predict": Command(

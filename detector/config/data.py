@@ -16,7 +16,7 @@ Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 @dataclass(frozen=True)
 class DataConfig:
     train: Annotated[str | tuple[str, ...] | None, means("an annotation file or an export's folder, or [A,B]")] = None
-    val: Annotated[str | None, means("one such; null: the export's own split, or else a tenth of train")] = None
+    val: Annotated[str | None, means("a file or folder; null: the export's own split, or a tenth of train")] = None
     images: Annotated[str | None, means("the image folder, where it is not found beside the annotations")] = None
     val_images: Annotated[str | None, means("val's image folder, where it differs")] = None
     root: Annotated[str | None, means("relative paths above start here")] = None
