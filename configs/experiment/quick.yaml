@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a CPU: ResNet-18 on small images, in less time than lite and to a higher AP.
+# Your own data on a CPU: ResNet-18 on small images, with Muon so that the new layers learn in few steps.
 defaults:
   - override /model: r18_lite
 
