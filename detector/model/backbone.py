@@ -19,7 +19,8 @@ def make_backbone(config: ModelConfig) -> nn.Module:
     return TimmBackbone(config) if config.from_timm else ResNet(config)
 
 
-def require_pyramid(backbone: nn.Module, config: ModelConfig) -> None:
+def checked_pyramid(backbone: nn.Module, config: ModelConfig) -> tuple[list[int], list[int]]:
+    """The channels and strides of the backbone's maps."""
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
     if not channels or len(channels) != len(strides):
         raise UserError("A backbone needs the attributes `channels` and `strides`, with one number for each map.")
@@ -28,3 +29,4 @@ def require_pyramid(backbone: nn.Module, config: ModelConfig) -> None:
         raise UserError(f"A backbone's strides must double up to at most {COARSEST_STRIDE}, unlike {strides}.")
     if len(config.anchor_sizes) != len(strides) + 1:
         raise UserError(f"model.anchor_sizes must hold {len(strides) + 1} numbers: one for each map, and one more.")
+    return channels, strides

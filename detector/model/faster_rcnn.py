@@ -12,7 +12,7 @@ from detector.batch import Batch
 from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
 from detector.model.anchors import AnchorGrid, Anchors
-from detector.model.backbone import make_backbone, require_pyramid
+from detector.model.backbone import checked_pyramid, make_backbone
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
 from detector.model.fpn import FeaturePyramid
@@ -36,7 +36,7 @@ class FasterRCNN(nn.Module):
         self,
         config: ModelConfig,
         classes: Sequence[str],
-        backbone: Any = None,
+        backbone: nn.Module | None = None,
         pooler: nn.Module | None = None,
         stages: Sequence[BoxStage] | None = None,
         postprocess: Callable[[Tensor, Tensor, Tensor, ModelConfig], PaddedDetections] = select_detections,
@@ -46,12 +46,12 @@ class FasterRCNN(nn.Module):
         self.classes = list(classes)  # label k is classes[k - 1]
         self.category_ids: list[int | str] = list(range(1, len(classes) + 1))  # the training set's own ids
         self.backbone: Any = make_backbone(config) if backbone is None else backbone
-        require_pyramid(self.backbone, config)
-        self.fpn = FeaturePyramid(self.backbone.channels, config)
+        channels, strides = checked_pyramid(self.backbone, config)
+        self.fpn = FeaturePyramid(channels, config)
         self.anchors = AnchorGrid(config)
         self.rpn = RegionProposalNetwork(config)
         pooling = config.roi_size, config.roi_sampling_ratio, config.roi_aligned
-        self.pooler = pooler or Pooler(self.backbone.strides, *pooling)
+        self.pooler = pooler or Pooler(strides, *pooling)
         stages = stages or [BoxStage(config, len(classes), index) for index in range(len(config.cascade_ious) or 1)]
         # The first stage has a name of its own, which checkpoints hold.
         self.box_head, *later_stages = stages
