@@ -1,7 +1,8 @@
 """The padded batch that the loader makes and the model takes. B images, G box slots."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +22,10 @@ class Batch(NamedTuple):
 
 def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
     """The short side becomes `min_size`, unless the long one would then pass `max_size`. Rounds as torchvision does."""
-    scale = min(min_size / min(height, width), max_size / max(height, width))
-    return max(1, int(height * scale)), max(1, int(width * scale))
+    # On numbers these are min, max and int, but they leave the sizes open under torch.export.
+    scale: Any = torch.sym_min(min_size / torch.sym_min(height, width), max_size / torch.sym_max(height, width))
+    sides: Any = [torch.sym_max(1, math.trunc(side * scale)) for side in (height, width)]
+    return sides[0], sides[1]
 
 
 def round_up(value: int, step: int = COARSEST_STRIDE) -> int:
@@ -34,7 +37,7 @@ def pad_batch(
 ) -> Batch:
     """`boxes` and `labels` may be empty lists, for inference."""
     device = images[0].device
-    slots = round_up(max([1, *map(len, labels)]))
+    slots = 2 ** (max([32, *map(len, labels)]) - 1).bit_length()  # few counts, since each takes a CUDA graph
     batch = Batch(
         images[0].new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2),
         torch.tensor([[image.shape[2], image.shape[1]] for image in images]).to(device, non_blocking=True),

@@ -22,7 +22,7 @@ class Interrupted(BaseException):
 
 
 @contextmanager
-def advice_on_memory(batch_keys: str) -> Iterator[None]:
+def advice_on_memory(batch_keys: str, setting: str | None = None) -> Iterator[None]:
     """Turns running out of memory, on any device, into a UserError that names the keys to lower."""
     try:
         yield
@@ -30,4 +30,5 @@ def advice_on_memory(batch_keys: str) -> Iterator[None]:
         if not re.search("MemoryError|out.of.memory|allocate memory|bad_alloc", repr(error), re.IGNORECASE):
             raise
         advice = f"Lower {batch_keys}, or model.min_size and model.max_size."
+        advice += f" {setting} trades time for memory." if setting else ""
         raise UserError(f"out of memory. {advice}\n{str(error)[:200]}") from error

@@ -17,6 +17,16 @@ template <int N, class X> INLINE Vector<X, N> load_vector(const X* from) {
   return *reinterpret_cast<const Vector<X, N>*>(from);
 }
 
+template <int N, class X> INLINE void load_if(bool wanted, Vector<X, N>& vector, const X* from) {
+  if constexpr (sizeof vector == 16) {  // as words, or the compiler unpacks it behind a branch
+    uint4 words = {};
+    if (wanted) words = *reinterpret_cast<const uint4*>(from);
+    vector = bit_cast<Vector<X, N>>(words);
+  } else if (wanted) {
+    vector = load_vector<N>(from);
+  }
+}
+
 // A plain assignment would do, but after a branch the compiler splits it into one store per element.
 template <int N, class X> INLINE void store_vector(X* to, const Vector<X, N>& vector) {
   if constexpr (sizeof vector >= 16) {
@@ -27,12 +37,13 @@ template <int N, class X> INLINE void store_vector(X* to, const Vector<X, N>& ve
   }
 }
 
-template <int N, class X> INLINE Pack<N> load(const X* from) {
-  Vector<X, N> stored = load_vector<N>(from);
+template <int N, class X> INLINE Pack<N> widened(const Vector<X, N>& stored) {
   Pack<N> pack;
   UNROLL for (int i = 0; i < N; ++i) pack.at[i] = widen(stored.at[i]);
   return pack;
 }
+
+template <int N, class X> INLINE Pack<N> load(const X* from) { return widened(load_vector<N>(from)); }
 
 template <int N, class X> INLINE void store(X* to, const Pack<N>& pack) {
   Vector<X, N> rounded;
@@ -45,30 +56,10 @@ INLINE i64 team_index() { return thread_index() / TEAM; }
 INLINE int team_lane() { return threadIdx.x % TEAM; }
 INLINE unsigned team_mask() { return ((1u << TEAM) - 1) << (threadIdx.x % 32 / TEAM * TEAM); }
 
-INLINE A team_sum(A value) {
-  UNROLL for (int distance = TEAM / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(team_mask(), value, distance);
+constexpr unsigned WHOLE_WARP = 0xffffffffu;
+
+// The sum over each N neighbouring threads. The whole warp must call this.
+template <int N> INLINE A sum_across(A value) {
+  UNROLL for (int distance = N / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
   return value;
-}
-
-// Deals the team's channels out again, so that a thread holds channels lane, lane + TEAM, ... Each atomic of the
-// team then falls into one memory sector instead of TEAM of them. The whole team must call this.
-INLINE Pack<PACK> interleave(Pack<PACK> pack) {
-  if constexpr (PACK > 1) {
-    __shared__ A staged[BLOCK / TEAM][TEAM * (PACK + 1)];  // padded, so that a warp's teams read different banks
-    A* row = staged[threadIdx.x / TEAM];
-    UNROLL for (int i = 0; i < PACK; ++i) row[team_lane() * PACK + i] = pack.at[i];
-    __syncwarp(team_mask());
-    UNROLL for (int i = 0; i < PACK; ++i) pack.at[i] = row[i * TEAM + team_lane()];
-    __syncwarp(team_mask());
-  }
-  return pack;
-}
-
-// Adds an interleaved pack at `to`, the team's first channel, of which `remaining` are left in the pixel.
-INLINE void scatter(A* to, i64 remaining, A weight, const Pack<PACK>& interleaved) {
-  UNROLL for (int i = 0; i < PACK; ++i) {
-    int channel = i * TEAM + team_lane();
-    if (channel < remaining) atomicAdd(to + channel, weight * interleaved.at[i]);
-  }
 }

@@ -2,19 +2,25 @@
 #pragma once
 #include "box.h"
 
-constexpr int TILE = 64;  // boxes per word of bits; a list has W = ceil(N / TILE) tiles
+constexpr int TILE = 64;  // boxes per word of bits
 
 struct NmsArgs {
   const T* boxes;     // [S, N, 4]
   const bool* valid;  // [S, N], or null. Other boxes are neither kept nor suppress any
   const i64* groups;  // [S, N], or null. Only equal groups suppress each other, and they stand together
   bool* keep;         // [S, N], zeroed
-  u64* overlaps;      // CUDA only, [S, W, N]: which earlier boxes of a tile would suppress a box
-  u64* kept_bits;     // CUDA only, [S, W]
   i64 lists;
   i64 length;
   i64 limit;  // keep at most this many in a list
   f64 threshold;  // exact in A
+
+  // CUDA only. It settles a strip of at most 8,192 boxes at a time, so its memory grows with N and not with N^2.
+  u64* overlaps;  // [S, ceil(strip / TILE), strip]: which earlier boxes of a tile of the strip would suppress a box
+  bool* dropped;  // [S, N], zeroed: suppressed by an earlier strip. Null if there is only one
+  i64* taken;     // [S], zeroed: how many the earlier strips kept. Null if there is only one
+  i64 first;      // a multiple of the block size
+  i64 strip;
+  i64 sweepers;  // blocks per list: 1, or one per tile where groups are independent, because the limit is out of reach
 };
 
 INLINE bool is_candidate(const NmsArgs& a, i64 list, i64 index) {

@@ -64,7 +64,7 @@ INLINE f64 widen(f64 x) { return x; }
 INLINE void round_into(f32& out, f32 x) { out = x; }
 INLINE void round_into(f64& out, f64 x) { out = x; }
 
-// For small tensors whose dtype is independent of T. The order is that of DTYPES in _sources.py.
+// For small tensors whose dtype is independent of T. The order is that of DTYPES in sources.py.
 enum Dtype { F16, BF16, F32, F64 };
 
 INLINE A load_as(i64 dtype, const void* data, i64 index) {
@@ -109,6 +109,12 @@ template <int N> INLINE Pack<N> filled(A value) {
 
 template <int N> INLINE void add_scaled(Pack<N>& sum, A weight, const Pack<N>& pack) {
   UNROLL for (int i = 0; i < N; ++i) sum.at[i] = multiply_add(weight, pack.at[i], sum.at[i]);
+}
+
+// NaN stays, so that an overflow remains visible.
+template <int N> INLINE Pack<N> rectified(Pack<N> pack) {
+  UNROLL for (int i = 0; i < N; ++i) pack.at[i] = pack.at[i] < 0 ? 0 : pack.at[i];
+  return pack;
 }
 
 // Summed pairwise, which vectorises without letting the compiler reorder anything.

@@ -61,7 +61,7 @@ KERNEL(roi_align_backward, RoiAlignArgs) {
             });
           });
       }
-      T* grad_row = static_cast<T*>(a.grad_maps[level]) + row * row_size;
+      T* grad_row = a.grad_maps[level] + row * row_size;
       for_each_pack(0, row_size, [&](auto width, i64 i) { store(grad_row + i, load<width()>(sums + i)); });
     });
   }

@@ -4,7 +4,7 @@
 
 struct RoiAlignArgs {
   const T* maps[8];    // L of [B, H, W, C]
-  void* grad_maps[8];  // the same shapes. CUDA: zeroed A, added to. CPU: T, overwritten
+  T* grad_maps[8];     // the same shapes, overwritten
   i64 heights[8];
   i64 widths[8];
   f64 scales[8];

@@ -13,7 +13,7 @@ KERNEL(roi_pool_backward, RoiPoolArgs) {
     for (i64 index = 0; index < a.roi_count * a.bins_y * a.bins_x; ++index) {
       Bin bin = read_bin(a, index);
       for_each_pack(begin, end, [&](auto width, i64 channel) {
-        unpool_bin<width()>(a, bin, index, channel, [](A* to, A grad) { *to += grad; });
+        unpool_bin<width()>(a, bin, index, channel, [&](i64 offset, A grad) { a.grad_map[offset] += grad; });
       });
     }
   });

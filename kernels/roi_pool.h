@@ -4,7 +4,8 @@
 
 struct RoiPoolArgs {
   const T* map;   // [B, H, W, C]
-  A* grad_map;    // the same shape, zeroed
+  A* grad_map;    // the same shape, zeroed. With a `unit`, 64-bit integers
+  f64* unit;      // for roi_pool_backward_exact; see ExactSums
   const A* rois;  // [K, 5]: image, x1, y1, x2, y2
   T* pooled;      // [K, bins_y, bins_x, C]: the result, or in backward its gradient
   int* winners;   // the same shape: y * W + x of the maximum, or -1
@@ -62,12 +63,12 @@ template <int N> INLINE void pool_bin(const RoiPoolArgs& a, const Bin& bin, i64 
   store_vector(a.winners + index * a.channels + channel, winners);
 }
 
-// Calls add(address, gradient) for the pixel that won in each of N channels.
+// Calls add(offset, gradient) for the pixel that won in each of N channels.
 template <int N, class Add> INLINE void unpool_bin(const RoiPoolArgs& a, const Bin& bin, i64 index, i64 channel, Add add) {
   Pack<N> grad = load<N>(a.pooled + index * a.channels + channel);
   Vector<int, N> winners = load_vector<N>(a.winners + index * a.channels + channel);
   UNROLL for (int i = 0; i < N; ++i) {
     int pixel = winners.at[i];
-    if (pixel >= 0) add(a.grad_map + bin.image_offset + pixel * a.channels + channel + i, grad.at[i]);
+    if (pixel >= 0) add(bin.image_offset + pixel * a.channels + channel + i, grad.at[i]);
   }
 }

@@ -9,7 +9,7 @@ import torch
 
 import detector
 from detector.errors import UserError
-from detector.ops import doctor
+from detector.ops import doctor, problems
 from detector.ops.backend import cuda, sources
 from detector.ops.backend.sources import KERNELS
 from tests.emulator import sandbox
@@ -23,7 +23,7 @@ CPU_OPS = sorted(path.stem for path in KERNELS.glob("*.cpp"))
 def findings(printed):
     """The verdict for each op and dtype."""
     rows = [line.split() for line in printed.splitlines()]
-    return {tuple(words[:2]): words[2] for words in rows if words and words[0] in CPU_OPS}
+    return {tuple(words[:2]): words[2] for words in rows if words and words[0] in (*CPU_OPS, *OPS)}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -31,7 +31,7 @@ def test_prints_versions_and_passes_every_kernel(run, device):
     printed = run("doctor", f"device={device}")
     assert torch.__version__.partition("+")[0] in printed and "compiler" in printed
     assert f"amp-detector  {detector.__version__}" in printed
-    assert findings(printed).keys() >= {(op, dtype) for op in OPS for dtype in ("f16", "f32", "f64")}
+    assert findings(printed).keys() >= {(op, dtype) for op in sources.kernel_names(device) for dtype in ("f16", "f32")}
     assert (("winograd", "f16") in findings(printed)) == (device == "cpu")
     assert set(findings(printed).values()) == {"ok"}
     assert "Every kernel agrees" in printed
@@ -65,8 +65,8 @@ def one_nan(result):
     ids=["result", "gradient", "nan", "crash", "one_box_lost", "nothing_ignored"],
 )
 def test_a_wrong_op_fails_alone_and_sets_the_exit_status(run, monkeypatch, name, op, spoil):
-    right = getattr(doctor, name)
-    monkeypatch.setattr(doctor, name, lambda *arguments, **named: spoil(right(*arguments, **named)))
+    right = getattr(problems, name)
+    monkeypatch.setattr(problems, name, lambda *arguments, **named: spoil(right(*arguments, **named)))
     other = "roi_align" if op == "match" else "match"
     monkeypatch.setattr(doctor, "kernel_names", lambda kind: {x: sources.kernel_names(kind)[x] for x in (op, other)})
     printed = run("doctor", "device=cpu", status=1)
@@ -74,14 +74,15 @@ def test_a_wrong_op_fails_alone_and_sets_the_exit_status(run, monkeypatch, name,
     assert "Do not train" in printed
 
 
-def test_a_wrong_winograd_transform_fails(monkeypatch):
-    monkeypatch.setattr(doctor.winograd, "_WEIGHT_ROWS", [*doctor.winograd._WEIGHT_ROWS[:5], [0, 0, 23]])
+def test_a_wrong_winograd_gradient_fails(monkeypatch):
+    right = problems.winograd._weight_gradient
+    monkeypatch.setattr(problems.winograd, "_weight_gradient", lambda *maps: right(*maps).flip(2))
     assert not doctor._check("winograd", torch.float32, CPU)[0]
 
 
 @pytest.mark.parametrize("op", ["nms", "deform_conv"], ids=["new_kernel", "new_op"])
 def test_a_kernel_in_the_sources_that_no_check_launches_is_named(run, monkeypatch, tmp_path, op):
-    monkeypatch.delitem(doctor._PROBLEMS, "deform_conv")
+    monkeypatch.delitem(problems.PROBLEMS, "deform_conv")
     sources.digest()  # of the real sources, from which the kernels are built
     for source in ("nms.h", f"{op}.cpp"):
         shutil.copy(KERNELS / source, tmp_path)
@@ -106,8 +107,8 @@ def test_the_callers_settings_neither_count_nor_change(monkeypatch):
         precisions = gpu.fp32_precision, cpu.fp32_precision
         return *precisions, torch.are_deterministic_algorithms_enabled(), torch.is_autocast_enabled("cpu")
 
-    seen, right = set(), doctor.deform_conv2d
-    monkeypatch.setattr(doctor, "deform_conv2d", lambda *arguments: seen.add(settings()) or right(*arguments))
+    seen, right = set(), problems.deform_conv2d
+    monkeypatch.setattr(problems, "deform_conv2d", lambda *arguments: seen.add(settings()) or right(*arguments))
     random_state, before = torch.get_rng_state(), settings()
     gpu.fp32_precision, cpu.fp32_precision = "tf32", "bf16"
     torch.use_deterministic_algorithms(True)
@@ -155,7 +156,7 @@ def test_the_emulated_kernels_pass_before_the_first_training_and_are_not_checked
 def test_a_wrong_cuda_kernel_stops_training_and_leaves_no_record(tmp_path):
     kernels = shutil.copytree(KERNELS, tmp_path / "kernels")
     source = kernels / "roi_align.cu"
-    source.write_text(source.read_text().replace("grad = interleave(grad);", ""))
+    source.write_text(source.read_text().replace("weight_y * roi.sample_weight", "weight_y"))
     with pytest.raises(sandbox.Failed, match="UserError: The roi_align kernel fails its check in f16 on cuda:0"):
         sandbox.run_alone(
             "emulated", check_before_training, cache=tmp_path / "cache", kernels=kernels, ops=["roi_align"]

@@ -28,7 +28,7 @@ class DataConfig:
     encoding: Annotated[str | None, means("of text files that are neither Unicode nor Windows-1252, like gbk")] = None
     exif: Annotated[Literal["auto", "apply", "ignore"], means("whether to turn images by their EXIF tag")] = "auto"
     skip_unreadable: Annotated[bool, means("leave out missing or damaged images instead of stopping")] = False
-    workers: Annotated[int, Meta(ge=0), means("loader processes per rank")] = 2
+    workers: Annotated[Annotated[int, Meta(ge=0)] | None, means("loader processes per rank; null: by the cores")] = None
     val_batch_size: Annotated[Count, means("changes speed and memory, not the score")] = 4
 
     def __post_init__(self) -> None:
@@ -53,6 +53,7 @@ class AugmentConfig:
     vertical_flip: Annotated[Fraction, means("the chance of a vertical flip")] = 0.0
     rotate90: Annotated[Fraction, means("the chance of a quarter turn, left or right")] = 0.0
     scales: Annotated[Factors, means("factors on model.min_size; each image draws one")] = (0.8, 0.85, 0.9, 0.95, 1.0)
+    start_scale: Annotated[float, Meta(ge=0.1, le=1), means("images begin this small, and grow during the run")] = 1.0
     color: Annotated[Fraction, means("jitter of brightness, contrast, saturation and hue; 0.4 is strong")] = 0.0
     jitter: Annotated[Factors | None, means("like [0.1,2.0]: zoom by such a factor, then crop")] = None
 

@@ -31,4 +31,5 @@ class EvalConfig(InferenceConfig):
 class PredictConfig(InferenceConfig):
     source: Annotated[str | None, means("an image, a folder or a quoted glob")] = None
     pictures: Annotated[bool, means("draw the detections")] = True
-    draw_threshold: Annotated[Fraction | None, means("null: model.score_threshold if you set it, or else 0.5")] = None
+    labels: Annotated[Literal["coco", "yolo", "voc"] | None, means("also write annotations, under labels/")] = None
+    draw_threshold: Annotated[Fraction | None, means("also of labels; null: your model.score_threshold, or 0.5")] = None

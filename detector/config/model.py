@@ -18,6 +18,7 @@ DETECTION_KEYS = (
     "tile_overlap",
     "score_threshold",
     "nms_iou",
+    "agnostic_nms",
     "max_detections",
     "rpn_nms_iou",
     "test_candidates",
@@ -53,6 +54,7 @@ class ModelConfig:
     version: Annotated[Literal[1, 2], means("2: torchvision's v2, with norms and more convolutions in the heads")] = 1
     head_norm: Annotated[Norm | None, means("version 2's norms; null: the weights' own, or else bn or gn")] = None
     cascade_ious: Annotated[tuple[Fraction, ...], means("one box stage per IoU, like [0.5,0.6,0.7]")] = ()
+    recompute: Annotated[bool, means("save memory by running the backbone again in backward")] = False
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
     head_channels: Annotated[Width, means("the box head's width")] = 1024
 
@@ -65,6 +67,7 @@ class ModelConfig:
     contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: stretch in a new run")] = None
     score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
     nms_iou: Annotated[Fraction, means("a detection goes if it overlaps a better one by more")] = 0.5
+    agnostic_nms: Annotated[bool, means("also if the better one is of another class")] = False
     max_detections: Annotated[Cap, means("per image")] = 100
 
     anchor_sizes: Annotated[Sizes, means("one per level, in resized pixels")] = (32.0, 64.0, 128.0, 256.0, 512.0)
@@ -86,6 +89,8 @@ class ModelConfig:
     roi_positive_iou: Annotated[Fraction, means("a proposal from it up is an object")] = 0.5
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
     roi_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.25
+    jittered_truth: Annotated[int, Meta(ge=0, le=64), means("shaken copies of each true box among the proposals")] = 0
+    shared_regressor: Annotated[bool, means("one box regressor for all classes, which learns sooner")] = False
     box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
 
     @property

@@ -71,6 +71,8 @@ class RunConfig:
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), means("of the initial weights, the batches and the samples")] = 0
     output: Output = None
     resume: Annotated[str | None, means("a run's folder; auto: go on in output if a run is there")] = None
+    deterministic: Annotated[bool, means("the same bits in every run, on a GPU too; slower there")] = False
+    cuda_graph: Annotated[Literal["auto"] | bool, means("replay the step as CUDA graphs; auto: where it can")] = "auto"
     compile: Annotated[bool, means("torch.compile the forward pass and the losses")] = False
     compile_backend: Annotated[str, means("torch.compile's backend")] = "inductor"
     data: DataConfig = field(default_factory=DataConfig)

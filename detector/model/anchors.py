@@ -1,11 +1,14 @@
 """Anchors, by torchvision's conventions so that its weights carry over."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from detector.config.model import ModelConfig
+from detector.ops.dispatch import is_eager
+
+_MOST_KEPT = 16  # shapes; one of 800x1344 takes 8 MB
 
 
 class Anchors(NamedTuple):
@@ -23,9 +26,19 @@ class AnchorGrid(nn.Module):
         widths, heights = (1 / stretch) * sizes, stretch * sizes
         shapes = (torch.stack([-widths, -heights, widths, heights], -1) / 2).round()
         self.register_buffer("shapes", shapes.long(), persistent=False)
+        self._made: dict[tuple[Any, ...], Anchors] = {}
 
     def forward(self, levels: list[Tensor], height: int, width: int, dtype: torch.dtype) -> Anchors:
-        """For a batch that is padded to `height` and `width`."""
+        """For a batch that is padded to `height` and `width`. Calls share the result, so do not change it."""
+        if not is_eager(levels[0]):
+            return self._make(levels, height, width, dtype)
+        key = height, width, dtype, self.shapes.device, *(level.shape[2:] for level in levels)
+        anchors = self._made.get(key) or self._make(levels, height, width, dtype)
+        if len(self._made) < _MOST_KEPT:  # none is ever dropped, since a CUDA graph may hold its address
+            self._made[key] = anchors
+        return anchors
+
+    def _make(self, levels: list[Tensor], height: int, width: int, dtype: torch.dtype) -> Anchors:
         boxes, cells = [], []
         for level, (features, shapes) in enumerate(zip(levels, self.shapes)):
             rows, columns = features.shape[2:]

@@ -7,13 +7,15 @@ from torch.nn import functional
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals, clip, decode, encode, regression_loss, sizes_of, take
+from detector.model.folding import conv_norm, fold_layers
 from detector.model.layers import Conv, Linear
-from detector.model.norms import MaskedBatchNorm, conv_norm, fold_norms, make_norm
+from detector.model.norms import MaskedBatchNorm, make_norm
 from detector.model.sampling import Samples, sample
 from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
 _V2_CONVOLUTIONS = 4
+_JITTER = 0.12  # the deviation of a jittered box's edges, as a share of its sides
 
 
 class BoxStage(nn.Module):
@@ -35,29 +37,30 @@ class BoxStage(nn.Module):
         self.fc1 = Linear(config.roi_size**2 * channels, config.head_channels)
         self.fc2 = Linear(config.head_channels, config.head_channels) if config.version == 1 else None
         self.classifier = Linear(config.head_channels, 1 + class_count)  # background first
-        self.regressor = Linear(config.head_channels, 4 * class_count)
+        self.regressor = Linear(config.head_channels, 4 if config.shared_regressor else 4 * class_count)
         for layer, std in ((self.classifier, 0.01), (self.regressor, 0.001)):
             nn.init.normal_(layer.weight, std=std)
             nn.init.zeros_(layer.bias)
 
     def forward(self, pooled: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, R, 1 + K] and deltas [B, R, K, 4] for the pooled features of the slots `valid` [B, R]."""
-        folds = fold_norms(self, pooled.dtype)
+        folds = fold_layers(zip(self.convs, self.norms), pooled.dtype)
         for conv, norm in zip(self.convs, self.norms):
             if isinstance(norm, MaskedBatchNorm):
-                pooled = norm(conv(pooled), valid.flatten()).relu_()
+                pooled = norm(conv_norm(conv, None, pooled, folds), valid.flatten()).relu_()
             else:
-                pooled = conv_norm(conv, norm, pooled, folds).relu_()
+                pooled = conv_norm(conv, norm, pooled, folds, relu=True)
         hidden = self.fc1(pooled.permute(0, 2, 3, 1).flatten(1)).relu()
         if self.fc2 is not None:
             hidden = self.fc2(hidden).relu()
-        return self.classifier(hidden).reshape(*valid.shape, -1), self.regressor(hidden).reshape(*valid.shape, -1, 4)
+        logits = self.classifier(hidden).reshape(*valid.shape, -1)
+        return logits, self.regressor(hidden).reshape(*valid.shape, -1, 4).expand(-1, -1, logits.shape[2] - 1, -1)
 
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[Proposals, Samples]:
         """The boxes to train on. The ground truth joins the proposals, so there are positives from the first step."""
         config, gt_valid = self.config, batch.gt_labels > 0
-        boxes = torch.cat([proposals.boxes, batch.gt_boxes], 1)
-        valid = torch.cat([proposals.valid, gt_valid], 1)
+        boxes = torch.cat([proposals.boxes, batch.gt_boxes, *_jittered(batch.gt_boxes, config.jittered_truth)], 1)
+        valid = torch.cat([proposals.valid, *[gt_valid] * (1 + config.jittered_truth)], 1)
         matches = match_boxes(boxes, batch.gt_boxes, gt_valid, *self.thresholds, rescue=False).where(valid, IGNORED)
         samples = sample(matches, config.roi_samples, config.roi_positive_fraction)
         return Proposals(take(boxes, samples.index), samples.valid), samples
@@ -86,6 +89,14 @@ class BoxStage(nn.Module):
         boxes = decode(_of_class(deltas, logits[..., 1:].argmax(-1)), proposals.boxes, self.delta_weights)
         boxes = clip(boxes[:, None], image_sizes)[:, 0]
         return Proposals(boxes, proposals.valid & (sizes_of(boxes) > 0).all(-1))
+
+
+def _jittered(boxes: Tensor, copies: int) -> list[Tensor]:
+    """Near misses, from which the regressor learns before the RPN proposes any. Nothing, or one [B, copies * G, 4]."""
+    if not copies:
+        return []
+    boxes = boxes.repeat(1, copies, 1)
+    return [boxes + _JITTER * sizes_of(boxes).repeat(1, 1, 2) * torch.randn_like(boxes)]
 
 
 def _of_class(deltas: Tensor, classes: Tensor) -> Tensor:

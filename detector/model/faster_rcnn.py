@@ -106,9 +106,8 @@ class FasterRCNN(nn.Module):
                 proposals = stage.refine(logits, deltas, proposals, batch.sizes)
         return {**losses, **self.rpn.losses(levels, anchors, batch)}
 
-    def detect(self, batch: Batch, score_threshold: Any = None) -> PaddedDetections:
-        """`score_threshold` goes over the config's. An export passes a scalar tensor."""
-        config = self.config if score_threshold is None else replace(self.config, score_threshold=score_threshold)
+    def detect(self, batch: Batch) -> PaddedDetections:
+        config = self.config
         levels, anchors = self.features(batch)
         proposals = self.propose(levels, anchors, batch.sizes, config.test_candidates, config.test_proposals)
         scores, boxes = self.classify(levels, proposals, batch.sizes)

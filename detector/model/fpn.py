@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
+from detector.model.folding import conv_norm, fold_layers
 from detector.model.layers import Conv
-from detector.model.norms import conv_norm, fold_norms, make_norm
+from detector.model.norms import make_norm
 from detector.ops.tensors import compute_dtype
 
 
@@ -32,15 +33,15 @@ class FeaturePyramid(nn.Module):
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         """A level for each of the backbone's maps and a coarser one, finest first."""
-        folds = fold_norms(self, compute_dtype(maps[0]))
+        pairs = [*zip(self.lateral, self.lateral_norm), *zip(self.output, self.output_norm)]
+        folds = fold_layers(pairs, compute_dtype(maps[0]))
         levels: list[Tensor] = []
-        above = None
+        merged = None
         for index in reversed(range(len(maps))):
-            merged = conv_norm(self.lateral[index], self.lateral_norm[index], maps[index], folds)
-            if above is not None:
-                with torch.autocast(above.device.type, enabled=False):  # it would enlarge the map in fp32
-                    merged = merged.add_(functional.interpolate(above, size=merged.shape[2:], mode="nearest"))
+            if merged is not None:
+                with torch.autocast(merged.device.type, enabled=False):  # it would enlarge the map in fp32
+                    merged = functional.interpolate(merged, size=maps[index].shape[2:], mode="nearest")
+            merged = conv_norm(self.lateral[index], self.lateral_norm[index], maps[index], folds, residual=merged)
             levels.insert(0, conv_norm(self.output[index], self.output_norm[index], merged, folds))
-            above = merged
         # Every second pixel, taken as [B, H, W, C]: otherwise PyTorch 2.11 compiles odd and even heights apart.
         return [*levels, levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)]

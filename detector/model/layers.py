@@ -1,12 +1,15 @@
 """Layers that run in the dtype of their input, whatever the dtype of their weights."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from detector.ops import DeformConv2d, deform_conv2d
-from detector.ops.widened import conv2d, linear
+from detector.ops.finish import finish
+from detector.ops.widened import finished_conv2d, linear
 
-# A frozen BatchNorm, to be folded into the convolution before it: its scale [C, 1, 1, 1] and shift [C].
-Fold = tuple[Tensor, Tensor]
+# By convolution, the weight and bias that it uses in place of its own. `folding.fold_layers` makes them.
+Folds = Mapping[nn.Module, tuple[Tensor, Tensor | None]]
 
 
 class Linear(nn.Linear):
@@ -18,9 +21,11 @@ class Conv(nn.Conv2d):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__(inputs, outputs, size, stride, size // 2, bias=bias)
 
-    def forward(self, input: Tensor, fold: Fold | None = None) -> Tensor:
-        weight, bias = (self.weight * fold[0], fold[1]) if fold else (self.weight, self.bias)
-        return conv2d(input, weight, bias, self.stride, self.kernel_size[0] // 2)
+    def forward(
+        self, input: Tensor, folds: Folds | None = None, residual: Tensor | None = None, relu: bool = False
+    ) -> Tensor:
+        weight, bias = (folds or {}).get(self, (self.weight, self.bias))
+        return finished_conv2d(input, weight, bias, self.stride[0], residual, relu)
 
 
 class DeformableConv(DeformConv2d):
@@ -33,8 +38,12 @@ class DeformableConv(DeformConv2d):
         for parameter in self.conv_offset_mask.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, input: Tensor, fold: Fold | None = None) -> Tensor:  # type: ignore[override]
-        offset, *mask_logits = self.conv_offset_mask(input).split(18, dim=1)
+    def forward(  # type: ignore[override]
+        self, input: Tensor, folds: Folds | None = None, residual: Tensor | None = None, relu: bool = False
+    ) -> Tensor:
+        folds, predictor = folds or {}, self.conv_offset_mask
+        offset, *mask_logits = (predictor(input, folds) if predictor in folds else predictor(input)).split(18, dim=1)
         mask = mask_logits[0].sigmoid() if mask_logits else None
-        weight, bias = (self.weight * fold[0], fold[1]) if fold else (self.weight, None)
-        return deform_conv2d(input, offset, weight, bias, self.stride, self.padding, mask=mask)
+        weight, bias = folds.get(self, (self.weight, None))
+        sums = deform_conv2d(input, offset, weight, None, self.stride, self.padding, mask=mask)
+        return finish(sums, bias, residual, relu)

@@ -1,4 +1,4 @@
-"""Norm layers, and folding a frozen one into the convolution before it."""
+"""Norm layers."""
 
 import math
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.layers import Conv, DeformableConv, Fold
+from detector.ops.fold import FrozenNorm
+from detector.ops.group_norm import group_norm
 from detector.ops.tensors import wide_dtype
 
-Folds = dict[nn.Module, Fold]  # by norm
 _MOMENTUM = 0.1  # BatchNorm's
 
 
@@ -46,8 +46,11 @@ class _Statistics(_NeverHalf):
 class FrozenBatchNorm(_Statistics):
     """Fixed statistics. `conv_norm` folds it into the convolution before it, where it keeps no activation."""
 
+    def tensors(self) -> FrozenNorm:
+        return FrozenNorm(self.weight, self.bias, self.running_mean, self.running_var, self.eps)
+
     def forward(self, input: Tensor) -> Tensor:
-        scale, shift = fold_norms(self, self.weight.dtype)[self]
+        scale, shift = self.tensors().scale_and_shift()
         return (input * scale.view(-1, 1, 1) + shift.view(-1, 1, 1)).to(input.dtype)
 
 
@@ -84,9 +87,7 @@ class GroupNorm(nn.GroupNorm):
         super().__init__(math.gcd(channels, groups), channels, eps)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
-        with torch.autocast(input.device.type, enabled=False):  # it would save and return fp32 activations
-            return functional.group_norm(input, self.num_groups, weight, bias, self.eps)
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 def make_norm(kind: str | None, channels: int, config: ModelConfig, masked: bool = False) -> nn.Module:
@@ -95,25 +96,6 @@ def make_norm(kind: str | None, channels: int, config: ModelConfig, masked: bool
     if kind == "bn":
         return MaskedBatchNorm(channels, config.norm_eps, True) if masked else BatchNorm(channels, config.norm_eps)
     return GroupNorm(channels, config.norm_eps)
-
-
-def fold_norms(module: nn.Module, dtype: torch.dtype) -> Folds:
-    """All frozen norms in `module` at once, since a dozen launches cost a GPU less than six for each."""
-    norms = [norm for norm in module.modules() if isinstance(norm, FrozenBatchNorm)]
-    if not norms:
-        return {}
-    names = ("weight", "bias", "running_mean", "running_var")
-    weight, bias, mean, variance = (torch.cat([getattr(norm, name) for norm in norms]) for name in names)
-    scale = weight * (variance + norms[0].eps).rsqrt()
-    shift = (bias - mean * scale).to(dtype)
-    sizes = [len(norm.weight) for norm in norms]
-    return dict(zip(norms, zip(scale.view(-1, 1, 1, 1).split(sizes), shift.split(sizes))))
-
-
-def conv_norm(conv: nn.Module, norm: nn.Module, input: Tensor, folds: Folds) -> Tensor:
-    if norm in folds and isinstance(conv, Conv | DeformableConv):
-        return conv(input, folds[norm])
-    return norm(conv(input))
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

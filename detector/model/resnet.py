@@ -4,8 +4,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.layers import Conv, DeformableConv
-from detector.model.norms import Folds, conv_norm, fold_norms, make_norm
+from detector.model.folding import conv_norm, fold_layers
+from detector.model.layers import Conv, DeformableConv, Folds
+from detector.model.norms import make_norm
+from detector.model.recompute import recomputed
+from detector.ops import stem
 from detector.ops.tensors import compute_dtype
 
 # Blocks per stage, and whether they are bottlenecks.
@@ -38,22 +41,30 @@ class Block(nn.Module):
             projection = _make_conv(inputs, self.outputs, 1, stride)
             self.downsample = nn.Sequential(projection, make_norm(config.norm, self.outputs, config))
 
-    def forward(self, input: Tensor, folds: Folds | None = None) -> Tensor:
-        folds = fold_norms(self, compute_dtype(input)) if folds is None else folds
-        x = conv_norm(self.conv1, self.bn1, input, folds).relu_()
-        x = conv_norm(self.conv2, self.bn2, x, folds)
+    def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each convolution with its norm."""
+        pairs: list[tuple[nn.Module, nn.Module]] = [(self.conv1, self.bn1), (self.conv2, self.bn2)]
         if self.bottleneck:
-            x = conv_norm(self.conv3, self.bn3, x.relu_(), folds)
+            pairs.append((self.conv3, self.bn3))
+        return pairs if self.downsample is None else [*pairs, (self.downsample[0], self.downsample[1])]
+
+    def forward(self, input: Tensor, folds: Folds | None = None) -> Tensor:
+        folds = fold_layers(self.pairs(), compute_dtype(input)) if folds is None else folds
+        x = conv_norm(self.conv1, self.bn1, input, folds, relu=True)
         if self.downsample is not None:
             input = conv_norm(self.downsample[0], self.downsample[1], input, folds)
-        return x.add_(input).relu_()
+        if not self.bottleneck:
+            return conv_norm(self.conv2, self.bn2, x, folds, residual=input, relu=True)
+        x = conv_norm(self.conv2, self.bn2, x, folds, relu=True)
+        return conv_norm(self.conv3, self.bn3, x, folds, residual=input, relu=True)
 
 
 class Stage(nn.Sequential):
-    """Folds the norms of all its blocks at once. A block that was wrapped or replaced sees to its own."""
+    """Folds the layers of all its blocks at once. A block that was wrapped or replaced sees to its own."""
 
     def forward(self, input: Tensor) -> Tensor:
-        folds = fold_norms(self, compute_dtype(input))
+        pairs = [pair for block in self if type(block) is Block for pair in block.pairs()]
+        folds = fold_layers(pairs, compute_dtype(input))
         for block in self:
             input = block(input, folds) if type(block) is Block else block(input)
         return input
@@ -77,6 +88,7 @@ class ResNet(nn.Module):
             self.add_module(f"layer{index + 1}", Stage(*blocks))
             self.channels.append(inputs)
         self.frozen_stages, self.frozen_statistics = config.frozen_stages or 0, config.frozen_statistics
+        self.recompute = config.recompute
         for module in self._frozen_modules():
             module.requires_grad_(False)
 
@@ -88,13 +100,20 @@ class ResNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """The maps of stages 2 to 5."""
-        x = conv_norm(self.conv1, self.bn1, images, fold_norms(self.bn1, compute_dtype(images)))
-        x = functional.max_pool2d(x, 3, 2, 1).relu_()  # the same as ReLU first, on a quarter of the pixels
+        x = self._stem(images)
         maps = []
         for stage in self._stages():
-            x = stage(x)
+            x = recomputed(stage, x) if self.recompute else stage(x)
             maps.append(x)
         return maps
+
+    def _stem(self, images: Tensor) -> Tensor:
+        folds = fold_layers([(self.conv1, self.bn1)], compute_dtype(images))
+        weight, bias = folds.get(self.conv1, (images, None))
+        if bias is not None and not self.conv1._forward_hooks and stem.takes(images, weight, bias):
+            return stem.stem(images, weight, bias)
+        x = conv_norm(self.conv1, self.bn1, images, folds)
+        return functional.max_pool2d(x, 3, 2, 1).relu_()  # the same as ReLU first, on a quarter of the pixels
 
     def _stages(self) -> list[nn.Module]:
         return [getattr(self, f"layer{number}") for number in range(1, 5)]

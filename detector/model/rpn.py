@@ -8,10 +8,12 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.anchors import Anchors
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, encode, regression_loss, take
+from detector.model.folding import conv_norm, fold_layers
 from detector.model.layers import Conv
 from detector.model.sampling import sample
 from detector.ops.match import match_boxes
 from detector.ops.roi_align import pyramid_roi_align
+from detector.ops.tensors import compute_dtype
 from detector.ops.widened import conv2d, linear
 
 
@@ -29,12 +31,14 @@ class RegionProposalNetwork(nn.Module):
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         """For each level, [B, its anchors, 5]."""
+        folds = fold_layers([(layer, None) for layer in self.children()], compute_dtype(levels[0]))
         predictions = []
         for features in levels:
-            hidden = self.conv(features).relu_()
+            hidden = conv_norm(self.conv, None, features, folds, relu=True)
             if self.conv2 is not None:
-                hidden = self.conv2(hidden).relu_()
-            predictions.append(self.predictor(hidden).permute(0, 2, 3, 1).reshape(features.shape[0], -1, 5))
+                hidden = conv_norm(self.conv2, None, hidden, folds, relu=True)
+            output = conv_norm(self.predictor, None, hidden, folds)
+            predictions.append(output.permute(0, 2, 3, 1).reshape(features.shape[0], -1, 5))
         return predictions
 
     def predict_at(self, levels: list[Tensor], anchors: Anchors, index: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ class RegionProposalNetwork(nn.Module):
         per_cell = len(self.config.anchor_ratios)
         cells = anchors.cells.index_select(0, index.flatten() // per_cell)
         level, left, above = cells[:, :3].unbind(1)
-        image = torch.arange(len(index), device=index.device)[:, None].expand_as(index).flatten()
+        image = torch.arange(index.shape[0], device=index.device)[:, None].expand_as(index).flatten()
         reach = 1 if self.conv2 is None else 2
         # RoIAlign with one sample at each pixel's centre is a gather whose backward sums in fp32.
         rois = torch.stack([image, left - reach, above - reach, left + (reach + 1), above + (reach + 1)], 1)

@@ -9,10 +9,12 @@ from torch.nn import functional
 from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, clip, decode, sizes_of, take
 from detector.model.sampling import at_most
+from detector.ops.dispatch import is_exporting
 from detector.ops.nms import keep_mask
 
 _MIN_PROPOSAL_SIZE = 1e-3
 _MIN_DETECTION_SIZE = 1e-2
+_AGNOSTIC_CANDIDATES = 3000
 
 
 class PaddedDetections(NamedTuple):
@@ -28,7 +30,7 @@ def select_proposals(
     predictions: list[Tensor], anchors: Tensor, image_sizes: Tensor, candidates: int, proposals: int, nms_iou: float
 ) -> Proposals:
     """The best boxes after NMS within each level. `predictions` are the RPN's for the `anchors` [N, 4]."""
-    slots = at_most(candidates, predictions[0].shape[1])
+    slots = candidates if is_exporting() else at_most(candidates, predictions[0].shape[1])  # a file takes any size
     level_logits, level_index, first = [], [], 0
     for level in predictions:
         # A level with fewer anchors than slots is filled up with -inf.
@@ -50,12 +52,17 @@ def select_proposals(
 
 
 def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:
-    """The best of the scores [B, K, R] and their boxes [B, K, R, 4], after NMS within each class."""
-    scores, order = scores.sort(descending=True, stable=True)
+    """The best of the scores [B, K, R] and their boxes [B, K, R, 4], after NMS within each class or across them."""
+    proposals = scores.shape[2]
+    if config.agnostic_nms:  # one list of the best of all classes
+        scores, boxes = scores.flatten(1)[:, None], boxes.flatten(1, 2)[:, None]
+        scores, order = scores.topk(at_most(max(_AGNOSTIC_CANDIDATES, 3 * config.max_detections), scores.shape[2]))
+    else:
+        scores, order = scores.sort(descending=True, stable=True)
     boxes = clip(take(boxes, order), image_sizes)
     valid = (scores > config.score_threshold) & (sizes_of(boxes) >= _MIN_DETECTION_SIZE).all(-1)
     keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, config.max_detections)
     scores = scores.where(keep.view(scores.shape), -1).flatten(1)
     scores, index = scores.topk(at_most(config.max_detections, scores.shape[1]))
-    labels = index // order.shape[2] + 1
+    labels = (order[:, 0].gather(1, index) if config.agnostic_nms else index) // proposals + 1
     return PaddedDetections(take(boxes.flatten(1, 2), index), scores, labels, (scores >= 0).sum(1))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from detector.config.model import ModelConfig
 from detector.errors import UserError
+from detector.model.recompute import recomputed
 
 
 class TimmBackbone(nn.Module):
@@ -29,6 +30,9 @@ class TimmBackbone(nn.Module):
             # With timm's zeros a batch's padding has no variance, and each LayerNorm's gradient grows a thousandfold.
             nn.init.normal_(stem.bias, std=0.1)
 
+        self.recompute = config.recompute
+        if self.recompute and not isinstance(self.body, nn.ModuleDict):
+            raise UserError(f"model.recompute: the stages of {config.backbone} cannot run apart. Set it to false.")
         last_frozen = places.get(2 ** (config.frozen_stages or 0))
         frozen = [] if last_frozen is None else _modules_up_to(self.body, maps[last_frozen]["module"])
         norms = [module for module in self.body.modules() if isinstance(module, nn.BatchNorm2d)]
@@ -46,8 +50,17 @@ class TimmBackbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = self.body(images)
+        maps = self._stage_by_stage(images) if self.recompute else self.body(images)
         return [maps[place].permute(0, 3, 1, 2) if self.channels_come_last else maps[place] for place in self.places]
+
+    def _stage_by_stage(self, x: Tensor) -> list[Tensor]:
+        """What timm's extractor does. Its own recomputing would count a batch twice in BatchNorm's statistics."""
+        maps = []
+        for name, stage in self.body.items():
+            x = recomputed(stage, x, plain_layers=True) if list(stage.children()) else stage(x)
+            if name in self.body.return_layers:
+                maps.append(x[0] if isinstance(x, tuple | list) else x)
+        return maps
 
 
 def timm_features(name: str, weights: Path | None = None) -> Any:

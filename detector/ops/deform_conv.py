@@ -11,9 +11,10 @@ from torch import Tensor
 
 from detector.ops import reference
 from detector.ops.arguments import Pair, check_floats, check_map, check_shape, pair
-from detector.ops.backend.launch import alert_atomics, launch_teams
+from detector.ops.backend.launch import launch_teams
 from detector.ops.backend.sources import DTYPES
 from detector.ops.dispatch import Operator, public_op
+from detector.ops.sums import Sums, largest
 from detector.ops.tensors import cast, channels_last, compute_dtype, empty_channels_last, in_layout_of, wide_dtype
 
 # Columns are K times the size of the input, so they exist one chunk at a time. The CPU's stays in its cache.
@@ -68,6 +69,8 @@ def _check(
     size = [(input.shape[2 + i] + 2 * padding[i] - reach[i]) // stride[i] + 1 for i in range(2)]
     if size[0] < 1 or size[1] < 1:
         raise ValueError(f"{op}: the kernel is larger than the padded input of shape {list(input.shape)}")
+    if size[0] * size[1] >= 2**31 or weight.shape[2:].numel() * channels >= 2**31:
+        raise ValueError(f"{op}: an output's pixels, and the channels times the taps, must be fewer than 2^31")
     check_shape(op, "offset", offset, batch, "2 * offset groups * taps", *size)
     found, per_group = offset.shape[1], 2 * kernel[0] * kernel[1]
     if found == 0 or found % per_group or channels % (found // per_group):
@@ -84,7 +87,8 @@ class _Columns:
         self.dtype = input.dtype if input.is_cuda else wide_dtype(input.dtype)  # `Column` in the kernels
         self.groups, self.taps = input.shape[1] // weight.shape[1], weight.shape[2] * weight.shape[3]
         self.offset_groups = offset.shape[1] // (2 * self.taps)
-        self.positions = offset.shape[0] * offset.shape[2] * offset.shape[3]
+        self.pixels = offset.shape[2] * offset.shape[3]
+        self.positions = offset.shape[0] * self.pixels
         # [G, O/G, KC/G]
         self.weight = _rows(weight).view(self.groups, weight.shape[0] // self.groups, -1).to(self.dtype)
         self.fields = {
@@ -97,6 +101,7 @@ class _Columns:
             "kernel": weight.shape[2:],
             "channels": input.shape[1],
             "offset_groups": self.offset_groups,
+            "group_channels": input.shape[1] // self.offset_groups,
             **dict(zip(("stride", "padding", "dilation"), geometry)),
         }
         if mask is not None:
@@ -113,7 +118,8 @@ class _Columns:
 
     def launch(self, kernel: str, chunk: slice, columns: Tensor, **gradients: Tensor | None) -> None:
         fields = self.fields | gradients
-        fields.update(columns=columns, first_position=chunk.start, positions=len(columns))
+        fields.update(zip(("first_image", "first_pixel"), divmod(chunk.start, self.pixels)))
+        fields.update(columns=columns, positions=len(columns))
         items = len(columns) * self.offset_groups * self.taps
         launch_teams("deform_conv", kernel, [self.input], fields, items, self.input.shape[1] // self.offset_groups)
 
@@ -174,22 +180,29 @@ def _backward(
     input_needs_grad: bool,
 ) -> list[Tensor]:
     """The gradients of offset and weight, then that of the mask and that of the input where there is one."""
-    wide = wide_dtype(input.dtype)
-    if input_needs_grad:
-        alert_atomics("deform_conv2d", input)
-    grad_input = empty_channels_last(input.shape, input, wide).zero_() if input_needs_grad else None
+
+    def bound() -> Tensor:
+        """As if every sample of an image fell on one pixel."""
+        of_a_column = largest(grad) * weight.double().abs().sum(0).max()
+        return of_a_column * (1 if mask is None else largest(mask)) * (plan.pixels * plan.taps)
+
+    plan = _Columns(input, offset, weight, mask, stride, padding, dilation)
+    sums = Sums(input.shape, grad, bound) if input_needs_grad else None
     grad_offset = empty_channels_last(offset.shape, offset)
     grad_mask = None if mask is None else empty_channels_last(mask.shape, mask)
-    grad_weight = empty_channels_last(weight.shape, weight, wide).zero_()
-    plan = _Columns(input, offset, weight, mask, stride, padding, dilation)
-    grad_rows, weight_sums = _rows(grad), _rows(grad_weight).view(plan.weight.shape)
+    outputs = {"grad_offset": grad_offset, "grad_mask": grad_mask}
+    outputs |= {"grad_input": sums.map, "unit": sums.unit} if sums else {}
+    grad_rows, weight_sums = _rows(grad), None
     with torch.autocast(input.device.type, enabled=False):
         for chunk, columns in plan.chunks():
             grad_chunk = plan.by_group(grad_rows[chunk].to(plan.dtype))
             _multiply_into(plan.by_group(columns), grad_chunk, plan.weight)
-            plan.launch("backward", chunk, columns, grad_input=grad_input, grad_offset=grad_offset, grad_mask=grad_mask)
-            weight_sums += _wide_product(grad_chunk.mT, plan.by_group(columns).flatten(2))
-    gradients = [grad_offset, grad_weight.to(weight.dtype), grad_mask, cast(grad_input, input.dtype)]
+            plan.launch(sums.kernel if sums else "backward", chunk, columns, **outputs)
+            product = _wide_product(grad_chunk.mT, plan.by_group(columns).flatten(2))
+            weight_sums = product if weight_sums is None else weight_sums.add_(product)
+    grad_weight = empty_channels_last(weight.shape, weight)
+    _rows(grad_weight).view(plan.weight.shape).copy_(grad.new_zeros(()) if weight_sums is None else weight_sums)
+    gradients = [grad_offset, grad_weight, grad_mask, sums.result() if sums else None]
     return [tensor for tensor in gradients if tensor is not None]
 
 

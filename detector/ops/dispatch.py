@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, fx, nn
 
 from detector.ops import torchvision_ops
 from detector.ops.backend.launch import missing_reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_PLAIN = Tensor, nn.Parameter
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _warned_devices: set[torch.device] = set()
 
 
@@ -37,7 +38,7 @@ def public_op(function: Function) -> Function:
 class Operator:
     """The custom op `detector::NAME`, on any device. Its signature is that of `reference`.
 
-    `launcher` runs the kernels in kernels/SOURCE.*. It reads addresses, so only the custom op may call it.
+    `launcher` runs the kernels in kernels/SOURCE.*. It reads addresses, so no tracer may see it.
     Without them the function NAME of `torchvision_ops` runs if it can, and otherwise `reference`.
     """
 
@@ -48,6 +49,8 @@ class Operator:
         self.custom_op.register_fake(fake)
 
     def __call__(self, *args: Any) -> Any:
+        if is_eager(_features(args)) and not _is_watched(args) and not _needs_gradient(args):
+            return self._run(*args)  # the dispatcher would cost a small call more than its kernel does
         # The custom op's backward is a kernel. Without one, autograd has to see the fallback's own steps.
         if not is_exporting() and not self._has_kernel(args) and _needs_gradient(args):
             return self._fall_back(*args)
@@ -68,7 +71,17 @@ class Operator:
 
 
 def _needs_gradient(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(args))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(args))
+
+
+def _is_watched(args: tuple[Any, ...]) -> bool:
+    """Whether a dispatch mode, or a subclass among the tensors, expects to see the op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or any(type(one) not in _PLAIN for one in _tensors(args))
+
+
+def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
+    first = args[0] if isinstance(args[0], list) else args[:1]
+    return [one for one in (*first, *args[1:]) if isinstance(one, Tensor)]
 
 
 def _features(args: tuple[Any, ...]) -> Tensor:
@@ -91,3 +104,11 @@ def has_kernel(source: str, device: torch.device, dtype: torch.dtype) -> bool:
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. Asked directly, PyTorch 2.11 says so under `torch.compile` too."""
     return torch.compiler.is_exporting()
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether this is a plain tensor that nothing traces, so that a kernel may read its address directly."""
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN or tensor.is_meta:
+        return False
+    in_a_mode = torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return not (in_a_mode or torch._C._is_tracing() or torch._C._are_functorch_transforms_active())

@@ -3,8 +3,6 @@
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,31 +11,17 @@ from torch import Generator, Tensor
 
 from detector import __version__
 from detector.errors import UserError
-from detector.ops import deform_conv2d, reference, roi_pool, winograd
 from detector.ops.backend import cpu, cuda
 from detector.ops.backend.launch import launches, missing_reason
 from detector.ops.backend.sources import DTYPES, BuildError, digest, fingerprint, kernel_names
-from detector.ops.match import match_boxes
-from detector.ops.nms import keep_mask
-from detector.ops.roi_align import pyramid_roi_align
+from detector.ops.problems import PROBLEMS
 from detector.ops.tensors import wide_dtype
+from detector.runtime.devices import deterministic_algorithms
 from detector.runtime.log import log
 from detector.runtime.paths import cache_folder
 
 # Of the relative L2 error of a result or a gradient.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-10}
-# CUDA has one build of a kernel for counts that allow 16-byte loads, and one for the rest.
-_CHANNELS = (72, 5)
-
-
-@dataclass
-class _Problem:
-    """Both functions take the features, which have the dtype under test, and then the other tensors."""
-
-    kernel: Callable[..., Tensor]
-    reference: Callable[..., Tensor]
-    features: list[Tensor]
-    others: Sequence[Tensor] = ()
 
 
 def run_doctor(device: torch.device) -> bool:
@@ -110,23 +94,25 @@ def _builds(device: torch.device) -> list[tuple[str, torch.dtype]]:
     has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     dtypes = [dtype for dtype in DTYPES if has_bf16 or dtype != torch.bfloat16]
     builds = [(op, dtype) for op in kernel_names(device.type) for dtype in dtypes]
-    return [build for build in builds if build != ("winograd", torch.float64)]
+    return [(op, dtype) for op, dtype in builds if op not in ("stem", "winograd") or dtype != torch.float64]
 
 
 def _check(op: str, dtype: torch.dtype, device: torch.device) -> tuple[bool, str]:
     """Whether all of the op's kernels ran and agree with the reference, and the worst error or what went wrong."""
     errors, earlier_launches = [], launches.copy()
-    problems = _PROBLEMS[op](Generator().manual_seed(0)) if op in _PROBLEMS else ()
+    problems = PROBLEMS[op](Generator().manual_seed(0)) if op in PROBLEMS else ()
     with _plain_arithmetic(device):
         for problem in problems:
             features = [tensor.to(dtype) for tensor in problem.features]
             others = [x.to(wide_dtype(dtype)) if x.is_floating_point() else x for x in problem.others]
             expected = _run(problem.reference, [tensor.to(wide_dtype(dtype)) for tensor in features], others)
-            try:
-                found = _run(problem.kernel, [x.to(device) for x in features], [x.to(device) for x in others])
-            except RuntimeError as error:
-                return False, str(error).strip()
-            errors += [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
+            for exact in (False, True) if f"{op}_backward_exact" in kernel_names(device.type)[op] else (False,):
+                try:
+                    with deterministic_algorithms(exact):
+                        found = _run(problem.kernel, [x.to(device) for x in features], [x.to(device) for x in others])
+                except RuntimeError as error:
+                    return False, str(error).strip()
+                errors += [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
     if unchecked := kernel_names(device.type)[op] - set(launches - earlier_launches):
         return False, f"no check launches {', '.join(sorted(unchecked))}"
     worst = float(torch.stack(errors).max())  # unlike Python's max, this keeps a NaN
@@ -137,7 +123,7 @@ def _run(function: Callable[..., Tensor], features: Sequence[Tensor], others: Se
     """The result and any gradients, on the CPU."""
     features = [tensor.detach().requires_grad_() for tensor in features]
     result = function(*features, *others)
-    if not result.is_floating_point():
+    if not result.requires_grad:
         return [result.cpu()]
     grad = torch.randint(-64, 65, result.shape, generator=Generator().manual_seed(1)) / 64  # exact in bf16
     return [tensor.detach().cpu() for tensor in (result, *torch.autograd.grad(result, features, grad.to(result)))]
@@ -151,81 +137,11 @@ def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
 
 @contextmanager
 def _plain_arithmetic(device: torch.device) -> Iterator[None]:
-    """Turn off TF32, autocast and the ban on atomics, whatever the caller has set."""
+    """Turn off TF32 and autocast, whatever the caller has set."""
     backends: Any = torch.backends
     with ExitStack() as restore:
         for setting in (backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv):
             restore.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
             setting.fp32_precision = "ieee"
-        if torch.are_deterministic_algorithms_enabled():
-            restore.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-            torch.set_deterministic_debug_mode("default")
         with torch.autocast(device.type, enabled=False), torch.autocast("cpu", enabled=False), torch.enable_grad():
             yield
-
-
-def _boxes(generator: Generator, *shape: int) -> Tensor:
-    """In and around an image of 100 px."""
-    corners = torch.rand(*shape, 2, generator=generator) * 100 - 20
-    return torch.cat([corners, corners + 4 + torch.rand(*shape, 2, generator=generator) * 60], -1)
-
-
-def _rois(generator: Generator) -> Tensor:
-    return torch.cat([torch.arange(24)[:, None] % 2, _boxes(generator, 24)], 1)
-
-
-def _roi_align(generator: Generator) -> Iterator[_Problem]:
-    def pool(op: Callable[..., Tensor], ratio: int, fine: Tensor, coarse: Tensor, *rois_and_levels: Tensor) -> Tensor:
-        return op([fine, coarse], [0.25, 0.125], *rois_and_levels, (3, 4), ratio, ratio > 0)
-
-    for channels, ratio in zip(_CHANNELS, (2, -1)):
-        maps = [torch.randn(2, channels, size, size + 1, generator=generator) for size in (24, 12)]
-        ours, oracle = (partial(pool, op, ratio) for op in (pyramid_roi_align, reference.pyramid_roi_align))
-        yield _Problem(ours, oracle, maps, [_rois(generator), torch.arange(24) // 12])
-
-
-def _roi_pool(generator: Generator) -> Iterator[_Problem]:
-    for channels in _CHANNELS:
-        yield _Problem(
-            partial(roi_pool, output_size=(3, 4), spatial_scale=0.25),
-            lambda input, rois: reference.roi_pool(input, rois, (3, 4), 0.25)[0],
-            [torch.randn(2, channels, 24, 25, generator=generator)],
-            [_rois(generator)],
-        )
-
-
-def _deform_conv(generator: Generator) -> Iterator[_Problem]:
-    for channels in _CHANNELS:
-        shapes = (2, 2 * channels, 9, 11), (2, 36, 9, 11), (8, 2 * channels, 3, 3), (8,), (2, 18, 9, 11)
-        yield _Problem(
-            lambda input, offset, weight, bias, mask: deform_conv2d(input, offset, weight, bias, 1, 1, 1, mask),
-            partial(reference.deform_conv2d, stride=(1, 1), padding=(1, 1), dilation=(1, 1)),
-            [torch.randn(shape, generator=generator) for shape in shapes],
-        )
-
-
-def _nms(generator: Generator) -> Iterator[_Problem]:
-    ours, oracle = (partial(op, threshold=0.5, limit=150) for op in (keep_mask, reference.keep_mask))
-    valid, groups = torch.rand(2, 600, generator=generator) < 0.9, (torch.arange(600) // 400).expand(2, -1)
-    yield _Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])
-
-
-def _match(generator: Generator) -> Iterator[_Problem]:
-    ours, oracle = (partial(op, low=0.3, high=0.7, rescue=True) for op in (match_boxes, reference.match_boxes))
-    boxes = [_boxes(generator, 700), _boxes(generator, 2, 9)]
-    yield _Problem(ours, oracle, boxes, [torch.rand(2, 9, generator=generator) < 0.8])
-
-
-def _winograd(generator: Generator) -> Iterator[_Problem]:
-    operands = [torch.randn(shape, generator=generator) for shape in [(2, 64, 13, 15), (80, 64, 3, 3), (80,)]]
-    yield _Problem(winograd.conv2d, partial(torch.conv2d, padding=1), operands)
-
-
-_PROBLEMS = {
-    "deform_conv": _deform_conv,
-    "match": _match,
-    "nms": _nms,
-    "roi_align": _roi_align,
-    "roi_pool": _roi_pool,
-    "winograd": _winograd,
-}

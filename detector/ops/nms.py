@@ -12,7 +12,7 @@ from detector.ops.backend.launch import launch
 from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import aligned_boxes, cast, exact_threshold
 
-_TILE = 64  # as in nms.h
+_TILE, _STRIP = 64, 8192  # as in nms.h
 
 
 @public_op
@@ -37,13 +37,14 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     check_floats(op, boxes=boxes, scores=scores)
     check_device(op, boxes=boxes, idxs=idxs)
     order = scores.argsort(descending=True, stable=True)
+    count, boxes = order.shape[0], boxes.detach()
     if idxs is None:
-        return order[keep_mask(boxes[order][None], None, None, threshold, order.shape[0])[0]]
+        return order.masked_select(_operator(boxes.index_select(0, order)[None], None, None, threshold, count))
     classes = idxs if idxs.is_floating_point() else idxs.long()
     groups, by_group = classes[order].sort(stable=True)
     if groups.is_floating_point():
         groups = torch.searchsorted(groups, groups)  # an integer for each: where its class begins
-    keep = keep_mask(boxes[order[by_group]][None], None, groups[None], threshold, order.shape[0])[0]
+    keep = _operator(boxes[order[by_group]][None], None, groups[None], threshold, count)[0]
     return order[torch.empty_like(keep).scatter_(0, by_group, keep)]
 
 
@@ -60,7 +61,7 @@ def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresh
 
 def _forward(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
     lists, length = boxes.shape[:2]
-    keep = _empty_result(boxes).zero_()
+    keep = boxes.new_zeros((lists, length), dtype=torch.bool)
     fields = {
         "boxes": aligned_boxes(boxes),
         "valid": None if valid is None else valid.contiguous(),
@@ -71,14 +72,20 @@ def _forward(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresho
         "limit": limit,
         "threshold": exact_threshold(threshold, boxes.dtype),
     }
-    if boxes.is_cuda:
-        tiles, blocks = math.ceil(length / _TILE), math.ceil(length / BLOCK)
-        fields["overlaps"] = boxes.new_empty(lists, tiles, length, dtype=torch.int64)
-        fields["kept_bits"] = boxes.new_empty(lists, tiles, dtype=torch.int64)
-        launch("nms", "compare", boxes, fields, lists * tiles * blocks * BLOCK)
-        launch("nms", "sweep", boxes, fields, lists * BLOCK)
-    else:
+    if not boxes.is_cuda:
         launch("nms", "greedy", boxes, fields)
+        return keep
+    longest = min(length, _STRIP)
+    fields["overlaps"] = boxes.new_empty(lists, math.ceil(longest / _TILE), longest, dtype=torch.int64)
+    if length > _STRIP:
+        fields |= {"dropped": torch.zeros_like(keep), "taken": boxes.new_zeros(lists, dtype=torch.int64)}
+    for first in range(0, length, _STRIP):
+        strip = min(_STRIP, length - first)
+        sweepers = math.ceil(strip / _TILE) if groups is not None and limit >= length else 1
+        fields |= {"first": first, "strip": strip, "sweepers": sweepers}
+        blocks = math.ceil((first + strip) / _TILE) * math.ceil(strip / BLOCK)
+        launch("nms", "compare", boxes, fields, lists * blocks * BLOCK)
+        launch("nms", "sweep", boxes, fields, lists * sweepers * BLOCK)
     return keep
 
 

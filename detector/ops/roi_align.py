@@ -1,5 +1,6 @@
 """RoIAlign, on one map or on a pyramid in one launch. B images, C channels, K RoIs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from detector.ops import reference
 from detector.ops.arguments import Pair, check_device, check_map, check_shape, checked_rois, pair
-from detector.ops.backend.launch import alert_atomics, launch_teams
+from detector.ops.backend.cuda import BLOCK, TEAM
+from detector.ops.backend.launch import launch, widest_pack
 from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import cast, channels_last, empty_channels_last, in_layout_of, wide_dtype
 
 _MAX_LEVELS = 8  # as in roi_align.h
+_PATCH_HEIGHT, _PATCH_WIDTH, _ROUNDS = 4, 8, 4  # as in roi_align.cu
 
 
 @public_op
@@ -85,21 +88,17 @@ def _backward(
     sampling_ratio: int,
     aligned: bool,
 ) -> list[Tensor]:
-    alert_atomics("roi_align", grad)
-    if grad.is_cuda:  # adds to fp32 sums, where the CPU's kernel overwrites
-        grad_maps = [level.zero_() for level in _empty_maps(grad, shapes, rois.dtype)]
-    else:
-        grad_maps = _empty_maps(grad, shapes, grad.dtype)
+    grad_maps = _empty_maps(grad, shapes)
     _launch("backward", grad_maps, channels_last(grad), scales, rois, levels, sampling_ratio, aligned)
-    return [level.to(grad.dtype) for level in grad_maps]
+    return grad_maps
 
 
-def _empty_maps(grad: Tensor, shapes: Sequence[int], dtype: torch.dtype) -> list[Tensor]:
+def _empty_maps(grad: Tensor, shapes: Sequence[int], *_: Any) -> list[Tensor]:
     """`shapes` holds four sizes for each map, since a custom op takes no nested list."""
-    return [empty_channels_last(shapes[i : i + 4], grad, dtype) for i in range(0, len(shapes), 4)]
+    return [empty_channels_last(shapes[i : i + 4], grad) for i in range(0, len(shapes), 4)]
 
 
-_backward.register_fake(lambda grad, shapes, *_: _empty_maps(grad, shapes, grad.dtype))
+_backward.register_fake(_empty_maps)
 
 
 def _launch(kernel: str, maps: list[Tensor], pooled: Tensor, *arguments: Any) -> None:
@@ -122,7 +121,11 @@ def _launch(kernel: str, maps: list[Tensor], pooled: Tensor, *arguments: Any) ->
         "sampling_ratio": sampling_ratio,
         "aligned": aligned,
     }
-    launch_teams("roi_align", kernel, [pooled, *maps], fields, count * bins_y * bins_x, channels)
+    pack, threads = widest_pack([pooled, *maps], channels), count * bins_y * bins_x * TEAM
+    if kernel == "backward":
+        patches = sum(math.ceil(one.shape[2] / _PATCH_HEIGHT) * math.ceil(one.shape[3] / _PATCH_WIDTH) for one in maps)
+        threads = len(maps[0]) * patches * math.ceil(channels / (_ROUNDS * TEAM * pack)) * BLOCK
+    launch("roi_align", kernel, pooled, fields, threads, pack)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from detector.ops import reference
 from detector.ops.arguments import Pair, checked_rois, pair
-from detector.ops.backend.launch import alert_atomics, launch_teams
+from detector.ops.backend.launch import launch_teams
 from detector.ops.dispatch import Operator, public_op
+from detector.ops.sums import Sums, largest
 from detector.ops.tensors import channels_last, empty_channels_last, in_layout_of
 
 
@@ -46,19 +47,21 @@ def _empty_results(input: Tensor, rois: Tensor, bins: Sequence[int], scale: floa
 
 @torch.library.custom_op("detector::roi_pool_backward", mutates_args=())
 def _backward(grad: Tensor, shape: Sequence[int], winners: Tensor, rois: Tensor, scale: float) -> Tensor:
-    alert_atomics("roi_pool", grad)
-    grad_map = empty_channels_last(shape, grad, rois.dtype).zero_()
-    _launch("backward", grad_map, channels_last(grad), channels_last(winners), rois, scale)
-    return grad_map.to(grad.dtype)
+    sums = Sums(shape, grad, lambda: largest(grad) * grad[:, 0].numel())
+    _launch(sums.kernel, sums.map, channels_last(grad), channels_last(winners), rois, scale, sums.unit)
+    return sums.result()
 
 
 _backward.register_fake(lambda grad, shape, *_: empty_channels_last(shape, grad))
 
 
-def _launch(kernel: str, features: Tensor, pooled: Tensor, winners: Tensor, rois: Tensor, scale: float) -> None:
+def _launch(
+    kernel: str, features: Tensor, pooled: Tensor, winners: Tensor, rois: Tensor, scale: float, unit: Any = None
+) -> None:
     count, channels, bins_y, bins_x = pooled.shape
     fields = {
         "map" if kernel == "forward" else "grad_map": features,
+        "unit": unit,
         "rois": rois.contiguous(),
         "pooled": pooled,
         "winners": winners,

@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from detector.ops import winograd
 from detector.ops.arguments import Pair, pair
-from detector.ops.dispatch import is_exporting, public_op
+from detector.ops.dispatch import is_eager, is_exporting, public_op
+from detector.ops.finish import finish
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
@@ -41,7 +42,7 @@ def conv2d(
     stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
     if not _takes_cpu_path(input):
         return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if stride == padding == dilation == (1, 1) and groups == 1 and winograd.pays(input, weight):
+    if stride == padding == dilation == (1, 1) and groups == 1 and winograd.pays(input, weight, dtype):
         return winograd.conv2d(input, weight, bias)
     if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding == (0, 0):
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
@@ -49,6 +50,20 @@ def conv2d(
         return conv2d(input[:, :, ::step_y, ::step_x], weight, bias, groups=groups)
     run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 else functional.conv2d
     return run(input, weight, bias, stride, padding, dilation, groups)
+
+
+@torch.jit.ignore
+@public_op
+def finished_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, residual: Tensor | None, relu: bool
+) -> Tensor:
+    """`conv2d` with the padding that keeps the size, and then `finish`."""
+    padding, dtype = weight.shape[2] // 2, compute_dtype(input)
+    if not is_eager(input):  # compilers and other runtimes fuse by themselves, and expect the bias in its usual place
+        return finish(conv2d(input, weight, bias, stride, padding), None, residual, relu)
+    if stride == 1 and input.is_cpu and winograd.pays(input, weight, dtype):
+        return winograd.conv2d(input.to(dtype), weight.to(dtype), bias, cast(residual, dtype), relu)
+    return finish(conv2d(input, weight, None, stride, padding), bias, residual, relu)
 
 
 @public_op

@@ -4,107 +4,75 @@ Everything between the map and the result is fp32, whatever the map's dtype.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from detector.ops.backend.launch import launch
-from detector.ops.dispatch import has_kernel
-from detector.ops.tensors import channels_last, empty_channels_last
+from detector.ops.dispatch import has_kernel, is_eager
+from detector.ops.finish import finish_gradients
+from detector.ops.tensors import cast, channels_last, empty_channels_last
 
-_MAX_TILES = 512  # at a time, which bounds the memory beside the maps
-_WEIGHT_ROWS = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # over 24
+_WIDTH = 64  # as in product.h
+_MOST_PARTS, _LEAST_TILES = 16, 128  # a narrow weight's gradient is summed in parts, so that threads can share it
 
 
-def pays(input: Tensor, weight: Tensor) -> bool:
-    """Whether to use it where stride, padding and dilation are 1. Narrow layers and small maps lose by it."""
-    if torch.compiler.is_compiling() or type(input) is not Tensor or input.dtype == torch.float64:
-        return False
-    channels = weight.shape[:2]
+def pays(input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether to use it where stride, padding and dilation are 1. Narrow layers lose by it."""
     return (
-        weight.shape[1:] == (input.shape[1], 3, 3)
-        and all(count >= 64 and count % 16 == 0 for count in channels)
-        and input.shape[2] * input.shape[3] >= 2 * max(channels)
-        and len(input) > 0
-        and has_kernel("winograd", input.device, input.dtype)
+        is_eager(input)
+        and dtype != torch.float64
+        and input.dim() == 4
+        and weight.shape[1:] == (input.shape[1], 3, 3)
+        and all(count >= _WIDTH and count % 16 == 0 for count in weight.shape[:2])
+        and input.numel() > 0
+        and has_kernel("winograd", input.device, dtype)
     )
 
 
-def conv2d(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _convolve(channels_last(input), weight, bias, False)
+def conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """The last three arguments are those of `finish`."""
+    residual = None if residual is None else channels_last(residual)
+    return _Winograd.apply(channels_last(input), channels_last(weight), cast(bias, torch.float32), residual, relu)
 
 
-@torch.library.custom_op("detector::winograd", mutates_args=())
-@torch.autocast("cpu", enabled=False)
-def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, flip: bool) -> Tensor:
-    """`flip` turns the 3x3 taps by half a turn."""
-    transform = _weight_transform().flip(1) if flip else _weight_transform()
-    taps = weight.permute(2, 3, 1, 0)  # [3, 3, inputs, outputs]
-    weights = (transform @ taps.float().reshape(9, -1)).view(36, *taps.shape[2:])
-    output = _empty_result(input, weight)
-    bias = None if bias is None else bias.float().contiguous()
-    for first, tiles in _tiles("input", input):
-        _launch("output", output, torch.bmm(tiles, weights), first, bias)
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, residual: Tensor | None, relu: bool) -> Tensor:
+        bias = None if bias is None else bias.contiguous()
+        output = _convolve(input, weight, len(weight), bias=bias, residual=residual, relu=relu)
+        ctx.save_for_backward(input, weight, output if relu else None)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, output = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        grad, grad_bias = finish_gradients(channels_last(grad), output, needed[2])
+        grad_input = _convolve(grad, weight, weight.shape[1], transposed=True) if needed[0] else None
+        grad_weight = _weight_gradient(input, grad) if needed[1] else None
+        return grad_input, grad_weight, grad_bias, grad if needed[3] else None, None
+
+
+def _convolve(input: Tensor, weight: Tensor, outputs: int, **options: Any) -> Tensor:
+    output = empty_channels_last((len(input), outputs, *input.shape[2:]), input)
+    _launch("convolve", input, output, weight=weight, **options)
     return output
 
 
-@_convolve.register_fake
-def _empty_result(input: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return empty_channels_last((input.shape[0], weight.shape[0], *input.shape[2:]), input)
-
-
-@torch.library.custom_op("detector::winograd_weight_gradient", mutates_args=())
-@torch.autocast("cpu", enabled=False)
 def _weight_gradient(input: Tensor, grad: Tensor) -> Tensor:
-    """[outputs, 9, inputs]."""
-    total = input.new_zeros(36, grad.shape[1], input.shape[1], dtype=torch.float32)
-    for (_, tiles), (_, grad_tiles) in zip(_tiles("input", input), _tiles("gradient", grad)):
-        total.baddbmm_(grad_tiles.mT, tiles)
-    return torch.matmul(_weight_transform().T, total.transpose(0, 1)).to(input.dtype)
+    batch, inputs, height, width = input.shape
+    tiles, outputs = batch * math.ceil(height / 4) * math.ceil(width / 4), grad.shape[1]
+    parts = max(1, min(_MOST_PARTS, tiles // _LEAST_TILES)) if inputs * outputs <= 2 * _WIDTH**2 else 1
+    sums = input.new_empty(parts, outputs, 3, 3, inputs, dtype=torch.float32)
+    _launch("weight_gradient", input, grad, grad_weight=sums, parts=parts)
+    return (sums.sum(0) if parts > 1 else sums[0]).permute(0, 3, 1, 2).to(input.dtype)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-
-
-@torch.autograd.function.once_differentiable
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    input, weight = ctx.saved_tensors
-    grad, needed = channels_last(grad), ctx.needs_input_grad
-    grad_input = _convolve(grad, weight.transpose(0, 1), None, True) if needed[0] else None
-    grad_weight = _weight_gradient(input, grad).unflatten(1, (3, 3)).permute(0, 3, 1, 2) if needed[1] else None
-    grad_bias = grad.sum((0, 2, 3)) if needed[2] else None
-    return grad_input, grad_weight, grad_bias, None
-
-
-_weight_gradient.register_fake(lambda input, grad: input.new_empty(grad.shape[1], 9, input.shape[1]))
-_convolve.register_autograd(_differentiate, setup_context=_save)
-
-
-def _tiles(kernel: str, map: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Each chunk's first tile, and its transform [36, tiles, C] in a buffer that the next chunk overwrites."""
-    map = channels_last(map)
-    batch, channels, height, width = map.shape
-    tile_count = batch * math.ceil(height / 4) * math.ceil(width / 4)
-    chunks = math.ceil(tile_count / _MAX_TILES)
-    tiles_per_chunk = math.ceil(tile_count / chunks) | 1  # odd, so that the planes use different cache sets
-    buffer = map.new_empty(36 * tiles_per_chunk * channels, dtype=torch.float32)
-    for first in range(0, tile_count, tiles_per_chunk):
-        count = min(tiles_per_chunk, tile_count - first)
-        tiles = buffer[: 36 * count * channels].view(36, count, channels)
-        _launch(kernel, map, tiles, first)
-        yield first, tiles
-
-
-def _launch(kernel: str, map: Tensor, tiles: Tensor, first: int, bias: Tensor | None = None) -> None:
-    fields = {"map": map, "tiles": tiles, "bias": bias, "first": first, "count": tiles.shape[1]}
-    fields |= {"channels": map.shape[1], "height": map.shape[2], "width": map.shape[3], "plane": tiles.stride(0)}
-    launch("winograd", kernel, map, fields)
-
-
-def _weight_transform() -> Tensor:
-    """[36, 9]."""
-    rows = torch.tensor(_WEIGHT_ROWS, dtype=torch.float32, device="cpu")
-    return torch.kron(rows, rows) / 24**2
+def _launch(kernel: str, input: Tensor, output: Tensor, **fields: Any) -> None:
+    fields.update(zip(("batch", "inputs", "height", "width"), input.shape))
+    launch("winograd", kernel, input, fields | {"input": input, "output": output, "outputs": output.shape[1]})

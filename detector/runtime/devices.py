@@ -112,6 +112,20 @@ def autocast(device: torch.device, precision: str) -> Iterator[None]:
             setting.fp32_precision = value
 
 
+@contextmanager
+def deterministic_algorithms(enabled: bool) -> Iterator[None]:
+    """Like `torch.use_deterministic_algorithms`, without its filling of each new tensor."""
+    settings: Any = torch.utils.deterministic
+    before = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode("error" if enabled else "default")
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        settings.fill_uninitialized_memory = before[1]
+
+
 def peak_memory_mib(device: torch.device) -> float | None:
     """Of tensors on a GPU; of the whole process on the CPU."""
     if device.type == "cuda":

@@ -48,7 +48,10 @@ def write_error(what: object, error: OSError, remark: str = "") -> UserError:
 
 
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
-        text = json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False)
         # A file name that is not valid UTF-8 holds lone surrogates, which this turns into JSON's own escapes.
-        partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")

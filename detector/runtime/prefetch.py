@@ -19,11 +19,15 @@ from detector.runtime.stop import STOP_SIGNALS
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
+_MOST_WORKERS = 12  # each holds two batches in shared memory, and a container may have fewer cores than it shows
 
 
 @contextmanager
-def prefetch(read: Callable[[Key], Item], keys: Sequence[Key], workers: int, pin: bool) -> Iterator[Iterator[Item]]:
+def prefetch(
+    read: Callable[[Key], Item], keys: Sequence[Key], workers: int | None, pin: bool
+) -> Iterator[Iterator[Item]]:
     """`map(read, keys)`, computed ahead by `workers` processes, and in pinned memory for the current GPU."""
+    workers = min(worker_count(for_gpu=pin), len(keys)) if workers is None else workers
     loader = DataLoader(
         _Reader(read),
         batch_size=None,
@@ -44,6 +48,13 @@ def prefetch(read: Callable[[Key], Item], keys: Sequence[Key], workers: int, pin
             started.result()._shutdown_workers()
             for worker in started.result()._workers:
                 worker.kill()  # one that is stuck in a read has ignored the loader's SIGTERM
+
+
+def worker_count(for_gpu: bool) -> int:
+    """From this rank's share of the cores. A GPU needs one of them, and training on the CPU most."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(_MOST_WORKERS, share - 1 if for_gpu else share // 4))
 
 
 def _start(loader: DataLoader[Any], gpu: int, started: Future[Any]) -> None:

@@ -28,7 +28,7 @@ _COUNTER = "num_batches_tracked"  # only a BatchNorm that trains has one, and it
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     """What a file says besides its tensors."""
 
     model: ModelConfig
@@ -105,8 +105,9 @@ def read_file(path: Path) -> Checkpoint | Weights:
     if not path.is_file():
         hint = " It holds no best.pt either, so name a file in it." if path.is_dir() else ""
         raise UserError(f"{path} is not a file.{hint}")
-    if path.suffix == ".onnx":
-        raise UserError(f"{path} is for an ONNX runtime. Name the .pt or .safetensors file that it was exported from.")
+    if path.suffix in (".onnx", ".pt2"):
+        use = "which only eval and predict take" if path.suffix == ".onnx" else "for torch.export.load"
+        raise UserError(f"{path} is a graph, {use}. Name the .pt or .safetensors file that it was exported from.")
     try:
         content = _read_safetensors(path) if _is_safetensors(path) else _read_torch(path)
     except PermissionError as error:
@@ -180,15 +181,20 @@ def _read_torch(path: Path) -> object:
         return torch.load(file, map_location="cpu", weights_only=True)  # given a path, it would go by the suffix
 
 
-def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
+def parse_header(content: dict[str, Any], path: Path) -> Header:
     require_known_format(content["format_version"], path)
     try:
-        header = from_dict(_Header, {field.name: content.get(field.name) for field in fields(_Header)})
+        header = from_dict(Header, {field.name: content.get(field.name) for field in fields(Header)})
         if len(header.category_ids) != len(header.classes):
             raise UserError("category_ids must hold one id for each class.")
     except UserError as error:
         advice = "If a later release wrote it, upgrade amp-detector."
         raise UserError(f"{path} is not a valid checkpoint: {error}\n{advice}") from error
+    return header
+
+
+def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
+    header = parse_header(content, path)
     weights = _named_tensors(content.get("weights"), path)
     classes, ids = list(header.classes), list(header.category_ids)
     return Checkpoint(header.model, classes, ids, weights, header.precision, content.get("training"))

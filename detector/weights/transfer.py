@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from detector.model.faster_rcnn import FasterRCNN
@@ -35,10 +36,16 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
                     rows[index] = old_rows[old.index(key)]
             state[name] = rows.flatten(0, 1)
 
+    shared = model.config.shared_regressor
+    for name in [name for name in state if ".regressor." in name and shared != source.config.shared_regressor]:
+        # One regressor starts as the mean of the classes' own, and each of those as a copy of the one.
+        rows = state[name]
+        state[name] = rows.unflatten(0, (-1, 4)).mean(0) if shared else torch.cat([rows] * len(source.classes))
     if model.classes != source.classes:
         for stage in ["box_head", *(f"later_stages.{index}" for index in range(len(model.later_stages)))]:
             rearrange(f"{stage}.classifier", [None, *source.classes], [None, *model.classes])
-            rearrange(f"{stage}.regressor", source.classes, model.classes)
+            if not shared:
+                rearrange(f"{stage}.regressor", source.classes, model.classes)
         new = [name for name in model.classes if name not in source.classes]
         kept = [name for name in model.classes if name in source.classes]
         log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")

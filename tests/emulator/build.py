@@ -51,6 +51,8 @@ def emulated_kernels(op, dtype, pack, folder=KERNELS):
     source = f'#include "cuda.h"\n#include "{op}.cu"\n' + "".join(f"EXPORT_KERNEL({kernel})\n" for kernel in kernels)
     # __FMA__ makes multiply_add round once, as on a GPU.
     flags = [*_SANITIZERS, *cuda.defines(dtype, pack), "-D__FMA__", "-Wl,-Bsymbolic", str(driver())]
+    flags.append("-fno-gnu-unique")  # or the builds for all dtypes would share one copy of a template's shared memory
+    flags.append(f"-D__CUDA_ARCH__={800 if dtype == torch.bfloat16 else 900}")  # so that both kinds of atomics run
     return _compiled(f"{op}.so", source, flags, folder)
 
 

@@ -1,5 +1,6 @@
 // The part of CUDA C++ that the kernels use, for a host compiler. It is included ahead of an unchanged .cu file.
 #pragma once
+#include <math.h>
 #include <string.h>
 
 #include "scheduler.h"
@@ -15,12 +16,16 @@
 
 inline void __syncwarp(unsigned mask) { warp_barrier(mask, 0, -1); }
 
-template <class X> X __shfl_xor_sync(unsigned mask, X value, int distance) {
+template <class X> X __shfl_sync(unsigned mask, X value, int lane) {
   unsigned long long bits = 0;
   memcpy(&bits, &value, sizeof value);
-  bits = warp_barrier(mask, bits, int(threadIdx.x % 32) ^ distance);
+  bits = warp_barrier(mask, bits, lane);
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+template <class X> X __shfl_xor_sync(unsigned mask, X value, int distance) {
+  return __shfl_sync(mask, value, int(threadIdx.x % 32) ^ distance);
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) { return warp_barrier(mask, vote, -1); }
@@ -28,6 +33,8 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) { return warp_barrier(ma
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 inline int __popcll(unsigned long long bits) { return __builtin_popcountll(bits); }
 
@@ -37,6 +44,14 @@ template <class X> X atomicAdd(X* to, X value) {
   *to = old + value;
   return old;
 }
+
+#if __CUDA_ARCH__ >= 900
+struct alignas(16) float4 { float x, y, z, w; };
+
+inline void atomicAdd(float4* to, float4 value) {
+  *to = {to->x + value.x, to->y + value.y, to->z + value.z, to->w + value.w};
+}
+#endif
 
 template <class X> X atomicMax(X* to, X value) {
   X old = *to;

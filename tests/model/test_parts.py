@@ -5,8 +5,10 @@ from functools import partial
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import prune
 
 import detector
 from detector.config.model import ModelConfig
@@ -14,6 +16,7 @@ from detector.model.box_stage import BoxStage
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.resnet import ResNet
 from detector.model.selection import select_detections
+from tests.ops.support import random_boxes
 
 SMALL = {"fpn_channels": 8, "head_channels": 16, "min_size": 64, "max_size": 128, "score_threshold": 0.0}
 SMALL |= {"train_proposals": 50, "test_proposals": 20, "roi_samples": 16}
@@ -47,6 +50,18 @@ def test_a_replaced_convolution_keeps_its_norm():
     ordinary.load_state_dict(backbone.layer1[0].conv1.state_dict())
     backbone.layer1[0].conv1 = ordinary
     torch.testing.assert_close(backbone(pixels), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_hook_sees_its_layer_before_the_relu_and_pruning_takes_effect():
+    backbone, pixels, seen = frozen_resnet(), torch.randn(1, 3, 64, 64), []
+    conv, expected = backbone.layer1[0].conv1, backbone(pixels)
+    with conv.register_forward_hook(lambda module, inputs, output: seen.append(output.min())):
+        torch.testing.assert_close(backbone(pixels), expected)
+    assert seen[0] < 0
+    prune.l1_unstructured(conv, "weight", 0.5)
+    for _ in range(2):
+        backbone(pixels)[0].sum().backward()
+    assert torch.equal(conv.weight_orig.grad != 0, conv.weight_mask != 0)
 
 
 @torch.no_grad()
@@ -138,3 +153,31 @@ def test_float_images_in_the_range_of_bytes_are_refused(trained, images):
     in_bytes = {key: [255 * value for value in getattr(ModelConfig, key)] for key in ("image_mean", "image_std")}
     found = detector.load(trained, score_threshold=0, **in_bytes)([images[0] * 255])
     torch.testing.assert_close(found, detector.load(trained, score_threshold=0)(images[:1]), rtol=0, atol=1e-2)
+
+
+def test_agnostic_nms_is_plain_nms_over_all_classes():
+    torch.manual_seed(0)
+    scores, boxes = torch.rand(2, 3, 40), random_boxes(2, 3, 40).clamp(min=0) + torch.tensor([0, 0, 1, 1])
+    found = select_detections(
+        scores, boxes, torch.full((2, 2), 999), ModelConfig(agnostic_nms=True, score_threshold=0.2)
+    )
+    for image, count in enumerate(found.counts.tolist()):
+        kept = torchvision.ops.nms(boxes[image].flatten(0, 1), scores[image].flatten(), 0.5)
+        kept = kept[scores[image].flatten()[kept] > 0.2]
+        assert torch.equal(found.boxes[image, :count], boxes[image].flatten(0, 1)[kept])
+        assert torch.equal(found.labels[image, :count], kept // 40 + 1)
+    assert (
+        found.counts
+        < select_detections(scores, boxes, torch.full((2, 2), 999), ModelConfig(score_threshold=0.2)).counts
+    ).all()
+
+
+@pytest.mark.parametrize("tile", [None, 64])
+def test_with_agnostic_nms_no_box_lies_on_a_better_one(trained, shapes, tile):
+    def worst_overlap(agnostic):
+        [found] = detector.predict(
+            trained, next(shapes.glob("val/*")), score_threshold=0, agnostic_nms=agnostic, tile=tile
+        )
+        return torchvision.ops.box_iou(found["boxes"], found["boxes"]).triu(1).max()
+
+    assert worst_overlap(True) <= 0.5001 < worst_overlap(False)

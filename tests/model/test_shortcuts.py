@@ -3,9 +3,12 @@
 import pytest
 import torch
 from torch.nn import functional
+from torchvision.ops import box_iou
 
 import detector
+from detector.batch import Batch
 from detector.config.model import ModelConfig
+from detector.model.boxes import Proposals
 from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.model.resnet import ResNet
 from detector.model.sampling import sample
@@ -17,13 +20,14 @@ def gradients(outputs, inputs):
     return torch.autograd.grad(outputs, inputs, [torch.randn(x.shape, generator=generator).to(x) for x in outputs])
 
 
-def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch):
-    config = ModelConfig("resnet50", stem_channels=2, dcn_stages=(4,), norm="frozen_bn", train_norm_affine=True)
+@pytest.mark.parametrize("affine", [False, True])
+def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch, affine):
+    config = ModelConfig("resnet50", stem_channels=2, dcn_stages=(4,), norm="frozen_bn", train_norm_affine=affine)
     backbone, pixels = ResNet(config).double(), torch.randn(2, 3, 64, 96, dtype=torch.float64)
     for name, tensor in backbone.state_dict().items():
         if tensor.dim() == 1 or "offset" in name:
             tensor.uniform_(*((0.5, 1) if tensor.dim() == 1 and name.endswith(("weight", "var")) else (-0.1, 0.1)))
-    parameters = list(backbone.parameters())
+    parameters = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
     folded = backbone(pixels)
 
     def plain(norm, x):
@@ -32,7 +36,7 @@ def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch):
         )
         return (x - mean) / (variance + norm.eps).sqrt() * weight + bias
 
-    monkeypatch.setattr("detector.model.resnet.fold_norms", lambda module, dtype: {})
+    monkeypatch.setattr("detector.model.resnet.fold_layers", lambda pairs, dtype: {})
     unfolded = backbone(pixels)
     monkeypatch.setattr(FrozenBatchNorm, "forward", plain)
     expected = backbone(pixels)
@@ -90,3 +94,37 @@ def test_sampler_draws_evenly():
     matches = torch.tensor([0] * 8 + [BACKGROUND] * 24).expand(4000, -1)
     shares = functional.one_hot(sample(matches, 8, 0.25).index).sum(1).double().mean(0)
     assert ((shares - 0.25).abs() < 0.03).all()
+
+
+def test_anchors_are_made_once_for_each_shape_and_never_dropped():
+    grid = detector.build("tiny", ["a"]).anchors
+
+    def anchors(height):
+        return grid([torch.empty(1, 1, -(-height // 2**i), 2) for i in range(2, 7)], height, 64, torch.float32)
+
+    first = anchors(64)
+    later = [anchors(32 * number) for number in range(3, 30)]
+    assert anchors(64) is first and anchors(32 * 29) is not later[-1]
+    torch.testing.assert_close(anchors(32 * 29), later[-1])
+
+
+def test_jittered_truth_gives_positives_near_the_true_boxes():
+    torch.manual_seed(0)
+    stage = detector.build("tiny", ["a"], jittered_truth=20, roi_positive_fraction=1.0).box_head
+    truth = torch.tensor([[[100.0, 100, 140, 300], [0, 0, 50, 50]]])
+    nothing = Proposals(torch.zeros(1, 1, 4), torch.zeros(1, 1, dtype=torch.bool))
+    proposals, samples = stage.sample(nothing, Batch(None, None, truth, torch.tensor([[1, 0]])))
+    overlaps = box_iou(proposals.boxes[samples.positive], truth[0, :1])
+    assert samples.valid.sum() == 21 and len(overlaps.unique()) > 15 and 0.6 < overlaps.median() < 0.8
+
+
+@torch.no_grad()
+def test_a_shared_regressor_starts_from_the_classes_own_and_back(tmp_path):
+    own = detector.build("tiny", ["a", "b"])
+    shared = detector.build("tiny", ["c", "a", "d"], detector.save(own, tmp_path / "own.pt"), shared_regressor=True)
+    weight = shared.box_head.regressor.weight
+    torch.testing.assert_close(weight, sum(own.box_head.regressor.weight.chunk(2)) / 2)
+    logits, deltas = shared.box_head(torch.randn(2, 32, 7, 7), torch.ones(1, 2, dtype=torch.bool))
+    assert logits.shape == (1, 2, 4) and deltas.shape == (1, 2, 3, 4) and deltas.std(2).max() < 1e-7
+    back = detector.build("tiny", ["a", "c"], detector.save(shared, tmp_path / "shared.pt"))
+    assert torch.equal(back.box_head.regressor.weight, weight.repeat(2, 1))

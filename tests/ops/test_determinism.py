@@ -1,4 +1,4 @@
-"""CPU kernels repeat bit for bit. CUDA's backward sums with atomics, and says so when asked for determinism."""
+"""CPU kernels repeat bit for bit, and CUDA's do when asked for determinism."""
 
 import warnings
 from contextlib import contextmanager
@@ -8,7 +8,8 @@ import torch
 
 from detector.ops import batched_nms, deform_conv2d, roi_align, roi_pool
 from detector.ops.match import match_boxes
-from tests.ops.support import on, random_boxes, random_rois, with_gradients
+from tests.emulator import backends
+from tests.ops.support import assert_close, on, random_boxes, random_rois, with_gradients
 
 SCATTERS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_conv2d"])
 
@@ -27,9 +28,9 @@ def problem(op, device, dtype, channels=8, count=4):
 
 
 @contextmanager
-def deterministic(warn_only=False):
+def deterministic():
     # torch.use_deterministic_algorithms sets this flag too, but imports the whole compiler first.
-    torch._C._set_deterministic_algorithms(True, warn_only=warn_only)
+    torch._C._set_deterministic_algorithms(True, warn_only=False)
     try:
         yield
     finally:
@@ -74,15 +75,53 @@ def test_the_cpu_runs_under_deterministic_algorithms(device, op):
         assert all(map(torch.equal, with_gradients(*problem(op, device, torch.float32)), expected))
 
 
+def gradients_under_three_schedules(op, device, dtype):
+    function, features = problem(op, device, dtype, count=40)
+    gradient, runs = torch.randn_like(function(features)), []
+    for seed in range(3):
+        if device.type == "cpu":
+            backends.stand_in().emulator_seed(seed)
+        runs += torch.autograd.grad(function(features.requires_grad_()), features, gradient)
+    return runs
+
+
 @SCATTERS
 @on("emulated", "cuda")
-def test_cuda_backward_raises_or_warns_under_deterministic_algorithms(device, op):
-    function, features = problem(op, device, torch.float32)
-    message = f"backward of {op} does not have a deterministic implementation"
+def test_cuda_backward_has_the_same_bits_under_deterministic_algorithms(device, op, dtype):
     with deterministic():
-        total = function(features.requires_grad_()).sum()
-        with pytest.raises(RuntimeError, match=message):
-            total.backward(retain_graph=True)
-    with deterministic(warn_only=True), pytest.warns(UserWarning, match=message):
-        total.backward()
-    assert features.grad.any()
+        first, *others = gradients_under_three_schedules(op, device, dtype)
+    assert all(torch.equal(first, other) for other in others)
+    assert_close(first, gradients_under_three_schedules(op, device, dtype)[0], dtype)
+
+
+@pytest.mark.parametrize("op", ["roi_pool", "deform_conv2d"])
+@on("emulated")
+def test_the_schedules_do_change_the_bits_of_float_atomics(device, op):
+    assert not torch.equal(*gradients_under_three_schedules(op, device, torch.float32)[:2])
+
+
+@SCATTERS
+@on("emulated", "cuda")
+def test_exact_sums_take_gradients_of_any_size_and_keep_an_overflow_visible(device, op):
+    function, features = problem(op, device, torch.float32)
+    result = function(features.requires_grad_())
+
+    def gradient(factor):
+        return torch.autograd.grad(result, features, torch.full_like(result, factor), retain_graph=True)[0]
+
+    expected = gradient(1.0)
+    with deterministic():
+        for factor in (2.0**-100, 2.0**100):
+            assert_close(gradient(factor) / factor, expected, torch.float32)
+        assert not gradient(0.0).any() and not gradient(torch.inf).isfinite().all()
+
+
+@on("emulated", "cuda")
+def test_exact_sums_show_columns_that_overflow_in_fp16(device):
+    features = torch.ones(1, 8, 2, 2, device=device, dtype=torch.float16, requires_grad=True)
+    weight = features.new_tensor([300.0, 300]).view(2, 1, 1, 1).expand(2, 8, 1, 1)
+    result = deform_conv2d(
+        features, features.new_full((1, 2, 2, 2), 0.5), weight, mask=features.new_full((1, 1, 2, 2), 0.01)
+    )
+    with deterministic():
+        assert not torch.autograd.grad(result, features, torch.full_like(result, 300))[0].isfinite().all()

@@ -134,9 +134,9 @@ WIDE_TRACERS = TRACERS | {
 def test_no_tracer_meets_a_bare_winograd_launch(tracer, dtype):
     torch.manual_seed(0)
     module, (example, input) = Wide(), torch.randn(2, 1, 64, 12, 12).to(dtype)
-    before = launches["winograd_input"]
+    before = launches["winograd_convolve"]
     expected = module(input)
-    assert launches["winograd_input"] > before
+    assert launches["winograd_convolve"] > before
     assert_close(WIDE_TRACERS[tracer](module, (example,))(input), expected, dtype)
 
 

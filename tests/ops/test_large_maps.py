@@ -75,9 +75,10 @@ def test_roi_align(device, batch, height):
     (features, tail), (near, far) = random_map(batch, height, device), rois_in_tail(batch, height, device)
     expected, expected_grad = with_gradients(lambda x: roi_align(x, near, 2, 1, 2, True), tail)
     assert_equal(roi_align(features, far, 2, 1, 2, True), expected)
-    grad_dtype = torch.float32 if device.type == "cuda" or cpu.launch is None else HALF  # None in the emulator
+    if cpu.launch is None:  # the emulator would take hours, since backward visits every pixel
+        return
     del features
-    grad_map = huge_map(batch, height, grad_dtype, device)
+    grad_map = huge_map(batch, height, HALF, device)
     grad = gradient_for(expected).contiguous(memory_format=torch.channels_last)
     launch_roi_align("backward", [grad_map], grad, [1.0], far, None, 2, True)
     assert_close(tail_of(grad_map), expected_grad, HALF)

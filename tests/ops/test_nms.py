@@ -1,5 +1,7 @@
 import math
 import random
+from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torchvision
 
 from detector.ops import batched_nms, nms, reference
 from detector.ops.nms import keep_mask
-from tests.ops.support import HALVES, LAYOUTS, WILD, assert_equal, random_boxes, wide
+from tests.ops.support import HALVES, LAYOUTS, WILD, assert_equal, on, random_boxes, wide
 
 
 def oracle(boxes, scores, threshold):
@@ -97,3 +99,37 @@ def test_wild_boxes_and_scores(device, dtype):
     boxes, scores = boxes.to(device, dtype), scores.to(device, dtype)
     assert_equal(nms(boxes, scores, 0.3), oracle(boxes, scores, 0.3))
     assert_equal(keep_mask(boxes[None], None, None, 0.3, 200), reference.keep_mask(boxes[None], None, None, 0.3, 200))
+
+
+@on("emulated", "cuda")
+def test_lists_of_several_strips(device):
+    torch.manual_seed(0)
+    boxes, valid = random_boxes(2, 700), torch.rand(2, 700) < 0.9
+    # Groups that end on the edges of tiles and strips, inside them, and that span several.
+    edges = torch.tensor([[3, 10, 64, 256, 300, 690], [1, 2, 63, 129, 600, 699]])
+    groups = (torch.arange(700)[:, None] >= edges[:, None]).sum(2)
+    with patch.object(import_module("detector.ops.nms"), "_STRIP", 256):
+        for grouping, limit in [(None, 700), (None, 200), (groups, 700), (groups, 300)]:
+            expected = reference.keep_mask(boxes, valid, grouping, 0.4, limit)
+            on_device = (None if x is None else x.to(device) for x in (boxes, valid, grouping))
+            assert_equal(keep_mask(*on_device, 0.4, limit), expected)
+            assert expected[:, 256:].any() and (limit == 700 or expected.sum(1).max() == limit)
+
+
+def test_the_memory_for_cuda_is_linear_in_the_boxes():
+    def bytes_for(count):
+        with patch.object(module, "launch") as launch, patch.object(torch.Tensor, "is_cuda", True):
+            module._forward(torch.empty(1, count, 4), None, torch.empty(1, count).long(), 0.5, count)
+        return sum(value.nbytes for value in launch.call_args.args[3].values() if isinstance(value, torch.Tensor))
+
+    module = import_module("detector.ops.nms")
+    assert bytes_for(100_000) < 11 * 2**20 and bytes_for(200_000) - bytes_for(100_000) < 30 * 100_000
+
+
+@on("cpu", "cuda")
+def test_100_000_boxes_of_many_classes(device):
+    torch.manual_seed(0)
+    boxes, scores, classes = (
+        x.to(device) for x in (random_boxes(100_000), torch.rand(100_000), torch.arange(100_000) % 300)
+    )
+    assert_equal(batched_nms(boxes, scores, classes, 0.5), oracle_by_class(boxes, scores, classes, 0.5))

@@ -18,8 +18,16 @@ WIDE_VARIANTS = [variant for variant in VARIANTS if variant[2] > 1]
 WIDE_ACCESSES = {
     "deform_conv_forward": (4, 1),
     "deform_conv_backward": (5, 1),
+    "deform_conv_backward_exact": (5, 1),
+    "finish_forward": (3, 1),
+    "fold_forward": (1, 1),
+    "fold_backward": (1, 1),
+    "group_norm_sum": (2, 0),
+    "group_norm_combine": (0, 0),
+    "group_norm_apply": (5, 1),
     "roi_align_forward": (4, 1),
-    "roi_align_backward": (1, 0),
+    "roi_align_backward": (4, 4),
+    "roi_pool_backward_exact": (1, 0),
     "roi_pool_forward": (1, 1),
     "roi_pool_backward": (1, 0),
 }
@@ -57,13 +65,14 @@ def widths(ptx, instruction):
 
 
 @variants(VARIANTS)
-def test_compiles_for_every_architecture_without_warnings_or_spills(op, dtype, pack):
+def test_compiles_without_warnings_or_spills(op, dtype, pack):
     if missing := set(ARCHITECTURES) - set(cuda._call("nvrtcGetSupportedArchs")):
         pytest.skip(f"this NVRTC does not know {sorted(missing)}")
     kernels = re.findall(r"^KERNEL\((\w+)", (KERNELS / f"{op}.cu").read_text(), re.MULTILINE)
+    architectures = ARCHITECTURES if dtype == torch.float16 else [75, 90]  # the kinds of atomics
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        builds = pool.map(lambda sm: compiled(op, dtype, pack, f"sm_{sm}", "--ptxas-options=-v"), ARCHITECTURES)
-    for sm, (image, log) in zip(ARCHITECTURES, builds, strict=True):
+        builds = pool.map(lambda sm: compiled(op, dtype, pack, f"sm_{sm}", "--ptxas-options=-v"), architectures)
+    for sm, (image, log) in zip(architectures, builds, strict=True):
         assert image.startswith(b"\x7fELF") and "warning" not in log, f"sm_{sm}: {log}"
         assert local_memory(log).keys() == set(kernels), f"sm_{sm}: {log}"
         if dtype != torch.float64:
@@ -79,11 +88,12 @@ def test_the_report_shows_spills_where_registers_are_short(monkeypatch):
 @variants(WIDE_VARIANTS)
 def test_channel_loops_load_and_store_16_bytes_at_a_time(op, dtype, pack):
     kernels = kernels_in_ptx(op, dtype, pack)
-    assert kernels.keys() == {f"{op}_forward", f"{op}_backward"}
+    assert kernels.keys() == {kernel for kernel in WIDE_ACCESSES if kernel.startswith(op)}
     for kernel, ptx in kernels.items():
         loads, stores = WIDE_ACCESSES[kernel]
         assert widths(ptx, "ld").count(16) >= loads and widths(ptx, "st").count(16) >= stores, kernel
-    assert min(widths(kernels[f"{op}_forward"], "st")) >= min(16, 4 * pack)  # a pack of RoIPool's winners
+    if op.startswith(("roi", "deform")):
+        assert min(widths(kernels[f"{op}_forward"], "st")) >= min(16, 4 * pack)  # a pack of RoIPool's winners
 
 
 @pytest.mark.parametrize("op", ["nms", "match"])
@@ -93,10 +103,18 @@ def test_iou_has_an_exact_division_and_no_fused_multiply_add(op):
     assert not re.search(r"\b(fma\S*|mad\S*|mul)\.f32|\.ftz", ptx)  # the assembler may fuse a `mul` without `.rn`
 
 
-@pytest.mark.parametrize("op", ["deform_conv", "roi_align", "roi_pool"])
+@pytest.mark.parametrize("op", ["deform_conv", "roi_pool"])
 def test_atomics_of_half_kernels_are_fp32(op):
     ptx = kernels_in_ptx(op, torch.float16, 8)[f"{op}_backward"]
     assert set(re.findall(r"\b(?:atom|red)\.\S*?(add\.\w+|cas\.\w+)", ptx)) == {"add.f32"}
+
+
+def test_dcn_divides_in_32_bits_has_few_registers_and_adds_four_floats_at_once():
+    ptx = compiled("deform_conv", torch.float16, 8, "compute_90")[0].decode()
+    assert re.search(r"(div|rem)\.u32", ptx) and not re.search(r"(div|rem)\.[su]64", ptx)
+    assert set(re.findall(r"\b(?:atom|red)\.\S*", ptx)) == {"atom.global.add.v4.f32", "atom.global.add.u64"}
+    log = compiled("deform_conv", torch.float16, 8, "sm_90", "--ptxas-options=-v")[1]
+    assert max(map(int, re.findall(r"Used (\d+) registers", log))) <= 64
 
 
 def test_a_compile_error_comes_with_its_log():

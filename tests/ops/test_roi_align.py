@@ -116,3 +116,9 @@ def test_module_passes_its_settings_on(device):
     features, rois = torch.randn(2, 4, 9, 9), random_rois(5, 2, 18)
     expected = torchvision.ops.RoIAlign((2, 3), 0.5, 1, aligned=True)(features, rois)
     assert_close(RoIAlign((2, 3), 0.5, 1, aligned=True)(features.to(device), rois.to(device)), expected, torch.float32)
+
+
+def test_more_rois_bins_and_channels_than_a_block_takes_at_once(device):
+    torch.manual_seed(0)
+    check(torch.randn(2, 3, 6, 9, device=device), random_rois(270, 2, 9).to(device), 1)
+    check(torch.randn(1, 136, 5, 3, device=device), random_rois(2, 1, 5).to(device), (9, 17))

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.ops import widened, winograd
-from tests.ops.support import HALVES, assert_close, gradient_for, on
+from tests.ops.support import HALVES, assert_close, gradient_for, on, with_gradients
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -45,14 +45,40 @@ def test_linear(dtype):
 
 @on("cpu", "sanitized")
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("shape", [(1, 64, 16, 16), (3, 80, 13, 15), (1, 64, 1, 201), (2, 64, 70, 67)])
+@pytest.mark.parametrize(
+    "shape", [(1, 64, 16, 16), (3, 80, 13, 15), (1, 64, 1, 201), (2, 64, 46, 43), (1, 144, 35, 90)]
+)
 def test_winograd(device, dtype, shape):
-    """Whole and cut tiles, a single row, and several chunks."""
+    """Whole and cut tiles, a single row, many tiles, and a gradient that is summed in several rounds."""
     tensors = operands(dtype, shape, (96, shape[1], 3, 3), (96,))
     found = assert_same_with_gradients(
         lambda *x: widened.conv2d(*x, padding=1), lambda *x: functional.conv2d(*x, padding=1), tensors
     )
-    assert "winograd" in found.grad_fn.name()
+    assert "Winograd" in found.grad_fn.name()
+
+
+@on("cpu", "sanitized")
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(64, 64, (46, 43)), (64, 1040, (5, 150))])
+def test_winograd_with_a_residual_and_a_relu(device, inputs, outputs, size):
+    """A narrow layer's gradient in parts, and a large weight over several groups of tiles."""
+    tensors = operands(torch.float32, (2, inputs, *size), (outputs, inputs, 3, 3), (outputs,), (2, outputs, *size))
+    with torch.no_grad():  # away from the ReLU's corner
+        sums = functional.conv2d(*tensors[:3], padding=1) + tensors[3]
+        tensors[3] += sums.abs() < 0.01
+    assert_same_with_gradients(
+        lambda *x: winograd.conv2d(*x, relu=True),
+        lambda *x: (functional.conv2d(*x[:3], padding=1) + x[3]).relu(),
+        tensors,
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 64, 46, 43), (1, 272, 37, 50), (1, 80, 30, 30)])
+def test_winograd_has_the_same_bits_with_any_number_of_threads(monkeypatch, shape):
+    tensors, runs = operands(torch.float32, shape, (shape[1], shape[1], 3, 3)), []
+    for threads in (1, 13):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        runs.append(with_gradients(lambda *x: winograd.conv2d(*x, None), *tensors))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
 def test_winograd_keeps_an_overflow_visible():
@@ -68,7 +94,7 @@ def test_only_half_operands_are_saved(channels):
     input, weight = operands(torch.float32, (1, channels, 16, 16), (channels, channels, 3, 3))
     with torch.autocast("cpu", torch.float16):
         output = widened.conv2d(input, weight, padding=1)
-    assert [tensor.dtype for tensor in output.grad_fn.saved_tensors] == [torch.float16] * 2
+    assert [tensor.dtype for tensor in output.grad_fn.saved_tensors if tensor is not None] == [torch.float16] * 2
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -251,7 +251,7 @@ def test_paths_that_hold_no_detector(tmp_path, content):
     assert "no weights" in refusal(write(tmp_path, [1, 2]))
     assert "weights=" in refusal(write(tmp_path, content["weights"]))
     (tmp_path / "model.onnx").touch()
-    assert "ONNX runtime" in refusal(tmp_path / "model.onnx")
+    assert "only eval and predict" in refusal(tmp_path / "model.onnx")
 
 
 def test_a_file_that_may_not_be_read_is_not_called_damaged(monkeypatch):

@@ -27,8 +27,7 @@ _lock = threading.Lock()
 
 
 def launch(op: str, kernel: str, dtype: torch.dtype, arguments: bytes) -> None:
-    aligned = (ctypes.c_int64 * (len(arguments) // 8)).from_buffer_copy(arguments)
-    getattr(library(op, dtype), kernel)(aligned, torch.get_num_threads())
+    getattr(library(op, dtype), kernel)(arguments, torch.get_num_threads())  # Python aligns bytes to 16
 
 
 def library(op: str, dtype: torch.dtype) -> ctypes.CDLL:

@@ -1,7 +1,6 @@
 """Whether a device can run our kernels, and launching them on it."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -41,19 +40,12 @@ def launch(op: str, kernel: str, like: Tensor, fields: dict[str, Any], threads: 
 
 
 def launch_teams(op: str, kernel: str, features: Sequence[Tensor], fields: dict, items: int, channels: int) -> None:
-    """Launch a kernel in which each item reads runs of `channels` from `features`: 16 bytes at a time if it can."""
+    """Launch a kernel in which each item has a team of threads, which reads runs of `channels` from `features`."""
+    launch(op, kernel, features[0], fields, items * cuda.TEAM, widest_pack(features, channels))
+
+
+def widest_pack(features: Sequence[Tensor], *channels: int) -> int:
+    """How many channels a CUDA thread takes at once: 16 bytes of the first tensor, if counts and addresses allow."""
     pack = 16 // features[0].element_size()
-    aligned = channels % pack == 0 and all(tensor.data_ptr() % 16 == 0 for tensor in features)
-    launch(op, kernel, features[0], fields, items * cuda.TEAM, pack if aligned else 1)
-
-
-def alert_atomics(op: str, like: Tensor) -> None:
-    """Raise or warn, as PyTorch's own ops do, if a backward that sums with atomics is asked for determinism."""
-    if like.is_cuda and torch.are_deterministic_algorithms_enabled():
-        message = (
-            f"The backward of {op} does not have a deterministic implementation on CUDA, where it sums with atomics, "
-            "but torch.use_deterministic_algorithms(True) is set. Pass warn_only=True there to run it anyway."
-        )
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=1)
+    aligned = all(count % pack == 0 for count in channels) and all(one.data_ptr() % 16 == 0 for one in features)
+    return pack if aligned else 1

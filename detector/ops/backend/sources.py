@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,27 +38,32 @@ def kernel_names(device_type: str) -> dict[str, set[str]]:
 
 def pack_arguments(op: str, values: Mapping[str, Any]) -> bytes:
     """The bytes of the op's struct. Tensors become pointers; fields left out, or None, are zero."""
-    layout, lengths = _struct_layout(op)
-    if not values.keys() <= lengths.keys():
-        raise KeyError(f"{op}.h has no field {sorted(values.keys() - lengths.keys())}")
-    words: list[Any] = []
-    for name, length in lengths.items():
-        value = values.get(name)
-        items = value if isinstance(value, Sequence) else [value]
-        words += [item.data_ptr() if isinstance(item, torch.Tensor) else item or 0 for item in items]
-        words += [0] * (length - len(items))
+    layout, places = _struct_layout(op)
+    words: list[Any] = [0] * (layout.size // 8)
+    for name, value in values.items():
+        if name not in places:
+            raise KeyError(f"{op}.h has no field {name}")
+        first, length = places[name]
+        if length == 1:
+            words[first] = _word(value)
+        else:
+            words[first : first + length] = [*map(_word, value), *[0] * (length - len(value))]
     return layout.pack(*words)
 
 
+def _word(value: Any) -> Any:
+    return value.data_ptr() if hasattr(value, "data_ptr") else value or 0
+
+
 @functools.cache
-def _struct_layout(op: str) -> tuple[struct.Struct, dict[str, int]]:
-    """The struct's format and each field's length, read from the header. Fields have 8 bytes, so none is padded."""
+def _struct_layout(op: str) -> tuple[struct.Struct, dict[str, tuple[int, int]]]:
+    """The struct's format, and each field's first word and length, from the header. Words have 8 bytes: no padding."""
     header = re.sub("//.*", "", (KERNELS / f"{op}.h").read_text())
     body = header.partition("Args {")[2].partition("};")[0]
-    layout, lengths = "=", {}
+    layout, places = "", {}
     for declaration in body.split(";")[:-1]:
         kind, name = declaration.strip().rsplit(" ", 1)
         name, _, length = name.rstrip("]").partition("[")
-        lengths[name] = int(length or 1)
-        layout += ("Q" if kind.endswith("*") else {"i64": "q", "f64": "d"}[kind]) * lengths[name]
-    return struct.Struct(layout), lengths
+        places[name] = len(layout), int(length or 1)
+        layout += ("Q" if kind.endswith("*") else {"i64": "q", "f64": "d"}[kind]) * places[name][1]
+    return struct.Struct("=" + layout), places

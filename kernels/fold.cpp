@@ -1,0 +1,16 @@
+#include "host.h"
+#include "fold.h"
+
+KERNEL(fold_forward, FoldArgs) {
+  parallel_for(a.row_count, threads, [&](i64 index) {
+    Row row = find_row(a, index, true);
+    for_each_pack(0, row.length, [&](auto width, i64 i) { fold<width()>(row, i); });
+  });
+}
+
+KERNEL(fold_backward, FoldArgs) {
+  parallel_for(a.row_count, threads, [&](i64 index) {
+    Row row = find_row(a, index, false);
+    for_each_pack(0, row.length, [&](auto width, i64 i) { unfold<width()>(row, i); });
+  });
+}
