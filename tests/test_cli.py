@@ -201,3 +201,12 @@ def test_a_closed_pipe_gives_no_traceback():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, "Stopped: a pipe was closed.\n")
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "3000"), ({"OMP_WAIT_POLICY": "active"}, "None"), ({"GOMP_SPINCOUNT": "7"}, "7")]
+)
+def test_openmp_spins_briefly_unless_the_user_has_chosen(given, spins):
+    script = "import os, detector.cli as c; c.main(['doctor', '--cfg']); print(os.environ.get('GOMP_SPINCOUNT'))"
+    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name} | given
+    assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True).split()[-1] == spins

@@ -30,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = command_parser().parse_args(arguments[:1] or ["--help"]).command
     options = options_parser(command).parse_intermixed_args(arguments[1:])
     _set_up_output()
+    _shorten_spinning()
     try:
         _run_jobs(command, options)
     except UserError as error:
@@ -54,6 +55,16 @@ def _set_up_output() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def _shorten_spinning() -> None:
+    """Idle OpenMP threads spin for milliseconds, which on shared cores holds up the thread that they wait for.
+
+    These two are read when PyTorch loads: by GNU's OpenMP, and by Intel's and LLVM's.
+    """
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
+
+
 def _fail(message: str, status: int) -> None:
     if status == 2 or os.environ.get("RANK", "0") == "0":  # a mistake may concern one node alone
         print(message, file=sys.stderr)
@@ -66,9 +77,9 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
     jobs = composer.jobs(options.overrides, options.multirun)
     names_experiment = any(re.match(r"[+~]*experiment\b", override) for override in options.overrides)
     takes_default = schema is RunConfig and not (names_experiment or options.config_name or options.config_dir)
-    recipe = default_recipe(jobs[0][0]) if takes_default else {}
+    recipes = [default_recipe(chosen) if takes_default else {} for chosen, _ in jobs]
     # All of a sweep is checked before its first job.
-    configs: list[Any] = [from_dict(schema, overlay(recipe, chosen)) for chosen, _ in jobs]
+    configs: list[Any] = [from_dict(schema, overlay(recipe, chosen)) for recipe, (chosen, _) in zip(recipes, jobs)]
     if options.cfg:
         print(yaml.safe_dump_all(map(to_dict, configs), sort_keys=False, allow_unicode=True), end="")
         return
@@ -78,7 +89,7 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
     with ranks.joined():
         sweep = options.multirun and command != "doctor"
         default_parent = ranks.on_first(lambda: output_folder(None)) if sweep and not configs[0].output else None
-        for number, (chosen, swept) in enumerate(jobs):
+        for number, (recipe, (chosen, swept)) in enumerate(zip(recipes, jobs)):
             if sweep:
                 name = re.sub(r"[^\w=.-]+", "_", "-".join([str(number), *swept]))[:100]
                 chosen = {**chosen, "output": str(Path(chosen.get("output") or default_parent or "", name))}

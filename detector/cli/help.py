@@ -40,7 +40,8 @@ _GEOMETRY = (
     "model.max_detections",
     "model.tile",
 )
-_TRAINING = ("train.*", "augment.*", "weights", "autofit", "precision", "device", "resume", "compile*")
+_TRAINING: tuple[str, ...] = ("train.*", "augment.*", "weights", "autofit", "precision", "device", "resume", "compile*")
+_TRAINING += ("deterministic", "cuda_graph")
 COMMANDS = {
     "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", TRAINING_GROUPS),
     "eval": Command(
@@ -60,7 +61,7 @@ COMMANDS = {
     ),
     "export": Command(
         ExportConfig,
-        "write a checkpoint as safetensors or ONNX",
+        "write a checkpoint as safetensors, ONNX or pt2",
         "checkpoint=RUN format=onnx",
         unused=("model.*",),
         used=_DETECTION,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from detector.data.images import read_image
+from detector.data.images import Limits, Reduced, read_reduced
 from detector.errors import UserError
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -78,11 +78,15 @@ class Annotations:
         return Path(os.fsdecode(self.paths[index]))
 
     def read_image(self, index: int) -> torch.Tensor:
+        return self.read_reduced(index, None).pixels
+
+    def read_reduced(self, index: int, limits: Limits | None) -> Reduced:
         """Raises if the file no longer has the size that its boxes were made for."""
-        image = read_image(self.path(index), "apply" if self.upright[index] else "ignore", self.contrast)
-        if self.sizes[index].all() and list(image.shape[1:]) != self.sizes[index].tolist():
-            now, before = f"{image.shape[2]}x{image.shape[1]}", "{1}x{0}".format(*self.sizes[index])
-            raise UserError(f"{self.path(index)} is now {now}, but its boxes are for {before}.")
+        image = read_reduced(self.path(index), limits, "apply" if self.upright[index] else "ignore", self.contrast)
+        height, width = (side * image.factor for side in image.pixels.shape[1:])
+        if self.sizes[index].all() and [height, width] != self.sizes[index].tolist():
+            before = "{1}x{0}".format(*self.sizes[index])
+            raise UserError(f"{self.path(index)} is now {width}x{height}, but its boxes are for {before}.")
         return image
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -16,8 +16,8 @@ def augment(
     boxes: Tensor,
     labels: Tensor,
     config: AugmentConfig,
-    min_size: int,
-    max_size: int,
+    min_size: float,
+    max_size: float,
     random: np.random.Generator,
     turn: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,8 +3,9 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from detector.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
 MAX_PIXELS = 300_000_000
+Limits = tuple[float, float]  # on the short and the long side of a resized image
 
 # Only these are tried, since Pillow's other decoders include one that starts Ghostscript.
 _FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
@@ -51,9 +53,25 @@ class _LiftedLimit:
 _lifted_limit = _LiftedLimit()
 
 
+class Reduced(NamedTuple):
+    pixels: torch.Tensor
+    factor: int = 1  # by which the file's sides are longer
+
+
 def read_image(path: str | Path, exif: str = "auto", contrast: str | None = None) -> torch.Tensor:
+    return read_reduced(path, None, exif, contrast).pixels
+
+
+def read_reduced(path: str | Path, limits: Limits | None, exif: str = "auto", contrast: str | None = None) -> Reduced:
+    """A JPEG is decoded at a half, a quarter or an eighth of its size, if resizing to `limits` would shrink it more."""
     with _opened(path) as image:
-        return to_tensor(image, exif, contrast)
+        width, height = image.size
+        scale = min(limits[0] / min(image.size), limits[1] / max(image.size)) if limits else 1
+        # Only a factor that divides both sides leaves the resized size and the boxes' places exactly as they were.
+        if factors := [one for one in (8, 4, 2) if one * scale <= 1 and width % one == height % one == 0]:
+            image.draft(None, (width // factors[0], height // factors[0]))  # other formats ignore this
+        factor = width // image.width
+        return Reduced(to_tensor(image, exif, contrast), factor)
 
 
 def to_tensor(image: Image.Image, exif: str = "auto", contrast: str | None = None) -> torch.Tensor:
@@ -71,6 +89,14 @@ def probe_image(path: str | Path, decode: bool = False) -> tuple[int, int, int]:
         if decode or not _ends_with(path, _END_MARKERS.get(image.format or "")):
             image.load()
         return image.height, image.width, orientation
+
+
+def is_animated(path: Path) -> bool:
+    if path.suffix.lower() not in (".gif", ".webp", ".png", ".avif"):  # a JPEG's or TIFF's further frames are no film
+        return False
+    with suppress(UserError), _opened(path) as image:
+        return getattr(image, "is_animated", False)
+    return False
 
 
 @contextmanager

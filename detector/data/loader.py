@@ -12,11 +12,13 @@ from detector.batch import COARSEST_STRIDE, Batch, pad_batch, resized_size, roun
 from detector.config.data import AugmentConfig
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
+from detector.data.images import Reduced
 from detector.data.repeats import class_weights, draw_in_proportion, repeat_factors
 from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.runtime.log import ANY_RANK, log
 
+_GROWTH = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale` to their full size
 _MOST_STAND_INS = 30  # if so many images in a row are unreadable, the disk is gone
 
 
@@ -36,6 +38,7 @@ class TrainingBatches:
     skip_unreadable: bool = False
     balance: float | bool = False
     tiling: Tiling | None = None
+    total_steps: int = 1
     _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
@@ -58,7 +61,8 @@ class TrainingBatches:
         for indices in self.indices(step):
             samples = [self._sample(index, step, slot + i) for i, index in enumerate(indices)]
             images, boxes, labels = zip(*samples)
-            height, width = (self._padded(max(image.shape[axis] for image in images)) for axis in (1, 2))
+            sides = (max(image.shape[axis] for image in images) for axis in (1, 2))
+            height, width = (self._padded(side, self._scale(step)) for side in sides)
             batches.append(pad_batch(images, boxes, labels, height, width))
             slot += len(indices)
         return batches
@@ -88,32 +92,40 @@ class TrainingBatches:
 
     def _sample(self, index: int, step: int, slot: int) -> tuple[Tensor, Tensor, Tensor]:
         random = np.random.default_rng([self.seed, 1, step, slot])
-        index, image = self._read_or_replace(index, random)
+        index, (image, factor) = self._read_or_replace(index, random)
         boxes, labels = self.annotations.targets(index)
+        boxes = boxes / factor
         min_size, max_size = self.min_size, self.max_size
         if self.tiling:
             image, boxes, labels = self.tiling.crop(image, boxes, labels, self._class_weights, random)
             min_size = min(image.shape[1:])  # it is resized already
         # A step's images turn together, so that they keep sharing their shape.
         turn = np.random.default_rng([self.seed, 3, step]).random() < self.augment.rotate90
-        return augment(image, boxes, labels, self.augment, min_size, max_size, random, turn)
+        scale = self._scale(step)
+        return augment(image, boxes, labels, self.augment, min_size * scale, max_size * scale, random, turn)
 
-    def _read_or_replace(self, index: int, random: np.random.Generator) -> tuple[int, Tensor]:
+    def _scale(self, step: int) -> float:
+        """In tenths, so that there are few shapes."""
+        return round(float(np.interp(step / self.total_steps, _GROWTH, [self.augment.start_scale, 1])), 1)
+
+    def _read_or_replace(self, index: int, random: np.random.Generator) -> tuple[int, Reduced]:
         """The image, or a random other one if it has become unreadable and may be skipped."""
+        zoom = max(1, *self.augment.scales) * max(1, *self.augment.jitter or [1])
+        limits = None if self.tiling else (self.min_size * zoom, self.max_size * zoom)
         for _ in range(_MOST_STAND_INS if self.skip_unreadable else 0):
             try:
-                return index, self.annotations.read_image(index)
+                return index, self.annotations.read_reduced(index, limits)
             except UserError as error:
                 if index not in self._reported:
                     self._reported.add(index)
                     log.warning(f"train: skipped, since {error}", extra=ANY_RANK)
                 index = int(random.integers(len(self.annotations)))
-        return index, self.annotations.read_image(index)
+        return index, self.annotations.read_reduced(index, limits)
 
-    def _padded(self, side: int) -> int:
+    def _padded(self, side: int, scale: float) -> int:
         """Few distinct sizes, counted down from the largest, so that a GPU reuses its plans and its memory."""
-        short_side = round_up(int(self.min_size * max(self.augment.scales)))
-        largest = short_side if side <= short_side else round_up(self.max_size)
+        short_side = round_up(int(self.min_size * scale * max(self.augment.scales)))
+        largest = short_side if side <= short_side else round_up(int(self.max_size * scale))
         step = COARSEST_STRIDE * max(1, largest // 320)
         return largest - (largest - side) // step * step
 

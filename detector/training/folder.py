@@ -15,7 +15,7 @@ from detector.config.data import with_old_defaults
 from detector.config.keys import from_dict, to_dict
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format
+from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format, write_text
 from detector.weights.checkpoint import Checkpoint, read_file
 
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"
@@ -61,11 +61,8 @@ def stored_config(config: RunConfig) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: RunConfig) -> None:
-    text = yaml.safe_dump(
-        {"format_version": FORMAT_VERSION, **stored_config(config)}, sort_keys=False, allow_unicode=True
-    )
-    with atomic_write(folder / CONFIG) as partial:
-        partial.write_text(text, encoding="utf-8")
+    values = {"format_version": FORMAT_VERSION, **stored_config(config)}
+    write_text(folder / CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 
 def copy_run(last: Checkpoint, origin: Path, folder: Path, config: RunConfig) -> None:

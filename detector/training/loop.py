@@ -10,11 +10,12 @@ from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib
 from detector.runtime.log import log
-from detector.runtime.prefetch import prefetch
+from detector.runtime.prefetch import prefetch, worker_count
 from detector.runtime.stop import Stop
 from detector.training.diagnosis import require_healthy
 from detector.training.divergence import DivergenceTest
 from detector.training.folder import BEST, LAST, quoted
+from detector.training.starvation import noting_waits
 from detector.training.state import RunState, save_last
 from detector.training.validation import evaluate, evaluation_is_due, out_of_patience
 
@@ -23,7 +24,10 @@ def train_steps(run: RunState, stop: Stop) -> None:
     """Train until the last step, or until the patience is out. All ranks call it together."""
     stepper, config = run.stepper, run.stepper.config
     steps = range(stepper.steps, run.total_steps)
-    with prefetch(run.batches.read, steps, config.data.workers, pin=stepper.device.type == "cuda") as loader:
+    on_gpu = stepper.device.type == "cuda"
+    workers = worker_count(on_gpu) if config.data.workers is None else config.data.workers
+    with prefetch(run.batches.read, steps, workers, pin=on_gpu) as batches:
+        loader = noting_waits(batches, stepper.device, workers)
         if evaluation_is_due(run):  # the run was stopped during one
             evaluate(run)
         for step in steps:

@@ -16,6 +16,8 @@ _MOST_ROWS = 128  # of a block that is made orthogonal by itself; the cost grows
 _STEP_SIZE = 0.2
 # For pretrained layers it is relative, since their weights' scale differs tenfold between training recipes.
 _RELATIVE_STEP_SIZE, _LEAST_SCALE = 2.0, 0.01
+# A dead channel's momentum decays for ever. Once its products are subnormal, they take a CPU many times as long.
+_LEAST_MOMENTUM = 1e-12
 
 
 class Muon(torch.optim.AdamW):
@@ -36,6 +38,7 @@ class Muon(torch.optim.AdamW):
         taken = getattr(self, "found_inf", weight.new_zeros(())) == 0  # GradScaler sets it
         gradient = weight.grad.where(taken, state["momentum"])
         state["momentum"].lerp_(gradient, share)
+        torch.hardshrink(state["momentum"], _LEAST_MOMENTUM, out=state["momentum"])
         direction = gradient.lerp_(state["momentum"], 1 - share).movedim(1, -1)  # Nesterov's, in the order of memory
 
         rows = math.gcd(len(weight), _MOST_ROWS) if len(weight) > _MOST_ROWS else len(weight)
@@ -49,13 +52,17 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """About U V^T of each matrix's SVD. The Newton-Schulz rounds run on the small Gram matrix, which costs less."""
+    """About U V^T of each matrix's SVD. The Newton-Schulz rounds run on the small Gram matrices."""
     if matrices.shape[-2] > matrices.shape[-1]:
         return orthogonalised(matrices.mT).mT.contiguous()
-    norms = torch.linalg.vector_norm(matrices, dim=(-2, -1), keepdim=True).clamp(min=1e-15)
-    gram = matrices @ matrices.mT / norms.square()
-    product = identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    for _ in range(_ROUNDS):
-        factor = _A * identity + _B * gram + _C * (gram @ gram)
-        product, gram = factor @ product, factor @ gram @ factor
-    return product / norms @ matrices
+    gram = matrices @ matrices.mT
+    squared_norms = gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None].clamp(min=1e-30)
+    gram = gram / squared_norms
+    product = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device) / squared_norms.sqrt()
+    for remaining in reversed(range(_ROUNDS)):
+        factor = (gram @ gram).mul_(_C).add_(gram, alpha=_B)
+        factor.diagonal(dim1=-2, dim2=-1).add_(_A)
+        product = factor @ product
+        if remaining:
+            gram = factor @ gram @ factor
+    return product @ matrices

@@ -1,13 +1,16 @@
 """The model's losses as a module of their own, compiled and spread over ranks where the run asks for that."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detector.batch import Batch
+from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.norms import BatchNorm
+from detector.model.norms import BatchNorm, running_statistics
 from detector.ops.backend.launch import missing_reason
 from detector.runtime import ranks
 
@@ -28,41 +31,52 @@ class _Objective(nn.Module):
             return self.compiled(batch)
 
 
-def make_objective(model: FasterRCNN, device: torch.device, compile_backend: str | None) -> nn.Module:
-    """A module from a Batch to its losses. On several GPUs this also synchronises the model's trained BatchNorms."""
+def make_objective(model: FasterRCNN, config: RunConfig, device: torch.device, averaging: bool) -> nn.Module:
+    """A module from a Batch to its losses.
+
+    With `averaging`, its backward averages the ranks' gradients, and trained BatchNorms on GPUs are synchronised.
+    """
+    compile_backend = config.compile_backend if config.compile else None
     if compile_backend is not None:
         if compile_backend not in torch.compiler.list_backends(exclude_tags=()):
             raise UserError(f"compile_backend: torch.compile has no backend '{compile_backend}'.")
-        if device.type == "cuda" and ranks.count() > 1 and _trained_norms(model):
+        if device.type == "cuda" and ranks.count() > 1 and trained_norms(model):
             raise UserError(
                 "model.norm=bn cannot go with compile=true on several GPUs: synchronised BatchNorm waits for the other "
                 "ranks, which breaks the graph.\n"
                 "Set compile=false, or model.norm and model.head_norm to frozen_bn or gn."
             )
+        if model.config.recompute and (model.config.from_timm or running_statistics(model.backbone)):
+            raise UserError("compile=true goes with model.recompute only on our ResNets without trained BatchNorm.")
         if reason := missing_reason("roi_align", device, torch.float32):
             raise UserError(f"compile=true needs our kernels, but {reason}.\nSet compile=false.")
         torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiles
     objective = _Objective(model, compile_backend)
-    if not distributed.is_initialized():
+    if not (averaging and distributed.is_initialized()):
         return objective
-    group = distributed.new_group(backend="nccl") if device.type == "cuda" else None
+    group = gradient_group(device)
     if group is not None:
-        for name, norm in _trained_norms(model).items():
+        for name, norm in trained_norms(model).items():
             model.set_submodule(name, nn.SyncBatchNorm.convert_sync_batchnorm(norm, group))
     parallel = DistributedDataParallel(objective, process_group=group, gradient_as_bucket_view=True)
     parallel.broadcast_buffers = False  # as an argument, its name depends on PyTorch's version
-    if group is None:
-        parallel.register_comm_hook(None, _average_in_rank_order)
+    if group is None or config.deterministic:
+        parallel.register_comm_hook(group, _average_in_rank_order)
     return parallel
 
 
-def _trained_norms(model: FasterRCNN) -> dict[str, nn.Module]:
+def gradient_group(device: torch.device) -> Any:
+    """NCCL for GPUs, or else None, which is the ranks' own group. All ranks call it together."""
+    return distributed.new_group(backend="nccl") if device.type == "cuda" and distributed.is_initialized() else None
+
+
+def trained_norms(model: FasterRCNN) -> dict[str, nn.Module]:
     """Those that SyncBatchNorm can replace. Other subclasses, such as timm's, also hold an activation."""
     plain = BatchNorm, nn.BatchNorm2d
     return {name: module for name, module in model.named_modules() if type(module) in plain and module.training}
 
 
-def _average_in_rank_order(state: None, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
+def _average_in_rank_order(group: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
     """Average in a fixed order. An all-reduce's depends on the buckets, which differ in the step after a resume."""
     gradients = bucket.buffer()
     parts = [torch.empty_like(gradients) for _ in range(ranks.count())]
@@ -71,4 +85,4 @@ def _average_in_rank_order(state: None, bucket: distributed.GradBucket) -> torch
         gathered.wait()  # raises if a rank has ended
         return gradients.copy_(sum(parts[1:], parts[0]) / len(parts))
 
-    return distributed.all_gather(parts, gradients, async_op=True).get_future().then(average)
+    return distributed.all_gather(parts, gradients, group, async_op=True).get_future().then(average)

@@ -1,5 +1,7 @@
 """The optimisers. Each skips a step on the device when the scaler finds an overflow."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -26,9 +28,11 @@ def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimi
         for kind in ("pretrained", "new"):
             weights = [weight for weight in for_muon if for_muon[weight] == kind]
             groups.append({"params": weights, "weight_decay": config.weight_decay, "muon": kind})
-        return Muon(groups, betas=(config.momentum, 0.999), fused=True)
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=(config.momentum, 0.999), fused=True)
+    if config.optimizer != "sgd":
+        make, on_gpu = Muon if config.optimizer == "muon" else torch.optim.AdamW, next(model.parameters()).is_cuda
+        adamw: Any = make(groups, betas=(config.momentum, 0.999), fused=True, capturable=on_gpu)
+        adamw._warned_capturable_if_run_uncaptured = True  # of a cost that the fused kernel does not have
+        return adamw
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     # Fused SGD would leave its momentum uninitialised if the first step is skipped.
     for parameter in plain + of_norms:

@@ -14,6 +14,7 @@ from detector.weights.checkpoint import Checkpoint
 
 # Another value would make the stored optimiser or the place in the data mean something else.
 _FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")
+_FREE_KEYS = (*DETECTION_KEYS, "recompute")  # of the model
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def find_start(chosen: Mapping[str, Any], recipe: Mapping[str, Any]) -> Start:
 
 def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:
     before, after = flatten(to_dict(stored)), flatten(to_dict(config))
-    fixed = [key for key in before if key.startswith("model.") and key.removeprefix("model.") not in DETECTION_KEYS]
+    fixed = [key for key in before if key.startswith("model.") and key.removeprefix("model.") not in _FREE_KEYS]
     changes = [
         f"  {key} was {before[key]}, not {after[key]}" for key in [*fixed, *_FIXED_KEYS] if before[key] != after[key]
     ]

@@ -21,7 +21,7 @@ from detector.errors import UserError, advice_on_memory
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
 from detector.runtime import ranks
-from detector.runtime.devices import require_precision, select_device
+from detector.runtime.devices import deterministic_algorithms, require_precision, select_device
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
@@ -42,7 +42,7 @@ class Run:
     metrics: dict[str, Any]  # of the last evaluation, as in metrics.json
 
 
-@advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size")
+@advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size", "model.recompute=true")
 def train(chosen: Mapping[str, Any], stop: Stop | None = None, recipe: Mapping[str, Any] | None = None) -> Run:
     """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig.
 
@@ -82,10 +82,12 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
     ensure_kernels_checked(device)
 
     stepper, history = Stepper(model, config, device), History()
+    until_the_end.callback(stepper.replayer.graphs.clear)  # their memory would wait for the garbage collector
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
     batches = _batches(splits, config)
     total = config.train.steps or max(config.train.min_steps, config.train.epochs * batches.steps_per_epoch)
+    batches.total_steps = total
     if stepper.steps > total:
         raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
 
@@ -108,6 +110,8 @@ def _borrow_device(config: RunConfig, until_the_end: ExitStack) -> torch.device:
     device = select_device(config.device)
     require_precision(device, config.precision)
     until_the_end.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"))
+    if config.deterministic:
+        until_the_end.enter_context(deterministic_algorithms(True))
     if torch.distributed.is_initialized():
         until_the_end.enter_context(warnings.catch_warnings())
         # They differ only along the unit axes of 1x1 kernels, where a stride means nothing.

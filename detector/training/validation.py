@@ -11,8 +11,8 @@ from PIL import Image
 from torch import distributed
 
 from detector.config.data import DataConfig
-from detector.config.training import RunConfig
 from detector.data.annotations import Annotations
+from detector.data.images import Reduced
 from detector.errors import UserError
 from detector.inference.predictor import Predictor, evaluating
 from detector.inference.scoring import score
@@ -28,7 +28,7 @@ from detector.runtime.log import log
 from detector.runtime.prefetch import prefetch
 from detector.training.folder import BEST, METRICS, copy_best
 from detector.training.state import RunState, save_last
-from detector.training.step import seed_device
+from detector.training.step import Stepper, seed_device
 
 _PICTURES = 4
 _DRAWN_SCORE = 0.5
@@ -71,7 +71,7 @@ def evaluate(run: RunState) -> None:
     stepper, history, step = run.stepper, run.history, run.stepper.steps
     data = stepper.config.data
     val = ranks.on_first(lambda: _still_readable(run.val, data.workers)) if data.skip_unreadable else run.val
-    validation = validate(stepper.scored_model(), val, stepper.config, stepper.device)
+    validation = validate(stepper, val)
     metrics, reading = dict(validation.scores.metrics), stepper.read()
     if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
         metrics["loss"] = loss
@@ -105,7 +105,7 @@ def evaluate(run: RunState) -> None:
         log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
 
 
-def _still_readable(val: Annotations, workers: int) -> Annotations:
+def _still_readable(val: Annotations, workers: int | None) -> Annotations:
     """The split without the images that have vanished or broken since the run began."""
     with prefetch(partial(_fault, val), range(len(val)), workers, pin=False) as loader:
         faults = list(loader)
@@ -124,26 +124,27 @@ def _fault(val: Annotations, index: int) -> str:
     return ""
 
 
-def validate(model: FasterRCNN, val: Annotations, config: RunConfig, device: torch.device) -> Validation:
+def validate(stepper: Stepper, val: Annotations) -> Validation:
     """All ranks call it together."""
+    model, config, device = stepper.scored_model(), stepper.config, stepper.device
     if ranks.count() > 1:
         for tensor in running_statistics(model):  # those that are not synchronised differ, and rank 0's are saved
             distributed.broadcast(tensor, 0)
-    predictor = Predictor(model, device, scoring_precision(device, config.precision))
+    predictor = Predictor(model, device, scoring_precision(device, config.precision), stepper.replayer.make_room)
     detections = predictor.detect_split(val, config.data)
-    losses = _mean_losses(predictor, val, config.data) if config.train.val_loss else {}
+    losses = _mean_losses(model, predictor, val, config.data) if config.train.val_loss else {}
     pictures = []
     for index in range(min(_PICTURES, len(val)) if ranks.index() == 0 else 0):
-        image = val.read_image(index)
-        [found] = predictor([image])
+        image = val.read_reduced(index, predictor.limits)
+        [found] = predictor([Reduced(image.pixels)])  # drawn at the size at which it was decoded
         boxes, labels, scores = (found[key][found["scores"] >= _DRAWN_SCORE] for key in ("boxes", "labels", "scores"))
-        pictures.append(draw_boxes(image, boxes, labels, model.classes, scores))
+        pictures.append(draw_boxes(image.pixels, boxes, labels, model.classes, scores))
     return Validation(ranks.on_first(lambda: score(val, detections, model.config.max_detections)), losses, pictures)
 
 
 @torch.no_grad()
-def _mean_losses(predictor: Predictor, val: Annotations, data: DataConfig) -> dict[str, float]:
-    model, device, rows = predictor.model, predictor.device, []
+def _mean_losses(model: FasterRCNN, predictor: Predictor, val: Annotations, data: DataConfig) -> dict[str, float]:
+    device, rows = predictor.device, []
     with (
         predictor.read_groups(val, data, "val loss") as groups,
         evaluating(model),
@@ -151,8 +152,8 @@ def _mean_losses(predictor: Predictor, val: Annotations, data: DataConfig) -> di
     ):
         for index, image in (pair for indices, images in groups for pair in zip(indices, images)):
             boxes, labels = val.targets(index)
-            targets = [{"boxes": boxes, "labels": labels}]
-            batch, _ = make_batch([image], targets, model.config, len(model.classes), torch.float32, device)
+            targets = [{"boxes": boxes / image.factor, "labels": labels}]
+            batch, _ = make_batch([image.pixels], targets, model.config, len(model.classes), torch.float32, device)
             seed_device(device, index)  # the same samples at every evaluation
             rows.append({name: float(loss) for name, loss in model.losses(batch).items()})
     rows = [row for part in ranks.gather(rows) for row in part]

@@ -7,7 +7,8 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from detector.data.images import probe_image, read_image, to_tensor
+from detector.batch import resized_size
+from detector.data.images import probe_image, read_image, read_reduced, to_tensor
 from detector.errors import UserError
 
 
@@ -108,3 +109,25 @@ def test_stretching_keeps_a_tiny_object_and_leaves_8_bits_alone():
     values[:2, :2] = 7420
     assert to_tensor(Image.fromarray(values), contrast="stretch").unique().tolist() == [0, 255]
     assert to_tensor(Image.fromarray(np.uint8([[100, 110]])), contrast="stretch").unique().tolist() == [100, 110]
+
+
+@pytest.mark.parametrize(
+    ("size", "suffix", "limits", "factor"),
+    [
+        ((800, 600), "jpg", (75, 999), 8),
+        ((800, 600), "jpg", (76, 999), 4),
+        ((800, 600), "jpg", (999, 400), 2),
+        ((800, 600), "jpg", (301, 999), 1),
+        ((800, 602), "jpg", (32, 999), 2),
+        ((801, 600), "jpg", (32, 999), 1),
+        ((800, 600), "png", (32, 999), 1),
+    ],
+)
+def test_a_jpeg_is_decoded_no_larger_than_it_is_needed(tmp_path, size, suffix, limits, factor):
+    picture, exif = Image.new("RGB", size), Image.Exif()
+    picture.paste("white", (160, 80, 480, 240))
+    exif[0x0112] = 6
+    picture.save(path := tmp_path / f"a.{suffix}", exif=exif)
+    (pixels, found), full = read_reduced(path, limits), read_image(path)
+    assert found == factor and resized_size(*pixels.shape[1:], *limits) == resized_size(*full.shape[1:], *limits)
+    assert (pixels - torch.nn.functional.avg_pool2d(full.float(), factor)).abs().mean() < 1

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
+import detector
 from detector.config.data import AugmentConfig, DataConfig
 from detector.data.augment import augment
 from detector.data.loader import TrainingBatches
@@ -86,3 +88,34 @@ def test_ranks_and_micro_batches_share_the_same_augmented_images(mixed):
 def test_fewer_images_than_a_batch(mixed):
     batches = TrainingBatches(mixed, AugmentConfig(), 64, 128, seed=0, batch_size=64)
     assert batches.steps_per_epoch == 1 and len(batches.indices(5)[0]) == 64
+
+
+def test_images_grow_from_their_starting_scale(mixed):
+    config = AugmentConfig(scales=(1.0,), start_scale=0.5)
+    batches = TrainingBatches(mixed, config, 320, 999, seed=0, batch_size=1, total_steps=100)
+    read = [batches.read(step)[0] for step in (0, 39, 56, 80, 99)]
+    sides = [min(batch.images.shape[2:]) for batch in read]
+    assert sides == [160, 160, 224, 320, 320]
+    assert all(side - batch.sizes.min() <= 1 for side, batch in zip(sides, read))
+
+
+def test_training_and_prediction_see_a_large_jpeg_alike(shapes, trained, tmp_path, monkeypatch):
+    small = next(shapes.glob("val/*.jpg"))
+    expected, picture = detector.predict(trained, small, score_threshold=0.5)[0], Image.open(small)
+    picture.resize((8 * picture.width, 8 * picture.height)).save(tmp_path / "large.jpg", quality=95)
+    content = {"images": [{"id": 1, "file_name": "large.jpg"}], "categories": [{"id": 1, "name": "a"}]}
+    content["annotations"] = [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [80, 160, 400, 320]}]
+    (path := tmp_path / "one.json").write_text(json.dumps(content))
+    split, model, seen = load_splits(DataConfig(train=str(path), val=str(path)), 0).train, detector.load(trained), []
+    limits = model.config.min_size, model.config.max_size
+    [batch] = TrainingBatches(split, AugmentConfig(flip=0.0, scales=(1.0,)), *limits, 0, 1).read(0)
+
+    detect = type(model).detect
+    monkeypatch.setattr(type(model), "detect", lambda self, batch: seen.append(batch) or detect(self, batch))
+    [found] = detector.predict(model, tmp_path / "large.jpg", score_threshold=0.5)
+    width, height = batch.sizes[0].tolist()
+    assert (255 * seen[0].images[..., :height, :width] - batch.images[..., :height, :width]).abs().max() <= 1.5
+    assert batch.gt_boxes[0, 0].tolist() == pytest.approx(
+        [x * width / picture.width for x in (10, 20, 60, 60)], rel=0.01
+    )
+    assert len(expected["boxes"]) and box_iou(found["boxes"], 8 * expected["boxes"]).amax(0).min() > 0.8

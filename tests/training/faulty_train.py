@@ -149,6 +149,20 @@ def poison_reads():
     loader.TrainingBatches.read = lambda batches, step: [poisoned(batch) for batch in original(batches, step)]
 
 
+def replay_graphs():
+    """Says how many have proven themselves at each reading."""
+    from tests.training.recording import with_graphs
+
+    with_graphs().start()
+    original = Stepper.read
+
+    def read(stepper):
+        os.write(1, b"%d proven\n" % sum(graph.proven for graph in stepper.replayer.graphs.values()))
+        return original(stepper)
+
+    Stepper.read = read
+
+
 def lose_images():
     """From now on this process finds none."""
     Annotations.path = lambda annotations, index: Path("lost.jpg")

@@ -5,6 +5,7 @@ import torch
 
 import detector
 from detector import UserError
+from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime import ranks
 from detector.runtime.devices import autocast, scoring_precision, select_device
@@ -114,7 +115,7 @@ def test_a_stored_precision_that_the_card_lacks_scores_in_fp32(machine):
 def test_trained_batch_norm_is_not_compiled_on_several_gpus(monkeypatch):
     monkeypatch.setattr(ranks, "count", lambda: 2)
     with pytest.raises(UserError, match=r"model\.norm=bn cannot go with compile=true"):
-        make_objective(detector.build("tiny", ["a"], norm="bn"), GPU, "inductor")
+        make_objective(detector.build("tiny", ["a"], norm="bn"), RunConfig(compile=True), GPU, averaging=True)
 
 
 def tf32_flags():

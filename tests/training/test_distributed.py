@@ -149,3 +149,17 @@ def test_a_sweep_on_two_ranks_gives_each_job_one_folder(start_ranks, launch, qui
     (parent,) = (tmp_path / "outputs").iterdir()
     steps = {folder.name: stored(folder)["training"]["stepper"]["steps"] for folder in parent.iterdir()}
     assert steps == {"0-train.steps=1": 1, "1-train.steps=2": 2}
+
+
+def test_ranks_that_replay_graphs_take_the_steps_of_eager_ones(start_ranks, launch, quick, assert_same_run, tmp_path):
+    arguments = [*quick, "train.steps=8", "train.ema_decay=0.9", "precision=fp32", "train.micro_batch=1"]
+    for job in start_ranks(launch, *arguments, "output=eager"):
+        job.finish()
+    # One rank has to give its graphs up, and the other goes on with its own.
+    faults = [
+        "replay_graphs()",
+        "replay_graphs(); import detector.training.replay as r; r._relative_error = lambda *_: 1",
+    ]
+    first, second = (job.finish() for job in start_ranks(launch, *arguments, "output=graphs", faults=faults))
+    assert re.search("[2-9] proven", first) and "without CUDA graphs" not in first and "without CUDA graphs" in second
+    assert_same_run(tmp_path / "eager", tmp_path / "graphs")

@@ -121,9 +121,9 @@ def test_evaluations_leave_training_alone(run, quick, stored):
 def test_early_stopping_keeps_the_best_weights(run, quick, stored, tmp_path, monkeypatch):
     validate, scores, weights = validation.validate, iter([0.2, 0.1, 0.4, 0.4, 0.3, 0.1]), []
 
-    def validate_with_given_ap(model, *arguments):
-        weights.append(model.rpn.conv.weight.detach().clone())
-        found = validate(model, *arguments)
+    def validate_with_given_ap(stepper, *arguments):
+        weights.append(stepper.model.rpn.conv.weight.detach().clone())
+        found = validate(stepper, *arguments)
         return replace(found, scores=replace(found.scores, metrics={**found.scores.metrics, "AP": next(scores)}))
 
     monkeypatch.setattr(validation, "validate", validate_with_given_ap)

@@ -65,3 +65,13 @@ def test_an_overflow_changes_neither_weights_nor_momentum():
 
     assert not torch.equal(step(1)[0], weight)
     torch.testing.assert_close(step(torch.nan), [weight, bias, optimizer.state_dict()["state"]], rtol=0, atol=0)
+
+
+def test_the_momentum_of_a_dead_channel_reaches_zero():
+    weight = torch.ones(4, 6, requires_grad=True)
+    optimizer = Muon([{"params": [weight], "muon": "new"}], betas=(0.5, 0.999), fused=True)
+    for step in range(50):
+        weight.grad = torch.ones(4, 6)
+        weight.grad[0] = step == 0
+        optimizer.step()
+    assert optimizer.state[weight]["momentum"].any(1).tolist() == [False, True, True, True]

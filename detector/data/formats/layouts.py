@@ -40,6 +40,7 @@ LAYOUTS = (
     Layout("Pascal VOC", _USUAL),
     Layout("COCO", _USUAL),
     Layout("YOLO", (".",)),
+    Layout("YOLO labels", (".",)),  # apart from the images, which a key names
     Layout("CVAT", _USUAL, "split"),
     Layout("CVAT", _USUAL),
     Layout("CSV", _USUAL, "split"),
@@ -170,6 +171,9 @@ def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth
         case "YOLO":
             has_labels = yolo.holds_images(folder) and _has_yolo_labels(folder, config)
             return [Source("YOLO", folder)] if has_labels else []
+        case "YOLO labels":
+            apart = (config.images or config.val_images) and (folder / "classes.txt").is_file()
+            return [Source("YOLO", folder)] if apart and not files(".json", ".xml", *SUFFIXES) else []
         case "unlabelled YOLO":
             return (
                 [Source("YOLO", folder)] if yolo.holds_images(folder) and class_files(folder, config.encoding) else []

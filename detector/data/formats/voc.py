@@ -27,8 +27,8 @@ def read_voc(source: Source, reading: Reading) -> Annotations:
 
 
 def xml_files(folder: Path) -> list[Path]:
-    """The folder's XML files. An Annotations folder may keep them in subfolders, unless those are other splits."""
-    files = files_in(folder, (".xml",), recursive=folder.name.lower() == "annotations")
+    """The folder's XML files. Annotations/ and labels/ may keep them in subfolders that are no other splits."""
+    files = files_in(folder, (".xml",), recursive=folder.name.lower() in ("annotations", "labels"))
     return [file for file in files if file.parent == folder or not split_of(str(file.parent.relative_to(folder)))]
 
 

@@ -32,7 +32,10 @@ def read_yolo(source: Source, reading: Reading) -> Annotations:
     encoding, problems = reading.config.encoding, reading.problems
     places, homes = _places(source, reading)
     images = list(dict.fromkeys(image for place in places for image in images_at(place, homes, encoding)))
-    entries, labels = [Entry(str(image)) for image in images], list(label_files(images))
+    entries, labels = (
+        [Entry(str(image)) for image in images],
+        list(label_files(images, reading.named_folder, source.path)),
+    )
     rows = [row for entry, file in zip(entries, labels) if file for row in _rows(entry, file, encoding)]
     label_folders = sorted({file.parent for file in labels if file})
     reading.files_read.update(filter(None, labels))
@@ -70,9 +73,13 @@ def images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path
     return [Path(finder.find(home, name) or home / name) for name in names]
 
 
-def label_files(images: list[Path]) -> Iterator[Path | None]:
+def label_files(images: list[Path], image_root: Path | None = None, label_root: Path = Path()) -> Iterator[Path | None]:
+    """With an `image_root`, an image's label is first looked for at the same place under `label_root`."""
     finder = FileFinder(())
     homes = {folder: _label_folders(folder) for folder in {image.parent for image in images}}
+    for folder, others in homes.items():
+        if image_root and folder.is_relative_to(image_root):
+            others.insert(0, label_root / folder.relative_to(image_root))
 
     def label_file(image: Path) -> Path | None:
         for home in homes[image.parent]:

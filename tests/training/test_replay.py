@@ -1,0 +1,199 @@
+"""The step as recorded graphs. The CPU's stand-in for them is in recording.py."""
+
+import logging
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import detector
+from detector.batch import Batch
+from detector.config.training import RunConfig
+from detector.training import cuda_graphs, replay
+from detector.training.step import Stepper
+from tests.ops.support import NEEDS_GPU
+from tests.training.recording import record, with_graphs
+from tests.training.test_step import make_batch, make_stepper
+
+SMALL = {"stem_channels": 4, "train_proposals": 40, "roi_samples": 16, "rpn_samples": 32}
+GPU = torch.device("cuda", 0)
+
+
+def pair(recorder=record, precision="fp32", model=None, **train):
+    """A stepper with graphs, and one without."""
+    with with_graphs(recorder):
+        graphed = make_stepper(precision, SMALL | (model or {}), **train)
+    return graphed, make_stepper(precision, SMALL | (model or {}), **train)
+
+
+def assert_same_steps(steppers, steps=5, batches=lambda step: [make_batch(seed=step)]):
+    for step in range(steps):
+        for stepper in steppers:
+            stepper.step(batches(step), 1e-3 * (1 + step % 7))
+    ours, eager = ([one.scored_model().state_dict(), one.state_dict(), vars(one.read())] for one in steppers)
+    torch.testing.assert_close(ours, eager, rtol=0, atol=0)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("detector"), "propagate", True)
+    return lambda: [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer", "model"),
+    [
+        ("fp16", "adamw", {"norm": "bn"}),
+        pytest.param("bf16", "muon", {"version": 2, "head_norm": "bn", "jittered_truth": 2}, marks=pytest.mark.slow),
+        pytest.param("fp32", "sgd", {"cascade_ious": [0.5, 0.6], "recompute": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_30_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, model, warnings):
+    def batches(step):
+        return [make_batch(2, *[(64, 96), (96, 64)][step % 3 == 0], boxes=1 + step % 4, seed=step)]
+
+    graphed, eager = pair(precision=precision, model=model, optimizer=optimizer, ema_decay=0.9)
+    if optimizer == "adamw":  # an overflow on the way back, which a replay meets
+        batches = overflowing(batches, graphed, eager)
+    with patch.object(graphed.model, "losses", wraps=graphed.model.losses) as in_python:
+        assert_same_steps((graphed, eager), 30, batches)
+    assert in_python.call_count == 2 * 4 and not warnings()  # for each shape: three eager runs and the recording
+    assert [graph.proven for graph in graphed.replayer.graphs.values()] == [True] * 3
+    assert eager.read().skipped == (optimizer == "adamw")
+
+
+def overflowing(batches, *steppers):
+    def with_a_huge_scale(step):
+        for stepper in steppers if step in (15, 16) else []:
+            stepper.scaler._scale.fill_(2.0**60 if stepper.steps == 15 else 16.0)
+        return batches(step)
+
+    return with_a_huge_scale
+
+
+def test_uneven_micro_batches_of_a_frozen_backbone_accumulate(warnings):
+    def batches(step):
+        whole = make_batch(5, seed=step)
+        return [Batch(*(tensor[part] for tensor in whole)) for part in (slice(2), slice(2, 4), slice(4, 5))]
+
+    def frozen(stepper):
+        model = type(stepper.model)(replace(stepper.model.config, norm="frozen_bn", frozen_stages=2), ["a"])
+        model.load_state_dict(stepper.model.state_dict(), strict=False)
+        return model
+
+    plain = make_stepper("fp16", SMALL)
+    with with_graphs():
+        graphed = Stepper(frozen(plain), plain.config, plain.device)
+    assert_same_steps((graphed, Stepper(frozen(plain), plain.config, plain.device)), 5, batches)
+    assert len(graphed.replayer.graphs) == 3 and not warnings()
+
+
+def test_a_planted_python_scalar_is_caught_and_costs_no_step(warnings):
+    steppers = pair(ema_decay=0.9)
+    for stepper in steppers:
+        update = stepper.ema.update
+        stepper.ema.update = lambda _, skipped, s=stepper, update=update: update(torch.full((), s.steps), skipped)
+    assert_same_steps(steppers)
+    [warning] = warnings()
+    assert "a replay differs from the eager step" in warning and not steppers[0].replayer.graphs
+
+
+def test_a_replay_that_gives_nan_is_a_mismatch(warnings):
+    def spoiling(work):
+        replay = record(work)
+        return lambda: (replay(), steppers[0]._sums.flat[:1].fill_(torch.nan))
+
+    steppers = pair(spoiling)
+    assert_same_steps(steppers)
+    assert "by nan" in warnings()[0]
+
+
+@pytest.mark.parametrize("failing", [1, 2], ids=["gradients", "update"])
+@pytest.mark.parametrize(
+    ("error", "reason"), [(RuntimeError("not permitted"), "not permitted"), (torch.OutOfMemoryError(), "memory")]
+)
+def test_a_recording_that_fails_halfway_costs_no_step(failing, error, reason, warnings):
+    def breaking(work):
+        calls.append(work)
+        if len(calls) != failing:
+            return record(work)
+        last_thing = (graphed._sums, "collect") if failing == 1 else (graphed.scaler, "update")
+        with patch.object(*last_thing, side_effect=error):
+            return record(work)
+
+    calls, (graphed, eager) = [], pair(breaking, model={"norm": "bn"})
+    assert_same_steps((graphed, eager))
+    [warning] = warnings()
+    assert reason in warning and len(calls) == failing
+
+
+def test_graphs_give_way_when_an_eager_step_finds_no_memory(warnings):
+    graphed, eager = pair(model={"norm": "bn"})
+    losses = graphed.model.rpn.losses
+
+    def short_of_memory(levels, anchors, batch):
+        if graphed.replayer.graphs and batch.images.shape[2] == 128:
+            raise torch.OutOfMemoryError
+        return losses(levels, anchors, batch)
+
+    graphed.model.rpn.losses = short_of_memory
+    assert_same_steps((graphed, eager), 6, lambda step: [make_batch(height=128 if step == 4 else 64, seed=step)])
+    assert ["too little memory" in warning for warning in warnings()] == [True]
+
+
+def test_graphs_give_way_to_an_evaluation(run, quick, assert_same_run, tmp_path):
+    run(*quick, "train.eval_every=4", "output=eager")
+    detect, failures = detector.model.faster_rcnn.FasterRCNN.detect, [torch.OutOfMemoryError()]
+
+    def failing_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return detect(*arguments)
+
+    with with_graphs(), patch("detector.model.faster_rcnn.FasterRCNN.detect", failing_once):
+        assert run(*quick, "train.eval_every=4", "output=graphs").count("too little memory") == 1
+    assert_same_run(tmp_path / "eager", tmp_path / "graphs")
+
+
+def test_shapes_beyond_the_bound_run_eagerly(monkeypatch, warnings):
+    monkeypatch.setattr(replay, "MOST_GRAPHS", 2)
+    steppers = pair()
+    assert_same_steps(steppers, 8, lambda step: [make_batch(width=96 + 32 * (step % 2), seed=step)])
+    assert len(steppers[0].replayer.graphs) == 2 and not warnings()
+
+
+def test_what_stands_in_the_way_of_graphs_is_named(monkeypatch):
+    def obstacle(device=GPU, norm="gn", **keys):
+        model = detector.build("tiny", ["a"], norm=norm)
+        assert cuda_graphs.recorder_for(model, RunConfig(**keys), device) is None
+        with pytest.raises(detector.UserError, match="cuda_graph=true, but") as error:
+            cuda_graphs.recorder_for(model, RunConfig(cuda_graph=True, **keys), device)
+        return str(error.value)
+
+    monkeypatch.setattr(cuda_graphs, "missing_reason", lambda *_: "NVRTC is missing")
+    monkeypatch.setattr(cuda_graphs.ranks, "count", lambda: 2)
+    monkeypatch.setattr(cuda_graphs.ranks, "highest", lambda own: own)
+    assert "device is cpu" in obstacle(torch.device("cpu")) and "compile" in obstacle(compile=True)
+    assert "BatchNorm" in obstacle(norm="bn") and "NVRTC" in obstacle()
+    monkeypatch.setattr(cuda_graphs, "missing_reason", lambda *_: None)
+    monkeypatch.setattr(cuda_graphs.ranks, "highest", lambda own: 1)
+    assert "another rank" in obstacle()
+
+
+@pytest.mark.parametrize("optimizer", [pytest.param(name, marks=NEEDS_GPU) for name in ("adamw", "sgd", "muon")])
+def test_real_graphs_prove_themselves_and_equal_deterministic_eager_steps(optimizer, warnings):
+    steppers = [make_stepper("fp16", device=GPU, optimizer=optimizer, ema_decay=0.9) for _ in range(2)]
+    steppers[1].replayer.record = None
+    with detector.runtime.devices.deterministic_algorithms(True):
+        assert_same_steps(steppers, 12, lambda step: [make_batch(width=96 + 32 * (step % 2), seed=step)])
+    assert not warnings() and [graph.proven for graph in steppers[0].replayer.graphs.values()] == [True] * 3
+
+
+@pytest.mark.parametrize("wait", [pytest.param(torch.cuda.synchronize, marks=NEEDS_GPU)])
+def test_training_survives_a_capture_that_cuda_voids(wait, warnings):
+    stepper = make_stepper(device=GPU)
+    stepper.model.fpn.register_forward_hook(lambda *_: wait())
+    for step in range(4):
+        stepper.step([make_batch(seed=step)], 1e-3)
+    assert len(warnings()) == 1 and stepper.read().skipped == 0
