@@ -63,7 +63,7 @@ def predict(
     """
     own_model, chosen = _model_and_keys({"checkpoint": model, "device": device, "precision": precision}, ())
     predictor = Predictor.open(from_dict(InferenceConfig, chosen), keys, own_model)
-    found = each_image(images, predictor.model.config.contrast)
+    found = each_image(images, predictor.model.config.contrast, predictor.limits)
     return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in found]
 
 
@@ -91,8 +91,8 @@ def load(path: PathLike, **overrides: Any) -> FasterRCNN:
 def save(model: nn.Module, path: PathLike) -> Path:
     """Store a detector for `load` and `checkpoint=`: as safetensors if the path ends so, or else as a `.pt` file."""
     checkpoint, file = Checkpoint.of(unwrapped(model)), Path(path).expanduser()
-    if file.suffix == ".onnx":
-        raise UserError(f"{file}: ONNX files are written by detector.export(checkpoint=model, format='onnx').")
+    if file.suffix in (".onnx", ".pt2"):
+        raise UserError(f"{file}: graphs are written by detector.export(checkpoint=model, format='{file.suffix[1:]}').")
     if checkpoint.config.backbone != "custom":
         checkpoint.to_model("this model, whose layers were changed,")  # raises if `load` could not open the file
     checkpoint.save(file)

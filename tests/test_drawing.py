@@ -33,3 +33,15 @@ def test_colours_differ_and_carry_black_text():
     colours = np.array([class_colour(label) for label in range(1, 92)])
     assert len(np.unique(colours, axis=0)) == 91
     assert (colours @ [0.3, 0.59, 0.11] > 150).all()
+
+
+def test_names_cover_no_small_object_in_a_large_picture():
+    image = torch.zeros(3, 2000, 3000, dtype=torch.uint8)
+    corners = np.random.default_rng(0).permutation(np.mgrid[300:900:40, 300:900:40].reshape(2, -1).T)[:60]
+    boxes = np.concatenate(
+        [np.concatenate([corners, corners + 32], 1), [[250, 330, 1500, 1500], [2000, 900, 2032, 932]]]
+    )
+    pixels = np.asarray(draw_boxes(image, boxes, [1] * 60 + [2, 3], ["a long name"] * 3, np.linspace(0.5, 1, 62)))
+    for left, top in corners[np.abs(corners[:, 1] - 320) > 30]:  # the large box's outline crosses the others
+        assert not pixels[top + 11 : top + 22, left + 11 : left + 22].any()
+    assert (pixels[870:900, 2000:2080] == class_colour(3)).all(2).sum() > 500  # one that stands alone has its name

@@ -35,6 +35,9 @@ class Detections:
         keep = np.isfinite(boxes).all(1) & np.isfinite(scores) & (categories >= 0)
         return Detections(images[keep], categories[keep], coco_boxes(boxes[keep]), scores[keep].astype(np.float64))
 
+    def select(self, rows: np.ndarray) -> "Detections":
+        return Detections(self.images[rows], self.categories[rows], self.boxes[rows], self.scores[rows])
+
     def rows(self, annotations: Annotations) -> list[dict[str, Any]]:
         """As a COCO results file holds them, with the split's own ids."""
         columns = (column.tolist() for column in (self.images, self.categories, self.boxes, self.scores))
@@ -69,4 +72,4 @@ def read_results(path: Path, annotations: Annotations, numbering: str = "auto") 
     for line in results.problems.lines("detections"):
         log.info(line)
     keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
-    return Detections(images[keep], categories[keep], boxes[keep], scores[keep])
+    return Detections(images, categories, boxes, scores).select(keep)

@@ -1,5 +1,7 @@
 """`detector eval`: score a checkpoint or a results file."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,14 @@ from detector.data.classes import is_background
 from detector.data.splits import load_val
 from detector.data.verify import crowding_warning
 from detector.errors import UserError
-from detector.inference.detections import Detections, read_results
+from detector.inference.analysis import analyse
+from detector.inference.detections import read_results
+from detector.inference.matching import Matches
 from detector.inference.predictor import Predictor
 from detector.inference.run_data import with_run_data
-from detector.inference.scoring import score
-from detector.reports.scores import format_scores, write_curves
+from detector.inference.scoring import score_and_match
+from detector.reports.page import write_page
+from detector.reports.scores import Scores, format_scores, write_curves
 from detector.runtime import ranks
 from detector.runtime.files import write_json
 from detector.runtime.log import log
@@ -30,6 +35,7 @@ def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
     val = _read_val(config, predictor.model.classes if predictor else None, model)
     if predictor is None:
         detections = read_results(Path(config.detections or ""), val, config.numbering)
+        val = _with_images(val, config)
     folder = ranks.on_first(lambda: output_folder(config.output))
     if predictor:
         detections = predictor.detect_split(val, config.data)
@@ -37,7 +43,7 @@ def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
         if not val.labelled:
             log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
             return {}
-    return ranks.on_first(lambda: _report(val, detections, model.max_detections, folder))
+    return ranks.on_first(lambda: write_report(val, *score_and_match(val, detections, model.max_detections), folder))
 
 
 def _read_val(config: EvalConfig, classes: list[str] | None, model: ModelConfig) -> Annotations:
@@ -47,7 +53,7 @@ def _read_val(config: EvalConfig, classes: list[str] | None, model: ModelConfig)
     val, problems = load_val(data, classes, seed)
     for problem in filter(None, [*problems, crowding_warning(val, model)]):
         log.info(problem)
-    return val
+    return replace(val, contrast=model.contrast or "stretch")
 
 
 def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
@@ -66,9 +72,21 @@ def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
     return [by_id.get(number, number) for number in numbers]
 
 
-def _report(val: Annotations, detections: Detections, max_detections: int, folder: Path) -> dict[str, Any]:
-    scores = score(val, detections, max_detections)
+def write_report(val: Annotations, scores: Scores, matches: Matches, folder: Path) -> dict[str, Any]:
+    """All files on the scores. Returns the metrics."""
     write_json(folder / "metrics.json", scores.metrics)
     write_curves(scores, folder)
-    log.info(f"{format_scores(scores, per_class=True)}\nWrote {folder}")
+    errors = analyse(val, matches, scores)
+    write_json(folder / "errors.json", errors, indent=None)
+    write_page(errors, scores, val, folder)
+    log.info(f"{format_scores(scores, per_class=True)}\nWrote {folder}. {folder / 'report.html'} shows the errors.")
     return scores.metrics
+
+
+def _with_images(val: Annotations, config: EvalConfig) -> Annotations:
+    """A results file is scored without the images, but the report shows them where all can be found."""
+    with suppress(UserError):
+        found = load_val(config.data, val.classes)[0]
+        if len(found) == len(val):
+            return replace(val, paths=found.paths, sizes=found.sizes, upright=found.upright)
+    return val

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
-from detector.config.data import DataConfig
 from detector.config.inference import PredictConfig
-from detector.data.images import read_image
+from detector.data.images import Limits, Reduced, read_reduced
 from detector.errors import UserError, advice_on_memory
 from detector.inference.detections import coco_boxes
+from detector.inference.labels import Labelled, require_room, write_labels
+from detector.inference.onnx_detector import Detector
 from detector.inference.predictor import Predictor
 from detector.inference.sources import find_images
-from detector.model.faster_rcnn import FasterRCNN
 from detector.reports.pictures import draw_boxes
 from detector.reports.progress import track
 from detector.runtime.files import atomic_write, write_json
@@ -43,15 +43,23 @@ def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
     threshold = config.draw_threshold
     if threshold is None:
         threshold = model_keys.get("score_threshold", _DRAWN_SCORE)
+    if config.labels:
+        require_room(config.labels, names, folder / "labels")
 
     finished: list[list[dict[str, Any]]] = []  # each image's rows
+    labelled: list[Labelled] = []
     written_at = time.monotonic()
     try:
-        with closing(_detect_each(predictor, paths, config.data)) as results:
-            for index, image, found in results:
+        with closing(_detect_each(predictor, paths, config)) as results:
+            for index, (image, factor), found in results:
                 finished.append(_rows(found, model, image_ids[index], names[index]))
+                sure = {key: tensor[found["scores"] >= threshold] for key, tensor in found.items()}
+                if config.labels:
+                    objects = list(zip(sure["labels"].tolist(), coco_boxes(sure["boxes"]).tolist()))
+                    size = factor * image.shape[2], factor * image.shape[1]
+                    labelled.append(Labelled(image_ids[index], names[index], *size, objects))
                 if config.pictures:
-                    _write_picture(image, found, model.classes, threshold, folder / "pictures" / pictures[index])
+                    _write_picture(image, sure, model.classes, folder / "pictures" / pictures[index])
                 if time.monotonic() - written_at > _SECONDS_BETWEEN_WRITES:
                     _write_detections(finished, folder)
                     written_at = time.monotonic()
@@ -60,25 +68,31 @@ def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
         _write_detections(finished, folder)
         log.info(f"Stopped after {len(finished):,} of {len(paths):,} images. What was found is in {folder}")
         raise
+    finally:
+        if config.labels and labelled:
+            write_labels(config.labels, labelled, model.classes, model.category_ids, folder / "labels")
+            count = sum(len(one.objects) for one in labelled)
+            log.info(f"{count:,} boxes with a score of {threshold:g} or more are in {folder / 'labels'}")
     if not finished:
         raise UserError(f"source: no image in {config.source} can be used.")
     _summarise(finished, len(paths), model.config.max_detections, folder)
 
 
 def _detect_each(
-    predictor: Predictor, paths: list[Path], data: DataConfig
-) -> Generator[tuple[int, Tensor, dict[str, Tensor]], None, None]:
+    predictor: Predictor, paths: list[Path], config: PredictConfig
+) -> Generator[tuple[int, Reduced, dict[str, Tensor]], None, None]:
     """Each image's index, pixels and detections. One that cannot be read, or does not fit in memory, is reported."""
-    workers = data.workers if len(paths) > 1 else 0
-    read = partial(_read, data.exif, predictor.model.config.contrast)
+    workers = config.data.workers if len(paths) > 1 else 0
+    read = partial(_read, config, predictor.limits, predictor.model.config.contrast)
     with prefetch(read, paths, workers, pin=predictor.device.type == "cuda") as images:
-        for index, image in zip(track(range(len(paths)), "image"), images):
-            if isinstance(image, str):
-                log.info(f"Skipped: {image}")
+        for index, result in zip(track(range(len(paths)), "image"), images):
+            if isinstance(result, str):
+                log.info(f"Skipped: {result}")
                 continue
+            reduced, image = result
             try:
                 with advice_on_memory("model.test_proposals"):
-                    [found] = predictor([image])
+                    [found] = predictor([reduced])
             except UserError as error:
                 log.info(f"Skipped: {paths[index]}: {error}")
             else:
@@ -100,7 +114,7 @@ def _summarise(finished: list[list[dict[str, Any]]], images: int, cap: int, fold
     log.info(f"{sum(map(len, finished)):,} detections in {len(finished):,} images{rest}. Wrote {folder}")
 
 
-def _rows(found: Mapping[str, Tensor], model: FasterRCNN, image_id: int, name: str) -> list[dict[str, Any]]:
+def _rows(found: Mapping[str, Tensor], model: Detector, image_id: int, name: str) -> list[dict[str, Any]]:
     columns = coco_boxes(found["boxes"]).tolist(), found["scores"].tolist(), found["labels"].tolist()
     return [
         {"image_id": image_id, "category_id": model.category_ids[label - 1], "bbox": box, "score": score}
@@ -109,13 +123,10 @@ def _rows(found: Mapping[str, Tensor], model: FasterRCNN, image_id: int, name: s
     ]
 
 
-def _write_picture(
-    image: Tensor, found: Mapping[str, Tensor], classes: list[str], threshold: float, path: Path
-) -> None:
-    drawn, zoom = found["scores"] >= threshold, max(1, _SMALLEST_PICTURE // max(image.shape[1:]))
+def _write_picture(image: Tensor, found: Mapping[str, Tensor], classes: list[str], path: Path) -> None:
+    zoom = max(1, _SMALLEST_PICTURE // max(image.shape[1:]))
     enlarged = image.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
-    boxes, labels, scores = (found[key][drawn] for key in ("boxes", "labels", "scores"))
-    picture = draw_boxes(enlarged, boxes * zoom, labels, classes, scores)
+    picture = draw_boxes(enlarged, found["boxes"] * zoom, found["labels"], classes, found["scores"])
     picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
     try:
         with atomic_write(path) as partial_file:
@@ -158,9 +169,13 @@ def _image_ids(paths: list[Path]) -> list[int]:
     return numbers if len(set(numbers)) == len(paths) else list(range(1, len(paths) + 1))
 
 
-def _read(exif: str, contrast: str | None, path: Path) -> Tensor | str:
-    """The image, or why it cannot be read."""
+def _read(
+    config: PredictConfig, limits: Limits | None, contrast: str | None, path: Path
+) -> tuple[Reduced, Reduced] | str:
+    """The image for the model and the one to draw on, or why it cannot be read."""
     try:
-        return read_image(path, exif, contrast)
+        reduced = read_reduced(path, limits, config.data.exif, contrast)
+        in_full = config.pictures and reduced.factor > 1
+        return reduced, read_reduced(path, None, config.data.exif, contrast) if in_full else reduced
     except UserError as error:
         return str(error).partition("\n")[0]

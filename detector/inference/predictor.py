@@ -1,24 +1,26 @@
 """Running a detector over images."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from detector.config.data import DataConfig
 from detector.config.inference import InferenceConfig
 from detector.data.annotations import Annotations
+from detector.data.images import Limits, Reduced
 from detector.data.loader import same_shape_groups
 from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.inference.detections import Detections
+from detector.inference.onnx_detector import Detector, OnnxDetector
 from detector.inference.tiled import detect_in_tiles
-from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import require_unit_range
 from detector.reports.progress import track
 from detector.runtime import ranks
@@ -29,13 +31,18 @@ from detector.weights.opening import open_detector
 
 @dataclass(frozen=True)
 class Predictor:
-    model: FasterRCNN
+    model: Detector
     device: torch.device
     precision: str
+    make_room: Callable[[], bool] = lambda: False  # frees memory if it can, once there is none left
 
     @staticmethod
     def open(config: InferenceConfig, model_keys: Mapping[str, Any], own_model: nn.Module | None = None) -> "Predictor":
         """A stored detector goes to `config.device`. A caller's own model stays where it is."""
+        if own_model is None and (path := Path(config.checkpoint or "").expanduser()).suffix == ".onnx":
+            if config.device not in ("auto", "cpu") or config.precision not in (None, "fp32"):
+                raise UserError(f"{path} runs on the CPU in its own precision. Leave out device= and precision=.")
+            return Predictor(OnnxDetector(path, model_keys), torch.device("cpu"), "fp32")
         model, run_precision = open_detector(config.checkpoint if own_model is None else own_model, model_keys)
         device = next(model.parameters()).device
         if own_model is None:
@@ -47,14 +54,30 @@ class Predictor:
         require_precision(device, precision)
         return Predictor(model, device, precision)
 
-    @torch.no_grad()
-    def __call__(self, images: Sequence[Tensor]) -> list[dict[str, Any]]:
+    @property
+    def limits(self) -> Limits | None:
+        """To which the model resizes an image, so that it need not be decoded any larger."""
+        config = self.model.config
+        return None if config.tile else (config.min_size, config.max_size)
+
+    def __call__(self, images: Sequence[Reduced]) -> list[dict[str, Any]]:
         """Each image's boxes, scores and labels, on the CPU."""
+        try:
+            return self._detect(images)
+        except torch.OutOfMemoryError:
+            if not self.make_room():
+                raise
+        return self._detect(images)
+
+    @torch.no_grad()
+    def _detect(self, images: Sequence[Reduced]) -> list[dict[str, Any]]:
+        pixels = [image.pixels for image in images]
         with evaluating(self.model), autocast(self.device, self.precision):
             if tiling := Tiling.of(self.model.config):
-                require_unit_range(images, self.model.config)
-                return [detect_in_tiles(self.model, image, tiling, self.device) for image in images]
-            return [{key: tensor.cpu() for key, tensor in one.items()} for one in self.model(images)]
+                require_unit_range(pixels, self.model.config)
+                return [detect_in_tiles(self.model, image, tiling, self.device) for image in pixels]
+            found = [{key: tensor.cpu() for key, tensor in one.items()} for one in self.model(pixels)]
+        return [one | {"boxes": one["boxes"] * image.factor} for one, image in zip(found, images)]
 
     def detect_split(self, split: Annotations, data: DataConfig) -> Detections:
         """All ranks call it together."""
@@ -69,13 +92,15 @@ class Predictor:
     @contextmanager
     def read_groups(
         self, split: Annotations, data: DataConfig, title: str
-    ) -> Iterator[Iterator[tuple[list[int], list[Tensor]]]]:
+    ) -> Iterator[Iterator[tuple[list[int], list[Reduced]]]]:
         """This rank's batches, as indices and images. An image is in the same batch on any number of ranks."""
         config = self.model.config
         split = replace(split, contrast=config.contrast)
         groups = same_shape_groups(split, config.min_size, config.max_size, 1 if config.tile else data.val_batch_size)
         groups = groups[ranks.index() :: ranks.count()]
-        with prefetch(partial(_read_images, split), groups, data.workers, pin=self.device.type == "cuda") as batches:
+        with prefetch(
+            partial(_read_images, split, self.limits), groups, data.workers, pin=self.device.type == "cuda"
+        ) as batches:
             yield zip(track(groups, title, visible=ranks.index() == 0), batches)
 
 
@@ -92,5 +117,5 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _read_images(split: Annotations, indices: list[int]) -> list[Tensor]:
-    return [split.read_image(index) for index in indices]
+def _read_images(split: Annotations, limits: Limits | None, indices: list[int]) -> list[Reduced]:
+    return [split.read_reduced(index, limits) for index in indices]

@@ -11,7 +11,7 @@ from detector.data.annotations import Annotations, Category, Id, clean_name
 from detector.data.formats.coco import Records
 from detector.data.formats.entries import stem_of
 from detector.data.formats.locate import path_parts
-from detector.data.formats.parsing import id_key
+from detector.data.formats.parsing import id_key, id_order
 from detector.data.problems import some
 from detector.errors import UserError
 
@@ -94,7 +94,7 @@ def _likeness(name: str, path: str) -> tuple[int, bool]:
 def _numberings(categories: Sequence[Category]) -> dict[str, dict[Id | None, int]]:
     """For each way of numbering, the category that each number means."""
     by_id = _positions([[category.id, *category.merged_ids] for category in categories])
-    in_order = [by_id[key] for key in sorted(by_id, key=lambda key: (isinstance(key, str), key))]
+    in_order = [by_id[key] for key in sorted(by_id, key=id_order)]
     return {"ids": by_id} | {name: dict(enumerate(in_order, first)) for name, first in _FIRST_NUMBERS.items()}
 
 

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +12,63 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from detector.data.images import IMAGE_SUFFIXES, read_image, to_tensor
+from detector.data.images import IMAGE_SUFFIXES, Limits, Reduced, is_animated, read_reduced, to_tensor
+from detector.data.problems import some
 from detector.errors import UserError
+from detector.runtime.log import log
+
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts")
+_RECIPE = "docs/prediction.md shows under 'Video' how to detect in each frame."
 
 
 def find_images(source: Path) -> list[Path]:
     """The file itself, or the images under a folder or at a glob, sorted."""
     source = source.expanduser()
-    if source.is_file():
-        return [source]
     pattern = f"{glob.escape(str(source))}/**" if source.is_dir() else str(source)
-    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    paths = sorted(path for path in matches if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir())
+    files = [source] if source.is_file() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    videos = [path for path in files if path.suffix.lower() in _VIDEO_SUFFIXES]
+    paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
+    if source.is_file() and not videos:
+        paths = files
     if not paths:
-        raise UserError(f"There is no image at {source}.")
+        raise UserError(f"{videos[0]} is a video. {_RECIPE}" if videos else f"There is no image at {source}.")
+    if videos:
+        log.info(f"Videos are left out: {some(videos, most=3)}. {_RECIPE}")
+    if animated := list(filter(is_animated, paths)):
+        log.info(f"Only the first of several frames is read: {some(animated, most=3)}. {_RECIPE}")
     return paths
 
 
-def each_image(images: Any, contrast: str | None) -> Iterator[tuple[Tensor, Path | None]]:
+def each_image(
+    images: Any, contrast: str | None, limits: Limits | None = None
+) -> Iterator[tuple[Reduced, Path | None]]:
     """Each image and its file, if it has one. Files are read one at a time."""
     if isinstance(images, str | os.PathLike):
-        yield from ((read_image(path, contrast=contrast), path) for path in find_images(Path(images)))
+        yield from ((read_reduced(path, limits, contrast=contrast), path) for path in find_images(Path(images)))
     elif isinstance(images, Image.Image):
-        yield to_tensor(images, contrast=contrast), None
+        yield Reduced(to_tensor(images, contrast=contrast)), None
     elif isinstance(images, np.ndarray) and images.ndim < 4:
-        yield _from_array(images, contrast), None
+        yield Reduced(_from_array(images, contrast)), None
     elif isinstance(images, Tensor) and images.ndim < 4:
         if images.ndim != 3 or len(images) != 3:
             raise UserError(f"A tensor must be RGB of shape [3, H, W], not {list(images.shape)}.")
-        yield _checked_pixels(images.detach()), None
+        yield Reduced(_checked_pixels(images.detach())), None
     elif isinstance(images, Iterable) and not isinstance(images, bytes):
         for item in images:
-            yield from each_image(item, contrast)
+            yield from each_image(item, contrast, limits)
     else:
         raise UserError(f"An image is a path, a PIL image, an array or a tensor, not a {type(images).__name__}.")
 
 
 def one_image(image: Any) -> Tensor:
     """As uint8 on the CPU."""
-    found = each_image(image, "stretch")
-    pixels, _ = next(found, (None, None))
-    if pixels is None or next(found, None):
+    found = list(islice(each_image(image, "stretch"), 2))
+    if len(found) != 1:
         raise UserError("Pass exactly one image.")
+    return as_bytes(found[0][0].pixels)
+
+
+def as_bytes(pixels: Tensor) -> Tensor:
     return pixels.cpu() if pixels.dtype == torch.uint8 else (pixels.cpu() * 255).round().clamp(0, 255).byte()
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from detector.batch import pad_batch, round_up
 from detector.data.tiles import Tiling, Window
-from detector.model.faster_rcnn import FasterRCNN
+from detector.inference.onnx_detector import Detector
 from detector.model.inputs import to_original
 from detector.ops import batched_nms
 
@@ -19,7 +19,7 @@ _TILES_AT_ONCE = 4
 _EDGE = 0.015  # of a tile's side: a box that comes this close to a seam counts as cut
 
 
-def detect_in_tiles(model: FasterRCNN, image: Tensor, tiling: Tiling, device: torch.device) -> dict[str, Tensor]:
+def detect_in_tiles(model: Detector, image: Tensor, tiling: Tiling, device: torch.device) -> dict[str, Tensor]:
     """The boxes, scores and labels of one image [3, H, W], on the CPU. Only a few tiles exist at a time."""
     height, width = image.shape[1:]
     sides = tiling.sides(height, width)
@@ -33,12 +33,13 @@ def detect_in_tiles(model: FasterRCNN, image: Tensor, tiling: Tiling, device: to
                 keep &= ~_inside(boxes, columns, rows, height, width, 3 * _EDGE * finer_side)
             found.append((boxes[keep], scores[keep], labels[keep]))
     boxes, scores, labels = map(torch.cat, zip(*found))
-    best = batched_nms(boxes, scores, labels, model.config.nms_iou)[: model.config.max_detections]
+    groups = torch.zeros_like(labels) if model.config.agnostic_nms else labels
+    best = batched_nms(boxes, scores, groups, model.config.nms_iou)[: model.config.max_detections]
     return {"boxes": boxes[best], "scores": scores[best], "labels": labels[best]}
 
 
 def _detect_level(
-    model: FasterRCNN, image: Tensor, tiling: Tiling, side: int, device: torch.device
+    model: Detector, image: Tensor, tiling: Tiling, side: int, device: torch.device
 ) -> Iterator[tuple[Window, Tensor, Tensor, Tensor]]:
     """Each window of a level with its boxes in the image's pixels, their scores and their labels."""
     windows = tiling.windows(image.shape[1], image.shape[2], side)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torchvision.ops import box_iou
 
+from detector.config.keys import as_typed
 from detector.config.training import RunConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, sample_sides, suggest
 from detector.data.annotations import Annotations
@@ -47,7 +48,8 @@ def check_data(config: RunConfig) -> str:
     sides = sample_sides(loaded.train, model.tile, random)
     current = Geometry.of(model)
     better = suggest(current, *sides)
-    overrides = [_override(key, value) for key, value in asdict(better).items() if value != getattr(current, key)]
+    changes = {key: value for key, value in asdict(better).items() if value != getattr(current, key)}
+    overrides = [f"model.{key}={as_typed(value)}" for key, value in changes.items()]
     geometries = {"As configured": current} | ({"With the overrides": better} if overrides else {})
 
     output = output or output_folder(config.output)
@@ -107,11 +109,6 @@ def _duplicates(split: Annotations) -> Problems:
                 if count := int(pairs.any(1).sum()):
                     problems.add(f"duplicate boxes {kind} (IoU 0.95 or more), kept", split.path(index).name, count)
     return problems
-
-
-def _override(key: str, value: int | tuple[float, ...]) -> str:
-    text = "[" + ",".join(f"{item:g}" for item in value) + "]" if isinstance(value, tuple) else value
-    return f"model.{key}={text}"
 
 
 def _describe_fit(geometry: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> str:

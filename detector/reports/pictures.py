@@ -12,6 +12,9 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
+_SMALL = 3  # in heights of the text: no name may cover a box with a shorter side
+_FORBIDDEN = 2
+
 
 def draw_boxes(
     image: torch.Tensor,
@@ -32,16 +35,21 @@ def draw_boxes(
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
     for index in drawable:
         draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
-    taken, tags = np.zeros((picture.height, picture.width), bool), []
+    small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL * typeface.size
+    cost, tags = np.zeros((picture.height, picture.width), np.uint8), []
+    for left, top, right, bottom in corners[drawable][small[drawable]].astype(int).tolist():
+        cost[top : bottom + 1, left : right + 1] = _FORBIDDEN
     for index in reversed(drawable):  # the best chooses its place first
         label = numbers[index]
         text = printable(classes[label - 1], label) if 1 <= label <= len(classes) else str(label)
         text += "" if confidences is None else f" {confidences[index]:.2f}"
-        size = round(typeface.getlength(text)) + 2 * line, round(typeface.size * 1.2)
-        tags.append((_place_tag(corners[index], *size, taken), text, label))
-    for (left, top, right, bottom), text, label in reversed(tags):  # after the outlines, so that none crosses a name
-        draw.rectangle((left, top, right, bottom), fill=class_colour(label))
-        draw.text((left + line, (top + bottom + 1) // 2), text, fill="black", font=typeface, anchor="lm")
+        own = font(min(typeface.size, max(11, round((corners[index, 2:] - corners[index, :2]).max() / 3))))
+        size = round(own.getlength(text)) + 2 * line, round(own.size * 1.2)
+        if place := _place_tag(corners[index], *size, cost):
+            tags.append((place, text, label, own))
+    for (left, top, right, bottom), text, label, own in reversed(tags):  # last, so that no outline crosses a name
+        draw.rectangle((left, top, right - 1, bottom - 1), fill=class_colour(label))
+        draw.text((left + line, (top + bottom) // 2), text, fill="black", font=own, anchor="lm")
     return picture
 
 
@@ -59,21 +67,23 @@ def printable(name: str, label: int) -> str:
     return kept + "…" * (len(name) > 40) if kept == name[:40] else f"{kept.strip()} #{label}".strip()
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(_font_file(), size)
 
 
-def _place_tag(box: np.ndarray, width: int, height: int, taken: np.ndarray) -> tuple[int, int, int, int]:
-    """Above, below or inside the box, wherever the least is `taken`; then marks that place."""
-    left, top, _, bottom = box.astype(int).tolist()
-    left = max(0, min(left, taken.shape[1] - width))
-    # Inside comes last for a small box, where the name would hide the object.
-    rows = (top - height, bottom, top) if bottom - top < 4 * height else (top - height, top, bottom)
-    fitting = [row for row in rows if 0 <= row <= taken.shape[0] - height] or [0]
-    top = min(fitting, key=lambda row: taken[row : row + height, left : left + width].sum())
-    taken[top : top + height, left : left + width] = True
-    return left, top, left + width, top + height
+def _place_tag(box: np.ndarray, width: int, height: int, cost: np.ndarray) -> tuple[int, int, int, int] | None:
+    """Beside or in the box, where it covers no small object and the least of other names; then marks that place."""
+    left, top, right, bottom = box.astype(int).tolist()
+    wishes = [(x, y) for x in (left, right + 1 - width) for y in (top - height, bottom + 1)]
+    wishes += [(left, top), (right + 1, top), (left - width, top)]
+    places = [(max(0, min(x, cost.shape[1] - width)), max(0, min(y, cost.shape[0] - height))) for x, y in wishes]
+    covered = {(x, y): cost[y : y + height, x : x + width] for x, y in places}
+    if not (allowed := [place for place in covered if covered[place].max() < _FORBIDDEN]):
+        return None
+    x, y = min(allowed, key=lambda place: covered[place].sum())
+    covered[x, y][:] = 1
+    return x, y, x + width, y + height
 
 
 @lru_cache(maxsize=1)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from detector.data.problems import some
@@ -15,12 +16,30 @@ _NAMED_CURVES = 10  # as many as the default palette has colours
 
 
 @dataclass(frozen=True)
+class ClassScores:
+    boxes: int  # without crowds
+    AP: float
+    AP50: float
+    common_precision: float | None  # these two at the threshold with the best F1 over all classes
+    common_recall: float
+    threshold: float | None  # with this class's own best F1, and what it gives
+    precision: float | None
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
 class Scores:
     metrics: dict[str, Any]  # as metrics.json holds them
     max_detections: int  # per image and class; AR100 is the recall at this cap
-    box_counts: dict[str, int]  # per class, without crowds
-    curves: dict[str, np.ndarray]  # per class with boxes, the precision [10 IoU thresholds, 101 recalls]
+    classes: dict[str, ClassScores]  # those with boxes
+    curves: dict[str, np.ndarray]  # for these, the precision [10 IoU thresholds, 101 recalls]
     thresholds: np.ndarray  # [T, 4] score threshold, precision, recall and F1 over all classes, at IoU 0.5
+
+    @property
+    def lost_classes(self) -> list[str]:
+        """Those of which the common threshold keeps less than a third of what their own does."""
+        return [name for name, one in self.classes.items() if 3 * one.common_recall < one.recall]
 
 
 def format_scores(scores: Scores, per_class: bool) -> str:
@@ -30,20 +49,35 @@ def format_scores(scores: Scores, per_class: bool) -> str:
     lines = ["  ".join(f"{titles.get(key, key):<5} {_fraction(metrics[key])}" for key in row) for row in rows]
     if not per_class:
         return "\n".join(lines)
-    lines += ["", "   AP   AP50    boxes  class"]  # names last, since their width on screen depends on the script
-    for name, curves in scores.curves.items():
-        average = _fraction(metrics["per_class"][name])
-        lines.append(f"{average}  {_fraction(curves[0].mean())}  {scores.box_counts[name]:>7,}  {name}")
+    # Names come last, since their width on screen depends on the script.
+    lines += ["", "   AP   AP50    boxes  best threshold  precision  recall  class"]
+    for name, one in scores.classes.items():
+        best = f"{_fraction(one.threshold):>14}  {_fraction(one.precision):>9}  {one.recall:>6.3f}"
+        lines.append(f"{one.AP:.3f}  {one.AP50:.3f}  {one.boxes:>7,}  {best}  {name}")
     if absent := [name for name, value in metrics["per_class"].items() if value is None]:
-        lines.append(f"  n/a    n/a        0  {some(absent)}")
+        lines.append(f"  n/a    n/a        0  {'':33}  {some(absent)}")
     if metrics["best_f1_threshold"] is not None:
         threshold, precision, recall, f1 = scores.thresholds[scores.thresholds[:, 3].argmax()]
-        # Rounded down, or the printed threshold would cut off the detection that it comes from.
         lines.append(
-            f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) "
-            f"with model.score_threshold={max(0, np.ceil(threshold * 1e4 - 1) / 1e4):g}"
+            f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) with {_key(threshold)}"
         )
-    return "\n".join(lines)
+    return "\n".join([*lines, *([f"Warning: {advice}"] if (advice := threshold_advice(scores)) else [])])
+
+
+def threshold_advice(scores: Scores) -> str | None:
+    if not (lost := scores.lost_classes):
+        return None
+    lowest = min(scores.classes[name].threshold or 0 for name in lost)
+    return (
+        f"The common classes decide that threshold. It removes all or most of what is found of {len(lost):,} of the "
+        f"{len(scores.classes):,} classes: {some(lost)}. To keep them, set {_key(lowest)}, and then apply each class's "
+        "own best threshold."
+    )
+
+
+def _key(threshold: float) -> str:
+    """Rounded down, or the printed threshold would cut off the detection that it comes from."""
+    return f"model.score_threshold={max(0, np.ceil(threshold * 1e4 - 1) / 1e4):g}"
 
 
 def write_curves(scores: Scores, folder: Path) -> None:
@@ -61,18 +95,21 @@ def write_curves(scores: Scores, folder: Path) -> None:
 
     figure = Figure(figsize=(12, 5), layout="constrained")
     left, right = figure.subplots(1, 2)
-    named = sorted(scores.curves, key=lambda name: -scores.box_counts[name])[:_NAMED_CURVES]
+    worst = sorted(scores.classes, key=lambda name: scores.classes[name].AP50)
+    largest = sorted(scores.classes, key=lambda name: -scores.classes[name].boxes)
+    named = list(dict.fromkeys([*worst[: _NAMED_CURVES // 2], *largest]))[:_NAMED_CURVES]
+    others = [np.stack([recalls, curves[0]], 1) for name, curves in scores.curves.items() if name not in named]
+    left.add_collection(LineCollection(others, colors="0.85", linewidths=0.7, zorder=1))
     handles, titles = [], []
     for label, name in enumerate(scores.metrics["per_class"], 1):
         if name in named:
             handles += left.plot(recalls, scores.curves[name][0], linewidth=1.3)
             titles.append(f"{printable(name, label)}  {scores.curves[name][0].mean():.3f}")
-        elif name in scores.curves:
-            left.plot(recalls, scores.curves[name][0], color="0.85", linewidth=0.7, zorder=1)
     if scores.curves:
         handles += left.plot(recalls, np.mean([curves[0] for curves in scores.curves.values()], 0), "k", linewidth=2.5)
         titles.append(f"all classes  {scores.metrics['AP50']:.3f}")
-        legend = left.legend(handles, ["."] * len(handles), title="AP50", loc="upper left", bbox_to_anchor=(1, 1))
+        heading = "AP50 of the worst\nand the largest" if others else "AP50"
+        legend = left.legend(handles, ["."] * len(handles), title=heading, loc="upper left", bbox_to_anchor=(1, 1))
         for text, title in zip(legend.get_texts(), titles):  # set afterwards: matplotlib reads "_" and "$" as markup
             text.set(text=title, parse_math=False)
     left.set(title="Precision and recall at IoU 0.5", xlabel="recall", ylabel="precision", xlim=(0, 1), ylim=(0, 1.02))

@@ -26,7 +26,9 @@ def test_the_table():
     lines = [" ".join(line.split()) for line in format_scores(scores_for(FOUND, 300), per_class=True).splitlines()]
     assert lines[0] == "AP 0.333 AP50 0.333 AP75 0.333 APs 0.333 APm n/a APl n/a"
     assert "AR300 0.333" in lines[1]
-    assert {"1.000 1.000 1 _under", "0.000 0.000 1 猫", "n/a n/a 0 unused"} <= set(lines)
+    assert {"1.000 1.000 1 0.750 1.000 1.000 _under", "0.000 0.000 1 n/a n/a 0.000 猫", "n/a n/a 0 unused"} <= set(
+        lines
+    )
     assert lines[-1].endswith("0.500 (precision 1.000, recall 0.333) with model.score_threshold=0.7499")
     assert len(format_scores(scores_for([]), per_class=False).splitlines()) == 2
 
@@ -44,3 +46,16 @@ def test_curves_keep_names_as_text(tmp_path, monkeypatch, results):
     legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
     assert legend == [*NAMES[:2], "#3", "all"]
     assert (tmp_path / "pr_curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_curves_name_the_worst_classes_and_the_largest(tmp_path, monkeypatch):
+    owners = np.repeat(np.arange(30), np.arange(30) + 1)  # class k has k + 1 boxes, and the first five are not found
+    boxes = np.array([[30.0 * i, 0, 20, 20] for i in range(len(owners))])
+    columns = {"box_images": 0 * owners, "boxes": boxes, "box_categories": owners}
+    categories = [Category(index, f"c{index}") for index in range(30)]
+    annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **columns)
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: (figures.append(self), path.touch()))
+    write_curves(score(annotations, Detections(0 * owners, owners, boxes, owners / 30).select(owners >= 5)), tmp_path)
+    legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
+    assert legend == [*(f"c{index}" for index in (*range(5), *range(25, 30))), "all"]

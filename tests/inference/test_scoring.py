@@ -1,5 +1,6 @@
 import copy
 import json
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,15 @@ def score(annotations, rows, *cap):
         return scoring.score(annotations, read_results(path, annotations), *cap)
 
 
+@pytest.fixture(autouse=True, params=["pycocotools", "hotcoco"])
+def evaluator(request, monkeypatch):
+    pytest.importorskip(request.param)
+    if request.param == "pycocotools":
+        monkeypatch.setitem(sys.modules, "hotcoco", None)
+    else:
+        monkeypatch.setattr(scoring, "COCOeval", None)
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(file):
@@ -63,10 +73,17 @@ def assert_equals_pycocotools(annotations, random):
         for row in perfect(truth.dataset) * 2
         if random.random() < 0.8
     ]
-    metrics = score(annotations, results).metrics
+    scores = score(annotations, results)
+    metrics = scores.metrics
     evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), "bbox")
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
-    assert [metrics[key] for key in TWELVE] == [None if value == -1 else value for value in evaluation.stats]
+    expected = [None if value == -1 else value for value in evaluation.stats]
+    assert [metrics[key] for key in TWELVE] == (expected if scoring.COCOeval else pytest.approx(expected, abs=1e-9))
+    # Our own matching, from which the thresholds and the errors come, finds the same hits.
+    cells = [cell for cell in evaluation.evalImgs if cell and cell["aRng"] == evaluation.params.areaRng[0]]
+    counted = [np.array([cell["dtScores"], cell["dtMatches"][0] > 0])[:, cell["dtIgnore"][0] == 0] for cell in cells]
+    confidences, hits = np.concatenate(counted, 1)
+    assert scores.thresholds[:, 1] == pytest.approx([hits[confidences >= x].mean() for x in scores.thresholds[:, 0]])
     assert 0.05 < metrics["AP"] < 0.95
 
 

@@ -1,0 +1,79 @@
+"""report.html: an evaluation's errors as one page that needs no other file. The template beside this lays it out."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from detector.data.annotations import Annotations, corners
+from detector.errors import UserError
+from detector.reports.scores import Scores, threshold_advice
+from detector.runtime.files import write_text
+
+_MATRIX_CLASSES, _SUSPECTS = 20, 24  # on the page; errors.json has all
+_PICTURE_SIDE, _CROP_SIDE = 720, 260
+
+
+def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder: Path) -> None:
+    """`val` supplies the images, where they can be read. pr_curves.png must be in the folder."""
+    template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
+    suspects = errors["label_errors"][:_SUSPECTS]
+    text = template.render(
+        errors=errors,
+        metrics=scores.metrics,
+        source=val.source,
+        image_count=len(val),
+        advice=threshold_advice(scores),
+        curves=_data_url("png", (folder / "pr_curves.png").read_bytes()),
+        matrix=_matrix(errors["classes"], np.array(errors["confusion"])),
+        worst=[(one, _picture(val, one["image"], [])) for one in errors["worst_images"]],
+        suspects=[(one, _picture(val, one["image"], [one["found"], one["truth"] or one["found"]])) for one in suspects],
+        file_name=lambda one: Path(one["file_name"]).name,
+    )
+    write_text(folder / "report.html", text)
+
+
+def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
+    """The classes with the most errors. Any others share a row and a column."""
+    errors = (counts.sum(0) + counts.sum(1) - 2 * counts.diagonal())[:-1]
+    used = np.flatnonzero((counts.sum(0) + counts.sum(1))[:-1])
+    shown = np.sort(used[np.argsort(-errors[used], kind="stable")[:_MATRIX_CLASSES]])
+    others = len(used) - len(shown)
+    places = np.full(len(counts), len(shown))
+    places[shown], places[-1] = np.arange(len(shown)), len(shown) + bool(others)
+    cells = np.zeros((places[-1] + 1,) * 2, int)
+    rows, columns = counts.nonzero()
+    np.add.at(cells, (places[rows], places[columns]), counts[rows, columns])
+    names = [*(classes[index] for index in shown), *[f"{others:,} others"] * bool(others), "background"]
+    return {"names": names, "rows": cells.tolist(), "own": len(shown)}
+
+
+def _picture(val: Annotations, index: int, around: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """The whole image, or a square around some boxes, and what it shows of the image as x, y, width, height."""
+    try:
+        pixels, factor = val.read_reduced(index, None if around else (_PICTURE_SIDE, _PICTURE_SIDE))
+    except UserError:
+        return None
+    picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    window = [0, 0, picture.width * factor, picture.height * factor]
+    if around:
+        points = corners(np.array([one["bbox"] for one in around])).reshape(-1, 2).clip(0, picture.size)
+        side = min(max(64, round(1.8 * np.ptp(points, axis=0).max())), max(picture.size))
+        spare = np.array(picture.size) - side
+        left, top = ((points.min(0) + points.max(0) - side) / 2).clip(
+            np.minimum(spare / 2, 0), np.maximum(spare, spare / 2)
+        )
+        window = [int(left), int(top), side, side]
+        picture = picture.crop((int(left), int(top), int(left) + side, int(top) + side)).resize((_CROP_SIDE,) * 2)
+    picture.thumbnail((_PICTURE_SIDE,) * 2)
+    picture.save(file := io.BytesIO(), "JPEG", quality=80)
+    return {"url": _data_url("jpeg", file.getvalue()), "window": window}
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

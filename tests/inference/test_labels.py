@@ -1,0 +1,80 @@
+"""`predict labels=`, read back by our own readers."""
+
+import json
+import shutil
+from collections import defaultdict
+
+import pytest
+from PIL import Image
+
+import detector
+from detector.config.data import DataConfig
+from detector.data.splits import load_val
+from tests.test_docs import blocks
+
+CLASSES = ["a & <b>", "猫 2", "#3"]
+
+
+@pytest.fixture
+def predict(run, trained, shapes, tmp_path):
+    """On photos in two folders: one turned by its EXIF tag, one that is decoded smaller, and one without objects."""
+    model, (first, second, third) = detector.load(trained), sorted(shapes.glob("val/*.jpg"))[:3]
+    model.classes = CLASSES
+    (tmp_path / "photos/more").mkdir(parents=True)
+    shutil.copy(first, tmp_path / "photos/a.1 é.jpg")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(second).resize((150, 200)).save(tmp_path / "photos/more/a.1 é.jpg", exif=exif)
+    Image.open(third).resize((640, 512)).save(tmp_path / "photos/large.jpg")
+    Image.new("RGB", (90, 70), (40, 40, 40)).save(tmp_path / "photos/empty.png")
+    keys = f"checkpoint={detector.save(model, tmp_path / 'model.pt')}", "source=photos", "output=out", "device=cpu"
+    return lambda *more, status=0: run("predict", *keys, "data.workers=0", *more, status=status)
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
+def test_our_readers_get_the_same_boxes_back(predict, tmp_path, format):
+    assert "a score of 0.5 or more" in predict(f"labels={format}", f"pictures={format == 'voc'}")
+    expected = defaultdict(list)
+    for row in json.loads((tmp_path / "out/detections.json").read_text()):
+        if row["score"] >= 0.5:
+            expected[row["file_name"]].append((row["category_name"], pytest.approx(row["bbox"], abs=1e-3)))
+    val, _ = load_val(DataConfig(val="out/labels", images="photos"), CLASSES)
+    assert len(val) == 4 and len(expected) == 3
+    for index in range(4):
+        boxes = range(val.starts[index], val.starts[index + 1])
+        found = [(val.categories[val.box_categories[box]].name, val.boxes[box].tolist()) for box in boxes]
+        assert found == expected[val.path(index).relative_to(tmp_path / "photos").as_posix()]
+
+
+def test_labels_that_may_have_been_corrected_are_not_replaced(predict, tmp_path):
+    predict("labels=yolo")
+    (tmp_path / "out/labels/large.txt").write_text("corrected")
+    assert "already holds labels" in predict("labels=yolo", status=2)
+    assert (tmp_path / "out/labels/large.txt").read_text() == "corrected"
+
+
+@pytest.mark.parametrize(("format", "name"), [("voc", "LARGE.png"), ("yolo", "classes.png")])
+def test_images_that_would_share_a_label_file_are_named(predict, tmp_path, format, name):
+    shutil.copy(tmp_path / "photos/empty.png", tmp_path / "photos" / name)
+    assert name in predict(f"labels={format}", status=2)
+    predict("labels=coco")
+
+
+def test_a_video_or_an_animation_points_to_the_recipe(predict, tmp_path):
+    (tmp_path / "photos/clip.MP4").write_bytes(b"\0\0\0\x18ftypmp42")
+    frames = [Image.new("RGB", (40, 40), colour) for colour in ("red", "blue")]
+    frames[0].save(tmp_path / "photos/moving.gif", save_all=True, append_images=frames[1:])
+    frames[0].save(tmp_path / "photos/still.gif")
+    assert "is a video. docs/prediction.md" in predict("source=photos/clip.MP4", status=2)
+    notes = [line for line in predict().splitlines() if "docs/prediction.md" in line]
+    assert len(notes) == 2 and "clip.MP4" in notes[0] and "moving.gif" in notes[1] and "still" not in notes[1]
+
+
+def test_the_manuals_recipe_detects_in_every_frame(trained, shapes, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    shutil.copy(trained, "run/best.pt")
+    first, *others = (Image.open(path).resize((128, 128)) for path in sorted(shapes.glob("val/*.jpg"))[:3])
+    first.save("clip.gif", save_all=True, append_images=others)
+    exec(blocks("docs/prediction.md", "python")[0], {})
+    assert len(set(capsys.readouterr().out.split("tensor")[1:])) == 3
