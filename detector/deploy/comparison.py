@@ -5,6 +5,7 @@ survive NMS. So the layers' outputs are compared as numbers, and the checkpoint'
 export's own numbers, from which they must choose what the export chose.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -88,6 +89,28 @@ def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Value
     )
 
 
+def compare_program(model: FasterRCNN, run: Callable[[list[tuple[Tensor, float | None]]], list[Values]]) -> str:
+    """For an export that runs PyTorch's layers and our ops, and so should choose the same detections."""
+    images, thresholds, tallies = list(_probe_images(model)), (None, 0.0), []
+    results = run(list(zip((images[0][None], torch.stack([images[1].flip(2), images[1]])), thresholds)))
+    for image, threshold, result in zip(images, thresholds, results):
+        twin = copy.copy(model)
+        twin.score_threshold = model.score_threshold if threshold is None else threshold
+        rows, expected = (
+            torch.column_stack([one[name] for name in OUTPUTS]) for one in (last_image(result), twin([image])[0])
+        )
+        tolerances = torch.tensor([*[_BOX_TOLERANCE] * 4, _MAX_ERROR[torch.float32], 0])
+        tallies.append(_require_agreement("detections", rows, expected, len(expected), tolerances))
+    agreed, total = map(sum, zip(*tallies))
+    return f"in a fresh process, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px"
+
+
+def last_image(values: Values) -> Values:
+    """From a batch's padded outputs and inner values, those that its last image alone would give."""
+    count = int(values["counts"][-1])
+    return {name: value[-1, :count] if name in OUTPUTS else value[-1:] for name, value in values.items()}
+
+
 def _probe_images(model: FasterRCNN) -> Iterator[Tensor]:
     """Noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
     generator, side = torch.Generator().manual_seed(0), min(model.config.min_size, model.config.max_size)
@@ -157,7 +180,9 @@ def _compare_detections(
     original_sizes: Tensor,
 ) -> tuple[int, int]:
     limit, threshold = model.config.max_detections, model.config.score_threshold if threshold is None else threshold
-    unlimited = replace(model.config, score_threshold=threshold, max_detections=100_000)
+    # Without the cap. Across classes it also bounds the candidates, so there it is only raised.
+    cap = max(limit, 1000) if model.config.agnostic_nms else 100_000
+    unlimited = replace(model.config, score_threshold=threshold, max_detections=cap)
     boxes, scores, labels, count = model.postprocess(*candidates, sizes, unlimited)
     expected = torch.column_stack([to_original(boxes, sizes, original_sizes)[0], scores[0], labels[0]])[:count]
     if len(expected) > limit:  # of those that tie for the last place, any will do

@@ -9,7 +9,7 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingOperator
 from torch import Tensor
 
-from detector.deploy.comparison import INNER, Values
+from detector.deploy.comparison import INNER, Values, last_image
 from detector.errors import UserError
 
 
@@ -34,8 +34,11 @@ class Session:
 
     def run(self, image: Tensor, score_threshold: float | None) -> Values:
         """With None, at the file's own threshold."""
-        inputs = {"image": image.numpy()}
+        batched = self._session.get_inputs()[0].name == "images"
+        # Behind another image, so that a graph which mixes a batch's images up is caught.
+        inputs = {"images": torch.stack([image.flip(2), image]).numpy()} if batched else {"image": image.numpy()}
         if score_threshold is not None:
             inputs["score_threshold"] = np.array(score_threshold, np.float32)
         names = [output.name.removeprefix(INNER) for output in self._session.get_outputs()]
-        return dict(zip(names, map(torch.from_numpy, self._session.run(None, inputs))))
+        values = dict(zip(names, map(torch.from_numpy, self._session.run(None, inputs))))
+        return last_image(values) if batched else values

@@ -1,5 +1,9 @@
+import os
+import pickle
+import sys
 from dataclasses import replace
 
+import filelock
 import numpy as np
 import pytest
 import torch
@@ -10,11 +14,19 @@ from detector.config.export import ExportConfig
 from detector.data.shapes import generate_shapes
 from detector.deploy.command import export
 from detector.model.faster_rcnn import FasterRCNN
+from detector.ops.backend.sources import fingerprint
 from detector.weights.checkpoint import read_file
 
 
 @pytest.fixture(scope="session")
-def trace_once(trained):
+def common_folder(tmp_path_factory):
+    """One for all workers of a test run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def trace_once(trained, common_folder):
     """Tracing is slow, so this `trace` does it once per architecture. A later model puts in the weights that differ."""
     for package in ("onnx", "onnxruntime", "onnxscript"):
         pytest.importorskip(package)
@@ -25,14 +37,18 @@ def trace_once(trained):
     def architecture_of(model):
         return replace(model.config, score_threshold=0), repr(model)
 
-    unaltered, traces = detector.load(trained), {}
+    unaltered = detector.load(trained)
 
-    def trace(model, real_trace=tracing.trace):
-        architecture = architecture_of(model)
-        if architecture not in traces:
-            traced = unaltered if architecture == architecture_of(unaltered) else model
-            traces[architecture] = ir.to_proto(real_trace(traced)), traced.state_dict(prefix="model.")
-        proto, traced_weights = traces[architecture]
+    def trace(model, batch, real_trace=tracing.trace):
+        architecture = architecture_of(model), batch
+        file = common_folder / f"{fingerprint(repr(architecture).encode())}.trace"
+        with filelock.FileLock(f"{file}.lock"):
+            if not file.exists():
+                traced = unaltered if architecture[0] == architecture_of(unaltered) else model
+                file.write_bytes(
+                    pickle.dumps((ir.to_proto(real_trace(traced, batch)), traced.state_dict(prefix="model.")))
+                )
+        proto, traced_weights = pickle.loads(file.read_bytes())
         result = ir.from_proto(proto)
         for name, tensor in model.state_dict(prefix="model.").items():
             if name in result.graph.initializers and not torch.equal(tensor, traced_weights[name]):
@@ -45,6 +61,14 @@ def trace_once(trained):
 @pytest.fixture
 def onnx_export(trace_once, monkeypatch):
     monkeypatch.setattr("detector.deploy.tracing.trace", trace_once)
+
+
+@pytest.fixture
+def openvino(monkeypatch):
+    """Compiles a file for the CPU in fp32."""
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # or importing it would report to its makers
+    core = pytest.importorskip("openvino").Core()
+    return lambda path: core.compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
 
 @pytest.fixture(scope="session")

@@ -55,7 +55,9 @@ def test_an_export_can_be_exported(trained, exported, format, tmp_path):
     [
         ([], "checkpoint="),
         (["checkpoint=absent.pt"], "absent.pt"),
-        (["checkpoint=best.pt", "format=tflite"], "onnx, safetensors"),
+        (["checkpoint=best.pt", "format=tflite"], "onnx, pt2, safetensors"),
+        (["checkpoint=best.pt", "batch=true"], "format=onnx"),
+        (["checkpoint=best.pt", "format=pt2", "dtype=fp16"], "dtype=fp32"),
         (["checkpoint=best.pt", "dtype=bf16"], "fp16, fp32"),
         (["checkpoint=best.pt", "model.fpn_channels=8"], "do not fit"),
         (["checkpoint=best.pt", "output=best.pt"], "output="),

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import re
 import sys
 from collections import Counter
@@ -133,9 +134,17 @@ def test_the_resizing_alone_rounds_as_resized_size(limits):
 
     from detector.deploy.operators import resizing
 
-    session = open_session(ir.to_proto(ir.Model(resizing(*limits), ir_version=9)).SerializeToString())
+    session = open_session(ir.to_proto(ir.Model(resizing(*limits, batch=False), ir_version=9)).SerializeToString())
     drawn = torch.randint(1, 400, (12, 2), generator=torch.Generator().manual_seed(0)).tolist()
-    for size in [(1, 1), (1, 5000), (3000, 2), *drawn]:
+    # Where the exact size is whole, and fp64 may fall just short of it.
+    whole = [(a * n, b * n) for a, b in [(1, 1), (2, 3), (4, 5), (3, 1)] for n in range(1, 110)]
+    slipping = [
+        size
+        for size in whole
+        if resized_size(*size, *limits) != resized_size(*(x // math.gcd(*size) for x in size), *limits)
+    ]
+    assert slipping
+    for size in [(1, 1), (1, 5000), (3000, 2), *drawn, *slipping, *whole[::17]]:
         images, sizes, original_sizes = session.run(None, {"image": torch.ones(3, *size, dtype=torch.uint8).numpy()})
         height, width = resized_size(*size, *limits)
         assert (sizes.tolist(), original_sizes.tolist()) == ([[width, height]], [[size[1], size[0]]])
@@ -201,12 +210,10 @@ def test_the_threshold_goes_into_the_graph(trained, model, exported, picture):
 
 
 @both_dtypes
-def test_openvino_runs_the_file(files, model, picture, dtype):
-    openvino = pytest.importorskip("openvino")
-    compiled = openvino.Core().compile_model(str(files[dtype]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+def test_openvino_runs_the_file(files, model, picture, dtype, openvino):
+    compiled = openvino(files[dtype])
     session = SimpleNamespace(run=lambda names, inputs: itemgetter(*names)(compiled(inputs)))
-    # OpenVINO computes the new size in fp32, where 97 scales to 127.99999 pixels and not to 128.
-    images = [picture(number, *size) for number, size in enumerate([*SIZES[:-1], (20, 400)]) if size != (97, 131)]
+    images = [picture(number, *size) for number, size in enumerate([*SIZES[:-1], (20, 400)])]
     assert agreement(session, model, images, score_tolerance=1e-2) >= 0.95
 
 
