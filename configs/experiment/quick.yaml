@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a CPU: ResNet-18 on small images, with Muon so that the new layers learn in few steps.
+# Your own data on a CPU: ResNet-18 on small images. docs/benchmarks.md has what each choice is worth.
 defaults:
   - override /model: r18_lite
 
@@ -7,13 +7,16 @@ weights: imagenet
 precision: fp32
 autofit: true
 model:
-  rpn_positive_iou: 0.6
-  roi_positive_fraction: 0.5
+  shared_regressor: true
+  jittered_truth: 4
+  roi_samples: 192
 augment:
   scales: [1.0]
+  start_scale: 0.6
 train:
-  epochs: 5
+  epochs: 7
   batch_size: 4
+  balance: true
   optimizer: muon
   base_lr: 2.0e-3
   base_batch_size: 4
