@@ -1,6 +1,7 @@
-"""This tree beside another checkout of the project: the demo's first losses, and the step of R50-FPN and of lite.
+"""This tree beside another checkout of the project: the demo's first losses, and the speed of R50-FPN and lite.
 
-Both run `detector train` in turns, and the figures are those that the runs write for TensorBoard.
+Both run `detector train` in turns, and the figures are those that the runs write for TensorBoard. Inference
+is timed through the Python interface.
 """
 
 import os
@@ -22,18 +23,28 @@ from detector.data.shapes import generate_shapes
 THIS_TREE = Path(__file__).parents[1]
 DEMO_STEPS = 20
 UNTIMED_STEPS = {"cpu": 1, "cuda": 10}  # they build kernels, and on a GPU tune convolutions and record graphs
+_INFERENCE = """
+import statistics, timeit, torch, detector
+torch.manual_seed(0)
+model = detector.build({job.model!r}, list("abcdefg"), {weights!r}).to({device!r}).eval()
+image = torch.rand(3, 480, 640)
+half = dict(fp16=torch.float16, bf16=torch.bfloat16).get({precision!r})
+with torch.no_grad(), torch.autocast(torch.device({device!r}).type, half, enabled=half is not None):
+    print(statistics.median(timeit.repeat(lambda: model([image]), number=1, repeat={job.timed_steps} + 2)[2:]))
+"""
 
 
 @dataclass(frozen=True)
 class Job:
     keys: str
+    model: str  # the preset that they name
     batch_size: int
     side: int  # of its square images
     timed_steps: int
 
 
-JOBS = {"R50-FPN": Job("model=r50_fpn", 2, 704, 3), "lite": Job("experiment=lite", 4, 384, 10)}
-TOY_JOBS = {"tiny": Job("model=tiny", 2, 64, 1)}
+JOBS = {"R50-FPN": Job("model=r50_fpn", "r50_fpn", 2, 704, 3), "lite": Job("experiment=lite", "r18_lite", 4, 384, 10)}
+TOY_JOBS = {"tiny": Job("model=tiny", "tiny", 2, 64, 1)}
 
 
 def logged_values(tree: Path, keys: Sequence[str], tag: str) -> list[float]:
@@ -65,6 +76,17 @@ def step_seconds(tree: Path, job: Job, keys: Sequence[str], untimed: int) -> flo
     return job.batch_size / statistics.median(speeds[untimed:])
 
 
+def inference_seconds(tree: Path, job: Job, device: torch.device, precision: str, weights: str) -> float:
+    """The median call of the model on one 4:3 image, with its resizing."""
+    script = _INFERENCE.format(
+        job=job, device=str(device), precision=precision, weights=None if weights == "null" else weights
+    )
+    variables = {**os.environ, "PYTHONPATH": str(tree)}
+    return float(
+        subprocess.check_output([sys.executable, "-c", script], cwd=tree, env=variables, text=True).split()[-1]
+    )
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = option_parser(__doc__, rounds=2)
     parser.add_argument("other", type=Path, help="the other checkout's folder")
@@ -72,6 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--weights", default="imagenet", help="as `weights=`, for the timed runs; null needs no network"
     )
+    parser.add_argument("--only", nargs="+", choices=["losses", *JOBS], default=["losses", *JOBS])
     options = parser.parse_args(arguments)
     if not (options.other / "detector/__main__.py").is_file():
         parser.error(f"{options.other} is not a checkout of this project")
@@ -81,16 +104,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     setting = f"precision={options.precision}, weights={weights}."
     table = Table(options, setting, ("", trees[0].name, "this tree", "speed-up"))
 
-    compare_losses(trees, keys, 2 if options.toy else DEMO_STEPS, table)
+    if "losses" in options.only:
+        compare_losses(trees, keys, 2 if options.toy else DEMO_STEPS, table)
     with tempfile.TemporaryDirectory() as folder:
         train, val = generate_shapes(Path(folder), train=8, val=1)
         keys += [f"data.train='{train}'", f"data.val='{val}'", f"weights={weights}"]
         untimed = UNTIMED_STEPS[options.device.type]
-        for name, job in (TOY_JOBS if options.toy else JOBS).items():
+        for name, job in (
+            TOY_JOBS if options.toy else {name: JOBS[name] for name in JOBS if name in options.only}
+        ).items():
             rounds = [[step_seconds(tree, job, keys, untimed) for tree in trees] for _ in range(options.rounds)]
             other, ours = zip(*rounds)
             title = f"step of {name}, {job.batch_size} x {job.side}x{job.side}"
             table.row(title, milliseconds(other), milliseconds(ours), speed_up(other, ours))
+            setting = job, options.device, options.precision, weights
+            other, ours = zip(*([inference_seconds(tree, *setting) for tree in trees] for _ in range(options.rounds)))
+            table.row(f"inference of {name}, one image", milliseconds(other), milliseconds(ours), speed_up(other, ours))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def count_ops(work: Callable[[], object]) -> Counts:
     class Dispatched(TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             counts.ops += not op.is_view
-            if _reads_values(op, args):
+            if reads_values(op, args):
                 counts.host_reads[str(op)] += 1
             return op(*args, **(kwargs or {}))
 
@@ -43,7 +43,7 @@ def count_ops(work: Callable[[], object]) -> Counts:
     return counts
 
 
-def _reads_values(op: Any, args: Any) -> bool:
+def reads_values(op: Any, args: Any) -> bool:
     if op.overloadpacket in _INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     tagged = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)

@@ -73,6 +73,9 @@ class Comparison:
             sides = self._sides(precision)
             saved = [saved_bytes(side.losses, side.model.state_dict().values()) / MIB for side in sides]
             self._amount_row(f"saved for backward, {precision}", *saved, " MiB")
+        sides[1].model.backbone.recompute = True
+        recomputing = saved_bytes(sides[1].losses, sides[1].model.state_dict().values()) / MIB
+        self._amount_row("saved for backward, fp16, with model.recompute", saved[0], recomputing, " MiB")
         sides = self._sides(self.precision)
         peaks = [peak_bytes(side.forward_and_backward, self.device) / MIB for side in sides]
         self._amount_row(f"peak memory of forward and backward, {self.precision}", *peaks, " MiB")

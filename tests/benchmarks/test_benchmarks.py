@@ -1,5 +1,6 @@
 """The benchmarks run at toy size, and refuse to time a wrong result. No test here judges a speed."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,9 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import detector
-from benchmarks import checkout, measure, op_cases, ops, recipes, recording, step
+from benchmarks import checkout, launches, loading, measure, mosaics, op_cases, ops, recipes, recording, scoring, step
 from benchmarks.scenes import make_scenes
+from detector.config.model import ModelConfig
 
 TOY = ["--toy", "--device=cpu", "--rounds=1"]
 CPU = torch.device("cpu")
@@ -63,7 +65,7 @@ def test_every_part_of_the_step_gives_its_rows(capsys):
     step.main(TOY)
     printed = capsys.readouterr().out
     rows = {row[0]: row[1:] for row in table_rows(printed)}
-    assert "seeded weights" in printed and len(rows) == 15
+    assert "seeded weights" in printed and len(rows) == 16
     assert rows["ops that make the host wait, per step"][1] == "0"
 
 
@@ -82,9 +84,11 @@ def test_two_checkouts_are_compared(loss, verdict, tmp_path, monkeypatch, capsys
     theirs = {"train/loss": [3.0, 2.0], "train/images_per_second": [0.1, 10.0]}
     ours = {"train/loss": [3.0, loss], "train/images_per_second": [0.1, 20.0]}
     monkeypatch.setattr(checkout, "logged_values", lambda tree, _, tag: (theirs if tree == tmp_path else ours)[tag])
+    monkeypatch.setattr(checkout, "inference_seconds", lambda tree, *_: 0.3 if tree == tmp_path else 0.1)
     checkout.main([*TOY, str(tmp_path)])
-    *_, losses, speed = table_rows(capsys.readouterr().out)
+    *_, losses, speed, inference = table_rows(capsys.readouterr().out)
     assert verdict in losses[-1] and speed[1:] == ["200 ms", "100 ms", "2.00x (2.00 to 2.00)"]
+    assert inference[-1].startswith("3.00x")
 
 
 @pytest.mark.slow
@@ -105,6 +109,34 @@ faults()
 assert 10 * faults() < by_default
 """
     subprocess.run([sys.executable, "-c", script], cwd=checkout.THIS_TREE, check=True)
+
+
+@pytest.mark.slow
+def test_r50_with_dcn_takes_under_900_launches():
+    tally = launches.count_step(ModelConfig(norm="frozen_bn", frozen_stages=2), (800, 1333))
+    # 53 in the backbone, 13 for offsets, 8 in the pyramid and 2 on each of 5 levels, less the 13 deformable ones.
+    assert (tally.launches["convolution"], tally.launches["our deform_conv"]) == (71, 26)
+    assert tally.launches.total() < 900
+
+
+@pytest.mark.slow
+def test_scoring_compares_each_side_with_pycocotools(capsys, monkeypatch):
+    monkeypatch.setattr(scoring, "in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setitem(sys.modules, "hotcoco", None)
+    scoring.main(["--images=20", "--classes=3"])
+    assert [row[0] for row in table_rows(capsys.readouterr().out)] == ["pycocotools", "detector"]
+
+
+def test_loading_gives_a_row_for_each_size(shapes, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    loading.main([f"--photo={next(shapes.glob('val/*.jpg'))}", "--rounds=1"])
+    assert [row[0] for row in table_rows(capsys.readouterr().out)] == ["800 px", "320 px"]
+
+
+def test_mosaics_keep_every_box(shapes, tmp_path):
+    mosaics.main([str(shapes / "train.json"), str(tmp_path)])
+    before, after = (json.loads(path.read_text()) for path in (shapes / "train.json", tmp_path / "annotations.json"))
+    assert (len(after["images"]), len(after["annotations"])) == (3, len(before["annotations"]))
 
 
 def test_a_speed_up_compares_within_each_round():
