@@ -23,9 +23,11 @@ def finish(sums: Tensor, bias: Tensor | None, residual: Tensor | None = None, re
 
 
 def plain_finish(sums: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
+    """It rounds once, as the kernel does."""
     if bias is not None:
-        sums = sums[..., : len(bias), :, :] + bias.to(sums.dtype)[:, None, None]
-    if residual is not None:
+        wide = sums[..., : len(bias), :, :] + bias.to(wide_dtype(sums.dtype))[:, None, None]
+        sums = (wide if residual is None else wide + residual).to(sums.dtype)
+    elif residual is not None:
         sums = sums.add_(residual)
     return sums.relu_() if relu else sums
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from detector.ops import winograd
 from detector.ops.arguments import Pair, pair
-from detector.ops.dispatch import is_eager, is_exporting, public_op
+from detector.ops.dispatch import is_exporting, public_op
 from detector.ops.finish import finish
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
 
@@ -59,7 +59,7 @@ def finished_conv2d(
 ) -> Tensor:
     """`conv2d` with the padding that keeps the size, and then `finish`."""
     padding, dtype = weight.shape[2] // 2, compute_dtype(input)
-    if not is_eager(input):  # compilers and other runtimes fuse by themselves, and expect the bias in its usual place
+    if is_exporting():  # other runtimes fuse by themselves, and expect the bias in its usual place
         return finish(conv2d(input, weight, bias, stride, padding), None, residual, relu)
     if stride == 1 and input.is_cpu and winograd.pays(input, weight, dtype):
         return winograd.conv2d(input.to(dtype), weight.to(dtype), bias, cast(residual, dtype), relu)
