@@ -1,4 +1,4 @@
-// A box is compared only with the boxes kept so far, a tile at a time, until one suppresses it.
+// A box is compared only with kept boxes: those of earlier batches a tile at a time, until one suppresses it.
 #include "host.h"
 #include "nms.h"
 
@@ -14,10 +14,10 @@ struct KeptBoxes {
     tiles.back().set(count++ % TILE, box);
   }
 
-  bool suppress(const Box& box, i64 first_tile, A threshold) const {
-    for (i64 tile = first_tile; tile < i64(tiles.size()); ++tile) {
+  bool suppress(const Box& box, A threshold) const {
+    for (const BoxArray<TILE>& tile : tiles) {
       int hits = 0;
-      for (int i = 0; i < TILE; ++i) hits += suppresses(tiles[tile].get(i), box, threshold);
+      for (int i = 0; i < TILE; ++i) hits += suppresses(tile.get(i), box, threshold);
       if (hits) return true;
     }
     return false;
@@ -28,19 +28,23 @@ struct KeptBoxes {
 static i64 suppress_group(const NmsArgs& a, i64 list, i64 begin, i64 end, i64 room, int threads) {
   constexpr int BATCH = 256;
   const T* boxes = a.boxes + 4 * list * a.length;
+  A threshold = a.threshold;
   KeptBoxes kept;
   for (i64 first = begin; first < end && kept.count < room; first += BATCH) {
     // Testing a batch against what was kept before it is most of the work, and needs no order.
-    i64 size = lesser<i64>(BATCH, end - first), settled_tiles = kept.count / TILE;
-    bool alive[BATCH];
-    parallel_for(size, settled_tiles > 4 ? threads : 1, [&](i64 i) {
-      alive[i] = is_candidate(a, list, first + i) && !kept.suppress(load_box(boxes, first + i), 0, a.threshold);
-    });
-    for (i64 i = 0; i < size && kept.count < room; ++i) {
+    int size = lesser<i64>(BATCH, end - first), alive[BATCH];
+    BoxArray<BATCH> batch;
+    parallel_for(size, kept.tiles.size() > 4 ? threads : 1, [&](i64 i) {
       Box box = load_box(boxes, first + i);
-      if (!alive[i] || kept.suppress(box, settled_tiles, a.threshold)) continue;
+      batch.set(i, box);
+      alive[i] = is_candidate(a, list, first + i) && !kept.suppress(box, threshold);
+    });
+    for (int i = 0; i < size && kept.count < room; ++i) {
+      if (!alive[i]) continue;
+      Box box = batch.get(i);
       kept.add(box);
       a.keep[list * a.length + first + i] = true;
+      for (int later = i + 1; later < size; ++later) alive[later] &= !suppresses(box, batch.get(later), threshold);
     }
   }
   return kept.count;

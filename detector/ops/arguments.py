@@ -15,6 +15,8 @@ Pair = int | tuple[int, int] | list[int]  # one number for both axes, or (y, x).
 
 @torch.jit.ignore
 def pair(value: Pair) -> tuple[int, int]:
+    if type(value) is int:
+        return value, value
     values = list(value) if isinstance(value, (Sequence, np.ndarray)) else [value]
     first, second = values * 2 if len(values) == 1 else values
     return operator.index(first), operator.index(second)
@@ -29,19 +31,22 @@ def check_floats(op: str, **tensors: Tensor | None) -> None:
 
 
 def check_device(op: str, **tensors: Tensor | None) -> None:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    first, *others = devices.values()
-    if any(device != first for device in others):
-        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
-        raise ValueError(f"{op}: all tensors must be on one device, but found {found}")
+    """The first is never None."""
+    first, *others = tensors.values()
+    for other in others:
+        if other is not None and other.device != first.device:  # type: ignore[union-attr]
+            found = ", ".join(f"{name} on {one.device}" for name, one in tensors.items() if one is not None)
+            raise ValueError(f"{op}: all tensors must be on one device, but found {found}")
 
 
 def check_shape(op: str, name: str, tensor: Tensor | None, *shape: int | str) -> None:
     """The tensor, if there is one, has this shape. A string stands for any size."""
     if tensor is None:
         return
-    sizes_fit = all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, tensor.shape))
-    if tensor.dim() != len(shape) or not sizes_fit:
+    fits = tensor.dim() == len(shape)
+    for wanted, size in zip(shape, tensor.shape):
+        fits = fits and (type(wanted) is str or wanted == size)
+    if not fits:
         raise ValueError(f"{op}: {name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
 
 
@@ -61,7 +66,7 @@ def checked_rois(op: str, input: Tensor, boxes: Tensor | list[Tensor], bins: tup
     if isinstance(boxes, Tensor):
         check_shape(op, "boxes", boxes, "K", 5)
         check_floats(op, input=input, boxes=boxes)
-        return boxes.detach().to(dtype)
+        return boxes.detach() if boxes.dtype == dtype else boxes.detach().to(dtype)
     if len(boxes) > input.shape[0]:
         raise ValueError(f"{op}: boxes lists {len(boxes)} images, but input has {input.shape[0]}")
     check_floats(op, input=input)

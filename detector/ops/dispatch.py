@@ -14,6 +14,7 @@ from detector.ops.backend.launch import missing_reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN = Tensor, nn.Parameter
+_UNUSUAL = fx.Proxy, np.generic
 _TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _warned_devices: set[torch.device] = set()
 
@@ -26,7 +27,10 @@ def public_op(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
+        unusual = [value for value in (*args, *kwargs.values()) if isinstance(value, _UNUSUAL)]
+        if not unusual:
+            return function(*args, **kwargs)
+        for value in unusual:
             if isinstance(value, fx.Proxy):
                 return value.tracer.create_proxy("call_function", call, args, kwargs)
         return function(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
@@ -49,7 +53,7 @@ class Operator:
         self.custom_op.register_fake(fake)
 
     def __call__(self, *args: Any) -> Any:
-        if is_eager(_features(args)) and not _is_watched(args) and not _needs_gradient(args):
+        if is_eager(_features(args)) and not _needs_dispatcher(args):
             return self._run(*args)  # the dispatcher would cost a small call more than its kernel does
         # The custom op's backward is a kernel. Without one, autograd has to see the fallback's own steps.
         if not is_exporting() and not self._has_kernel(args) and _needs_gradient(args):
@@ -74,14 +78,17 @@ def _needs_gradient(args: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors(args))
 
 
-def _is_watched(args: tuple[Any, ...]) -> bool:
-    """Whether a dispatch mode, or a subclass among the tensors, expects to see the op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or any(type(one) not in _PLAIN for one in _tensors(args))
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """Whether autograd, a subclass among the tensors or a dispatch mode expects to see the op."""
+    for tensor in _tensors(args):
+        if type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled()):
+            return True
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
-    first = args[0] if isinstance(args[0], list) else args[:1]
-    return [one for one in (*first, *args[1:]) if isinstance(one, Tensor)]
+    flat = (*args[0], *args[1:]) if isinstance(args[0], list) else args
+    return [one for one in flat if isinstance(one, Tensor)]
 
 
 def _features(args: tuple[Any, ...]) -> Tensor:

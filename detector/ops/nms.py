@@ -41,11 +41,11 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     if idxs is None:
         return order.masked_select(_operator(boxes.index_select(0, order)[None], None, None, threshold, count))
     classes = idxs if idxs.is_floating_point() else idxs.long()
-    groups, by_group = classes[order].sort(stable=True)
+    groups, by_group = classes.take(order).sort(stable=True)
     if groups.is_floating_point():
         groups = torch.searchsorted(groups, groups)  # an integer for each: where its class begins
-    keep = _operator(boxes[order[by_group]][None], None, groups[None], threshold, count)[0]
-    return order[torch.empty_like(keep).scatter_(0, by_group, keep)]
+    keep = _operator(boxes.index_select(0, order.take(by_group))[None], None, groups[None], threshold, count)[0]
+    return order.masked_select(keep.scatter(0, by_group, keep))
 
 
 @public_op

@@ -29,9 +29,7 @@ def roi_align(
     aligned: bool = False,
 ) -> Tensor:
     """torchvision's `roi_align`: [K, C, *output_size] in the dtype and layout of `input`, whatever the boxes' dtype."""
-    bins = pair(output_size)
-    rois = checked_rois("roi_align", input, boxes, bins)
-    return in_layout_of(input, pyramid_roi_align([input], [spatial_scale], rois, None, bins, sampling_ratio, aligned))
+    return _pool(input, boxes, pair(output_size), spatial_scale, sampling_ratio, aligned)
 
 
 class RoIAlign(torchvision.ops.RoIAlign):
@@ -39,6 +37,14 @@ class RoIAlign(torchvision.ops.RoIAlign):
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
+
+
+@torch.jit.ignore
+def _pool(
+    input: Tensor, boxes: Tensor | list[Tensor], bins: tuple[int, int], scale: float, sampling_ratio: int, aligned: bool
+) -> Tensor:
+    rois = checked_rois("roi_align", input, boxes, bins)
+    return in_layout_of(input, _operator([input], [scale], rois, None, bins, sampling_ratio, aligned))
 
 
 @torch.jit.ignore

@@ -1,5 +1,6 @@
 """The dtypes and layouts in which the ops compute."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else tensor.to(dtype)
 
 
+@functools.lru_cache(maxsize=16)
 def exact_threshold(threshold: float, dtype: torch.dtype) -> float:
     """`threshold` rounded down to the dtype of an IoU, which is then above both or above neither."""
     if dtype == torch.float64:

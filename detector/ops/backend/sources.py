@@ -44,7 +44,9 @@ def pack_arguments(op: str, values: Mapping[str, Any]) -> bytes:
         if name not in places:
             raise KeyError(f"{op}.h has no field {name}")
         first, length = places[name]
-        if length == 1:
+        if type(value) is int:  # most are
+            words[first] = value
+        elif length == 1:
             words[first] = _word(value)
         else:
             words[first : first + length] = [*map(_word, value), *[0] * (length - len(value))]
