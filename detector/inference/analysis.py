@@ -106,6 +106,9 @@ def _label_errors(val: Annotations, matches: Matches) -> list[dict[str, Any]]:
         [1 - ious, ((_GOOD_IOU - ious) / 0.2).clip(0, 1), 0],
         1 - support[truths] / scores.clip(min=1e-9),
     )
+    # A model whose own boxes are loose is a poor witness to a label's place.
+    tightness = (scores @ ((kinds == HIT) & (ious >= _GOOD_IOU))) / max(support.sum(), 1e-9)
+    suspicion[~unlabelled & (kinds != WRONG_CLASS)] *= (1 + tightness) / 2
     rows = np.flatnonzero(suspicion >= _LEAST_SUSPICION)
     rows = rows[np.argsort(-suspicion[rows], kind="stable")]
     subjects = np.where(unlabelled, len(val.boxes) + np.arange(len(kinds)), truths)

@@ -26,7 +26,7 @@ def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder:
     text = template.render(
         errors=errors,
         metrics=scores.metrics,
-        source=val.source,
+        source=Path(*val.source.parts[-2:]),  # the page gets passed on, and the rest tells of the user's machine
         image_count=len(val),
         advice=threshold_advice(scores),
         curves=_data_url("png", (folder / "pr_curves.png").read_bytes()),

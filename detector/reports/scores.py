@@ -12,6 +12,7 @@ from detector.data.problems import some
 from detector.reports.pictures import printable
 from detector.runtime.files import atomic_write, write_json
 
+_MOST_ROWS, _WORST_ROWS = 100, 20  # of more classes than that, only the worst are printed
 _NAMED_CURVES = 10  # as many as the default palette has colours
 
 
@@ -51,7 +52,11 @@ def format_scores(scores: Scores, per_class: bool) -> str:
         return "\n".join(lines)
     # Names come last, since their width on screen depends on the script.
     lines += ["", "   AP   AP50    boxes  best threshold  precision  recall  class"]
-    for name, one in scores.classes.items():
+    shown = list(scores.classes.items())
+    if len(shown) > _MOST_ROWS:
+        lines.insert(-1, f"The worst {_WORST_ROWS} of {len(shown):,} classes. metrics.json has the AP of all.")
+        shown = sorted(shown, key=lambda row: row[1].AP)[:_WORST_ROWS]
+    for name, one in shown:
         best = f"{_fraction(one.threshold):>14}  {_fraction(one.precision):>9}  {one.recall:>6.3f}"
         lines.append(f"{one.AP:.3f}  {one.AP50:.3f}  {one.boxes:>7,}  {best}  {name}")
     if absent := [name for name, value in metrics["per_class"].items() if value is None]:

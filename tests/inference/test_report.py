@@ -48,14 +48,26 @@ def test_curves_keep_names_as_text(tmp_path, monkeypatch, results):
     assert (tmp_path / "pr_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_curves_name_the_worst_classes_and_the_largest(tmp_path, monkeypatch):
-    owners = np.repeat(np.arange(30), np.arange(30) + 1)  # class k has k + 1 boxes, and the first five are not found
+def growing_classes(count):
+    """Class k has k + 1 boxes, and the first five are not found."""
+    owners = np.repeat(np.arange(count), np.arange(count) + 1)
     boxes = np.array([[30.0 * i, 0, 20, 20] for i in range(len(owners))])
     columns = {"box_images": 0 * owners, "boxes": boxes, "box_categories": owners}
-    categories = [Category(index, f"c{index}") for index in range(30)]
+    categories = [Category(index, f"c{index}") for index in range(count)]
     annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **columns)
+    return score(annotations, Detections(0 * owners, owners, boxes, owners / count).select(owners >= 5))
+
+
+def test_the_curves_name_the_worst_classes_and_the_largest(tmp_path, monkeypatch):
     figures = []
     monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: (figures.append(self), path.touch()))
-    write_curves(score(annotations, Detections(0 * owners, owners, boxes, owners / 30).select(owners >= 5)), tmp_path)
+    write_curves(growing_classes(30), tmp_path)
     legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
     assert legend == [*(f"c{index}" for index in (*range(5), *range(25, 30))), "all"]
+
+
+def test_of_many_classes_only_the_worst_are_printed():
+    text = format_scores(growing_classes(101), per_class=True)
+    names = [line.split()[-1] for line in text.splitlines() if line[:1].isdigit()]
+    assert "The worst 20 of 101 classes" in text and len(names) == 20
+    assert names[:6] == ["c0", "c1", "c2", "c3", "c4", "c100"]  # the last has more boxes than the cap
