@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 
 import filelock
@@ -117,12 +118,15 @@ def pt2(trained, common_folder):
         return path if path.exists() else detector.export(checkpoint=trained, format="pt2", output=path.parent)
 
 
-def test_a_pt2_file_takes_any_size_in_a_fresh_process(pt2, trained, picture):
-    sliver = picture(0, 3, 500)[None]
-    *results, thin = program.run_in_a_fresh_process(pt2, [(images, None) for images in (*batches(picture), sliver)])
-    for images, result in zip(batches(picture), results, strict=True):
-        assert_equals_the_model([result[name] for name in NAMES], detector.load(trained), images)
-    assert thin["counts"] == len(detector.predict(trained, sliver[0], device="cpu")[0]["boxes"])
+def test_a_pt2_file_takes_any_size_as_the_manual_loads_it(pt2, trained, picture, monkeypatch):
+    monkeypatch.chdir(pt2.parent)
+    exec(blocks("docs/export.md", "py")[0], names := {})
+    module, model, sliver = names["module"], detector.load(trained), picture(0, 3, 500)
+    module.score_threshold.fill_(0.05)
+    assert names["classes"] == model.classes
+    for images in batches(picture):
+        assert_equals_the_model(itemgetter(*NAMES)(module(images)), model, images)
+    assert module(sliver[None])["counts"] == len(model([sliver])[0]["boxes"])
 
 
 def test_a_pt2_file_holds_its_header_and_nothing_of_the_machine(pt2):
@@ -147,9 +151,3 @@ def test_a_wrong_or_broken_pt2_file_is_a_mismatch(trained, monkeypatch):
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 1, "", "KeyError: x"))
     with pytest.raises(Mismatch, match="KeyError"):
         program.run_in_a_fresh_process(Path("a.pt2"), [])
-
-
-def test_the_manuals_snippet_for_pt2(pt2, monkeypatch):
-    monkeypatch.chdir(pt2.parent)
-    exec(blocks("docs/export.md", "py")[0], names := {})
-    assert names["classes"][0] == "circle" and names["found"]["boxes"].shape == (2, 100, 4)

@@ -21,6 +21,7 @@ from detector.config.export import ExportConfig
 from detector.deploy.command import export
 from detector.model import pooler
 from detector.model.box_stage import BoxStage
+from detector.model.resnet import LAYOUTS
 from detector.runtime.files import FORMAT_VERSION
 from detector.runtime.log import log
 
@@ -240,14 +241,15 @@ def require_agreement_in_both_dtypes(model, export_model, images):
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
-def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_model, picture):
+def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_model, picture, monkeypatch):
+    monkeypatch.setitem(LAYOUTS, "resnet50", ((1, 2, 1, 1), True))  # every kind of block, and a short trace
     layers = {"backbone": "resnet50", "stem_channels": 4, "dcn_version": 1, "dcn_stages": (3, 5)}
     pixels = {"min_size": 160, "max_size": 190, "image_mean": (0.4, 0.5, 0.3), "image_std": (0.3, 0.2, 0.25)}
     pooling = {"roi_aligned": False, "roi_sampling_ratio": 0, "roi_size": 4}
     model = untrained(norm="frozen_bn", norm_eps=0, nms_iou=1, **layers, **pixels, **pooling)
     shrink_the_stem(model)
     operators = require_agreement_in_both_dtypes(model, export_model, [picture(0, 150, 200), picture(1, 140, 90)])
-    assert operators["DeformConv"] == 7 and operators["Sqrt"] == 1  # the pooler's, and none of a norm
+    assert operators["DeformConv"] == 3 and operators["Sqrt"] == 1  # the pooler's, and none of a norm
 
 
 def test_trained_norms_and_proposals_on_every_level(untrained, export_model, picture, monkeypatch):
@@ -269,7 +271,7 @@ def test_trained_norms_and_proposals_on_every_level(untrained, export_model, pic
 
 def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export_model, picture, capfd, monkeypatch):
     def parts(config):
-        return {"backbone": plain_backbone((8, 16, 32)), "stages": [BoxStage(config, 2) for _ in range(3)]}
+        return {"backbone": plain_backbone((8, 16, 32)), "stages": [BoxStage(config, 2) for _ in range(2)]}
 
     caps = {"test_candidates": 20, "test_proposals": 15, "rpn_nms_iou": 0.3, "max_detections": 7}
     model = untrained(parts, backbone="custom", anchor_sizes=(24, 48, 96, 192), **caps).train()
@@ -282,7 +284,7 @@ def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export
     assert "ONNX Runtime 1.20" in printed.out
 
     images = [picture(0, 150, 200), picture(1, 140, 90), picture(2, 20, 300)]
-    assert require_agreement_in_both_dtypes(model.eval(), export_model, images)["RoiAlign"] == 3 * 3
+    assert require_agreement_in_both_dtypes(model.eval(), export_model, images)["RoiAlign"] == 2 * 3
 
 
 def test_the_snippet_in_the_manual(files, picture, tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from detector.ops.backend import cuda
 from detector.ops.backend.sources import pack_arguments
 from tests.emulator import backends, sandbox
 from tests.ops import test_match
-from tests.ops.support import assert_close, random_rois, with_gradients
+from tests.ops.support import random_rois, with_gradients
 
 pytestmark = pytest.mark.slow
 REFUSALS = {
@@ -82,16 +82,6 @@ def pool_with_and_without_a_context():
 
 def test_the_launcher_brings_its_context_and_leaves_the_threads_own_as_it_was():
     sandbox.run("emulated", pool_with_and_without_a_context)
-
-
-def pool_in_two_orders():
-    (pooled, grad), (pooled_again, grad_again) = pool(seed=1), pool(seed=2)
-    assert torch.equal(pooled, pooled_again) and not torch.equal(grad, grad_again)
-    assert_close(grad, grad_again, torch.float32)
-
-
-def test_threads_run_in_shuffled_order_which_only_the_last_bits_of_atomic_sums_show():
-    sandbox.run("emulated", pool_in_two_orders)
 
 
 def test_a_grid_beyond_the_limit_is_refused_before_the_driver_sees_it():

@@ -40,13 +40,13 @@ def test_they_train_in_fp16_and_resume_exactly(run, keys, assert_same_run, store
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parts", [("v2-cascade", "tiles"), ("timm",)], ids="-".join)
-def test_they_export(run, quick, parts):
+def test_they_export(run, quick):
+    parts = "v2-cascade", "timm", "tiles"
     for package in ("onnxscript", "timm"):
         pytest.importorskip(package)
     run(*quick, *" ".join(PARTS[part] for part in parts).split(), "weights=null", "train.steps=2", "output=run")
-    printed = run("export", "checkpoint=run", "format=onnx", "output=out")
-    assert "detections agree" in printed and ("tile" in printed) == ("tiles" in parts)
+    printed = run("export", "checkpoint=run", "format=onnx", "model.agnostic_nms=true", "output=out")
+    assert "detections agree" in printed and "one tile of 96 pixels" in printed
     run("export", "checkpoint=run", "output=out")
     torch.testing.assert_close(*(detector.load(path).state_dict() for path in ("run", "out/model.safetensors")))
 
