@@ -45,3 +45,11 @@ def test_names_cover_no_small_object_in_a_large_picture():
     for left, top in corners[np.abs(corners[:, 1] - 320) > 30]:  # the large box's outline crosses the others
         assert not pixels[top + 11 : top + 22, left + 11 : left + 22].any()
     assert (pixels[870:900, 2000:2080] == class_colour(3)).all(2).sum() > 500  # one that stands alone has its name
+
+
+def test_in_a_crowd_the_best_keep_their_names_and_none_is_hidden():
+    image = torch.zeros(3, 600, 600, dtype=torch.uint8)
+    boxes, names = [[200, 200, 400, 400]] * 12, ["a name"] * 12
+    crowd = np.asarray(draw_boxes(image, boxes, range(1, 13), names, np.linspace(0.9, 0.6, 12)))
+    areas = [(crowd == class_colour(label)).all(2).sum() for label in range(1, 13)]
+    assert min(areas[:7]) > 500 and not any(areas[7:])  # there are seven places around a box

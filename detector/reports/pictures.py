@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 _SMALL = 3  # in heights of the text: no name may cover a box with a shorter side
 _FORBIDDEN = 2
+_MOST_HIDDEN = 0.15  # of a name, by better ones
 
 
 def draw_boxes(
@@ -82,6 +83,8 @@ def _place_tag(box: np.ndarray, width: int, height: int, cost: np.ndarray) -> tu
     if not (allowed := [place for place in covered if covered[place].max() < _FORBIDDEN]):
         return None
     x, y = min(allowed, key=lambda place: covered[place].sum())
+    if covered[x, y].mean() > _MOST_HIDDEN:
+        return None
     covered[x, y][:] = 1
     return x, y, x + width, y + height
 

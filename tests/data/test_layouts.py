@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from detector.config.data import DataConfig
+from detector.data.splits import load_val
 from detector.errors import UserError
 
 BOX = [10, 20, 50, 60]
@@ -137,3 +139,8 @@ def test_keypoints_without_kpt_shape(write_yolo, whole, keypoints):
 def test_a_polygon_along_the_edge_is_not_keypoints(write, write_image, whole):
     write("a.txt", "0 0 0 .5 0 1 0 1 1 0 1\n0 .1 .5 .2 .5 .3 .5 .5 .75 .1 .75"), write_image("a.png")
     assert whole(".")[0] == [[("0", [0, 0, 100, 60]), ("0", [10, 30, 50, 45])]]
+
+
+def test_a_folder_of_images_means_the_annotations_of_its_name_beside_it(shapes):
+    by_folder, by_file = (load_val(DataConfig(val=str(shapes / name)), None)[0] for name in ("val", "val.json"))
+    assert by_folder.source == shapes / "val.json" and len(by_folder.boxes) == len(by_file.boxes) > 0

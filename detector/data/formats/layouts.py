@@ -67,6 +67,9 @@ def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
         raise UserError(f"data.{split}: {path} does not exist.\nName an annotation file or an export's folder.")
     if sources := _sources_at(path, split, config):
         return sources
+    beside = Path(f"{path}.json")  # val.json for the images in val/
+    if path.is_dir() and beside.is_file() and (sources := _sources_at(beside, split, config)):
+        return sources
     fault = f"holds no annotations for {split}" if path.is_dir() else "is not in a known format"
     for file in files_in(path, LABEL_SUFFIXES, recursive=True) if path.is_dir() else [path]:
         if (format := format_of(file)) and format not in READERS:
