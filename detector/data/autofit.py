@@ -12,8 +12,7 @@ from detector.data.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_s
 from detector.data.annotations import Annotations
 
 _TINY_BOX = 10  # pixels after resizing; tiles pay if a quarter of the boxes are smaller
-_ENOUGH_MATCHED = 0.9  # of the boxes; above it the anchors stay, as a pretrained RPN knows them
-_FEW_MATCHED = 0.5
+_FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and a pretrained RPN knows its own
 _PROPOSALS_PER_BOX = 5
 _LARGEST_CAP = 10_000
 
@@ -31,7 +30,7 @@ def anchor_warning(train: Annotations, config: ModelConfig) -> str | None:
     if matched >= _FEW_MATCHED:
         return None
     return (
-        f"Only {matched:.0%} of the training boxes have an anchor at IoU 0.5, so the rest will be learnt poorly. "
+        f"Only {matched:.0%} of the training boxes have an anchor at IoU 0.5, so the rest may be learnt poorly. "
         "autofit=true chooses anchors and tiles for a new run, and check-data shows the sizes."
     )
 
@@ -50,10 +49,13 @@ def _tiles(train: Annotations, config: ModelConfig) -> dict[str, Any]:
 
 def _anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
     geometry, sides = Geometry.of(config), _sides(train, config)
-    if geometry.matched(*sides).mean() >= _ENOUGH_MATCHED:
+    if geometry.matched(*sides).mean() >= _FEW_MATCHED:
         return {}
     best = best_anchors(geometry, *sides)
-    return {"anchor_sizes": best.anchor_sizes, "anchor_ratios": best.anchor_ratios}
+    # Smaller anchors on every level would hand the larger objects to coarser levels, which place them less well.
+    finest, pairs = best.anchor_sizes[0], enumerate(zip(geometry.anchor_sizes, best.anchor_sizes))
+    sizes = tuple(max(new, min(old, finest * 3**level)) for level, (old, new) in pairs)
+    return {"anchor_sizes": sizes, "anchor_ratios": best.anchor_ratios}
 
 
 def _caps(train: Annotations, config: ModelConfig) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
         stored_weights(checkpoint.weights, dtype)  # which names a weight that is not finite
         log.info(_TRACING)
         content = to_pt2(model, checkpoint.header())
-        runtime = f"PyTorch {torch.__version__} or later, and `import detector.ops` before torch.export.load"
+        release = torch.__version__.partition("+")[0]
+        runtime = f"PyTorch {release} or later, and `import detector.ops` before torch.export.load"
     else:
         content = replace(checkpoint, weights=stored_weights(checkpoint.weights, dtype)).to_bytes(".safetensors")
         runtime = "this package: detector.load, or checkpoint= in any command"

@@ -76,7 +76,8 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
     model = ranks.on_first(lambda: _starting_model(start, config, splits))
     config = replace(config, model=model.config)
     splits = splits.with_contrast(model.config.contrast)
-    for warning in (anchor_warning(splits.train, model.config), crowding_warning(splits.val, model.config)):
+    unmatched = None if config.autofit else anchor_warning(splits.train, model.config)
+    for warning in (unmatched, crowding_warning(splits.val, model.config)):
         if warning:
             log.info(warning)
     ensure_kernels_checked(device)
@@ -148,7 +149,7 @@ def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRC
 def _fitted(model: FasterRCNN, splits: Splits, start: Start) -> FasterRCNN:
     keys = fit_keys(splits.train, model.config, fixed=start.chosen_model)
     choice = " ".join(f"model.{key}={as_typed(value)}" for key, value in keys.items())
-    log.info(f"Autofit {choice or 'changes nothing: the anchors and caps suit the boxes, and no tiles are needed'}")
+    log.info(f"Autofit {choice or 'changes no anchors, tiles or caps'}")
     return Checkpoint.of(model).to_model("the starting weights", keys) if keys else model
 
 

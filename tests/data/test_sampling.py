@@ -115,3 +115,9 @@ def test_autofit_changes_what_the_boxes_need(images, size, changed):
     assert bool(anchor_warning(split, LITE)) == ("anchor_sizes" in changed)
     assert anchor_warning(split, replace(LITE, **keys)) is None
     assert not fit_keys(split, LITE, fixed=changed).keys() & changed
+
+
+def test_autofit_leaves_the_coarse_levels_their_anchors_and_all_to_a_set_that_half_fits():
+    few, half = ([[(0, 12)] * small + [(0, 64)]] * 4 for small in (3, 1))
+    assert fit_keys(annotations(few, (320, 320)), LITE, fixed=[]) == {"anchor_sizes": (12, 36, 108, 256, 512)}
+    assert fit_keys(annotations(half, (320, 320)), LITE, fixed=[]) == {}
