@@ -7,7 +7,6 @@ weights: auto
 autofit: true
 model:
   shared_regressor: true  # it starts as the mean of COCO's, where a new class's own would start from nothing
-  jittered_truth: 4
 train:
   min_steps: 3000
   balance: true

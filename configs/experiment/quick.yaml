@@ -8,7 +8,6 @@ precision: fp32
 autofit: true
 model:
   shared_regressor: true
-  jittered_truth: 4
   roi_samples: 192
 augment:
   scales: [1.0]

@@ -89,7 +89,6 @@ class ModelConfig:
     roi_positive_iou: Annotated[Fraction, means("a proposal from it up is an object")] = 0.5
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
     roi_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.25
-    jittered_truth: Annotated[int, Meta(ge=0, le=64), means("shaken copies of each true box among the proposals")] = 0
     shared_regressor: Annotated[bool, means("one box regressor for all classes, which learns sooner")] = False
     box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
 

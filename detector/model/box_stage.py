@@ -15,7 +15,6 @@ from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
 _V2_CONVOLUTIONS = 4
-_JITTER = 0.12  # the deviation of a jittered box's edges, as a share of its sides
 
 
 class BoxStage(nn.Module):
@@ -59,8 +58,8 @@ class BoxStage(nn.Module):
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[Proposals, Samples]:
         """The boxes to train on. The ground truth joins the proposals, so there are positives from the first step."""
         config, gt_valid = self.config, batch.gt_labels > 0
-        boxes = torch.cat([proposals.boxes, batch.gt_boxes, *_jittered(batch.gt_boxes, config.jittered_truth)], 1)
-        valid = torch.cat([proposals.valid, *[gt_valid] * (1 + config.jittered_truth)], 1)
+        boxes = torch.cat([proposals.boxes, batch.gt_boxes], 1)
+        valid = torch.cat([proposals.valid, gt_valid], 1)
         matches = match_boxes(boxes, batch.gt_boxes, gt_valid, *self.thresholds, rescue=False).where(valid, IGNORED)
         samples = sample(matches, config.roi_samples, config.roi_positive_fraction)
         return Proposals(take(boxes, samples.index), samples.valid), samples
@@ -89,14 +88,6 @@ class BoxStage(nn.Module):
         boxes = decode(_of_class(deltas, logits[..., 1:].argmax(-1)), proposals.boxes, self.delta_weights)
         boxes = clip(boxes[:, None], image_sizes)[:, 0]
         return Proposals(boxes, proposals.valid & (sizes_of(boxes) > 0).all(-1))
-
-
-def _jittered(boxes: Tensor, copies: int) -> list[Tensor]:
-    """Near misses, from which the regressor learns before the RPN proposes any. Nothing, or one [B, copies * G, 4]."""
-    if not copies:
-        return []
-    boxes = boxes.repeat(1, copies, 1)
-    return [boxes + _JITTER * sizes_of(boxes).repeat(1, 1, 2) * torch.randn_like(boxes)]
 
 
 def _of_class(deltas: Tensor, classes: Tensor) -> Tensor:

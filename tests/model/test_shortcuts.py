@@ -3,12 +3,9 @@
 import pytest
 import torch
 from torch.nn import functional
-from torchvision.ops import box_iou
 
 import detector
-from detector.batch import Batch
 from detector.config.model import ModelConfig
-from detector.model.boxes import Proposals
 from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.model.resnet import ResNet
 from detector.model.sampling import sample
@@ -106,16 +103,6 @@ def test_anchors_are_made_once_for_each_shape_and_never_dropped():
     later = [anchors(32 * number) for number in range(3, 30)]
     assert anchors(64) is first and anchors(32 * 29) is not later[-1]
     torch.testing.assert_close(anchors(32 * 29), later[-1])
-
-
-def test_jittered_truth_gives_positives_near_the_true_boxes():
-    torch.manual_seed(0)
-    stage = detector.build("tiny", ["a"], jittered_truth=20, roi_positive_fraction=1.0).box_head
-    truth = torch.tensor([[[100.0, 100, 140, 300], [0, 0, 50, 50]]])
-    nothing = Proposals(torch.zeros(1, 1, 4), torch.zeros(1, 1, dtype=torch.bool))
-    proposals, samples = stage.sample(nothing, Batch(None, None, truth, torch.tensor([[1, 0]])))
-    overlaps = box_iou(proposals.boxes[samples.positive], truth[0, :1])
-    assert samples.valid.sum() == 21 and len(overlaps.unique()) > 15 and 0.6 < overlaps.median() < 0.8
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ def warnings(caplog, monkeypatch):
     ("precision", "optimizer", "model"),
     [
         ("fp16", "adamw", {"norm": "bn"}),
-        pytest.param("bf16", "muon", {"version": 2, "head_norm": "bn", "jittered_truth": 2}, marks=pytest.mark.slow),
+        pytest.param("bf16", "muon", {"version": 2, "head_norm": "bn"}, marks=pytest.mark.slow),
         pytest.param("fp32", "sgd", {"cascade_ious": [0.5, 0.6], "recompute": True}, marks=pytest.mark.slow),
     ],
 )
