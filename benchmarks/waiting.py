@@ -14,12 +14,12 @@ from benchmarks import checkout
 from detector.data.shapes import generate_shapes
 
 SETTINGS = {
-    "spinning long, GNU OpenMP's default": {"GOMP_SPINCOUNT": "300000"},
+    "spinning, GNU OpenMP's default": {"GOMP_SPINCOUNT": "300000"},
     "not spinning": {"OMP_WAIT_POLICY": "passive"},
     "the command line's choice": {},
 }
 JOBS = {
-    "tiny": checkout.Job("model=tiny", "tiny", 8, 128, 8),
+    "tiny": checkout.Job("model=tiny", "tiny", 8, 128, 20),
     "lite": checkout.Job("experiment=lite", "r18_lite", 4, 320, 3),
 }
 

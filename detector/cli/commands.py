@@ -16,6 +16,7 @@ import detector
 from detector.cli.help import COMMANDS, command_parser, options_parser
 from detector.cli.overrides import Composer
 from detector.cli.signals import stop_on_signals
+from detector.cli.spinning import stop_spinning_on_shared_cores
 from detector.config.keys import from_dict, overlay, to_dict
 from detector.config.presets import default_recipe
 from detector.config.training import RunConfig
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     command = command_parser().parse_args(arguments[:1] or ["--help"]).command
     options = options_parser(command).parse_intermixed_args(arguments[1:])
     _set_up_output()
-    _shorten_spinning()
+    stop_spinning_on_shared_cores()
     try:
         _run_jobs(command, options)
     except UserError as error:
@@ -53,16 +54,6 @@ def _set_up_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # class and file names may not fit the terminal's encoding
             stream.reconfigure(errors="backslashreplace")
-
-
-def _shorten_spinning() -> None:
-    """Idle OpenMP threads spin for milliseconds, which on shared cores holds up the thread that they wait for.
-
-    These two are read when PyTorch loads: by GNU's OpenMP, and by Intel's and LLVM's.
-    """
-    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 
 def _fail(message: str, status: int) -> None:

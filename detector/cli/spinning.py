@@ -1,0 +1,24 @@
+"""How idle OpenMP threads wait. On free cores spinning is faster, and on shared ones it holds up the others."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+_LOAD = Path("/proc/loadavg")  # as in "0.20 0.18 0.12 2/80 11206", where 2 threads can run at this moment
+
+
+def stop_spinning_on_shared_cores() -> None:
+    """OpenMP reads the variables when PyTorch loads."""
+    chosen = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
+    if not chosen and "torch" not in sys.modules and _LOAD.exists() and _other_threads() > (os.cpu_count() or 1) / 4:
+        os.environ["OMP_WAIT_POLICY"] = "passive"
+
+
+def _other_threads() -> int:
+    """Those that keep running. The load averages would still count the command before this one."""
+    counts = []
+    for _ in range(4):
+        time.sleep(0.005)
+        counts.append(int(_LOAD.read_text().split()[3].partition("/")[0]))
+    return min(counts) - 1
