@@ -60,10 +60,10 @@ def test_each_card_gets_its_own_machine_code_and_an_unknown_one_gets_ptx():
     assert targets[:2] == ["sm_90", "sm_75"] and targets[2].startswith("compute_")
 
 
-def pool(seed=0):
+def pool():
     torch.manual_seed(0)
     rois = random_rois(40, 1, 3)
-    backends.stand_in().emulator_seed(seed)
+    backends.stand_in().emulator_seed(0)
     return with_gradients(lambda x: roi_align(x, rois, 3), torch.randn(1, 4, 3, 3))
 
 
