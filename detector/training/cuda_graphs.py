@@ -1,7 +1,6 @@
 """Whether a run uses CUDA graphs, and recording one."""
 
 import gc
-import warnings
 from contextlib import suppress
 
 import torch
@@ -50,7 +49,7 @@ class _Recorder:
         try:
             # thread_local leaves the loader free to pin memory meanwhile.
             with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-                _without_waiting(work)
+                work()
         except RuntimeError:
             # A capture that CUDA has voided leaves PyTorch's generator and allocator believing that it goes on.
             generator.graphsafe_set_state(spare_state)
@@ -59,15 +58,3 @@ class _Recorder:
                 torch._C._cuda_releasePool(self.device.index, self.pool)
             raise
         return graph.replay
-
-
-def _without_waiting(work: Work) -> None:
-    """An op that would wait for the device, and so void the capture, raises before it does."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        work()
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
