@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from detector.model.layers import Conv, DeformableConv, Folds
 from detector.model.norms import FrozenBatchNorm
-from detector.ops.finish import finish
+from detector.ops.bias_act import bias_act
 from detector.ops.fold import Layer, fold
 
 _TENSOR_CORE_CHANNELS = 8  # with other counts, cuDNN pads a copy of every map
@@ -39,7 +39,7 @@ def conv_norm(
     if conv in folds and not norm_remains and not conv._forward_hooks:  # a hook wants the output before the ReLU
         return conv(input, folds, residual, relu)
     output = conv(input, folds) if conv in folds else conv(input)
-    return finish(norm(output) if norm is not None and norm_remains else output, None, residual, relu)
+    return bias_act(norm(output) if norm is not None and norm_remains else output, None, residual, relu)
 
 
 def _is_ours(conv: nn.Module) -> TypeGuard[Conv | DeformableConv]:

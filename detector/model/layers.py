@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from detector.ops import DeformConv2d, deform_conv2d
-from detector.ops.finish import finish
-from detector.ops.widened import finished_conv2d, linear
+from detector.ops.bias_act import bias_act
+from detector.ops.widened import conv_bias_act, linear
 
 # By convolution, the weight and bias that it uses in place of its own. `folding.fold_layers` makes them.
 Folds = Mapping[nn.Module, tuple[Tensor, Tensor | None]]
@@ -25,7 +25,7 @@ class Conv(nn.Conv2d):
         self, input: Tensor, folds: Folds | None = None, residual: Tensor | None = None, relu: bool = False
     ) -> Tensor:
         weight, bias = (folds or {}).get(self, (self.weight, self.bias))
-        return finished_conv2d(input, weight, bias, self.stride[0], residual, relu)
+        return conv_bias_act(input, weight, bias, self.stride[0], residual, relu)
 
 
 class DeformableConv(DeformConv2d):
@@ -46,4 +46,4 @@ class DeformableConv(DeformConv2d):
         mask = mask_logits[0].sigmoid() if mask_logits else None
         weight, bias = folds.get(self, (self.weight, None))
         sums = deform_conv2d(input, offset, weight, None, self.stride, self.padding, mask=mask)
-        return finish(sums, bias, residual, relu)
+        return bias_act(sums, bias, residual, relu)

@@ -110,7 +110,7 @@ class ResNet(nn.Module):
     def _stem(self, images: Tensor) -> Tensor:
         folds = fold_layers([(self.conv1, self.bn1)], compute_dtype(images))
         weight, bias = folds.get(self.conv1, (images, None))
-        if bias is not None and not self.conv1._forward_hooks and stem.takes(images, weight, bias):
+        if bias is not None and not self.conv1._forward_hooks and stem.supports(images, weight, bias):
             return stem.stem(images, weight, bias)
         x = conv_norm(self.conv1, self.bn1, images, folds)
         return functional.max_pool2d(x, 3, 2, 1).relu_()  # the same as ReLU first, on a quarter of the pixels

@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from detector.ops import deform_conv2d, reference, roi_pool, winograd
-from detector.ops.finish import finish, plain_finish
+from detector.ops.bias_act import bias_act, plain_bias_act
 from detector.ops.fold import FrozenNorm, Layer, fold, plain_fold
 from detector.ops.group_norm import group_norm
 from detector.ops.match import match_boxes
@@ -101,13 +101,13 @@ def _stem(generator: Generator) -> Iterator[Problem]:
     yield Problem(stem, plain, _normal(generator, (2, 3, 70, 37), (64, 3, 7, 7), (64,)))
 
 
-def _finish(generator: Generator) -> Iterator[Problem]:
+def _bias_act(generator: Generator) -> Iterator[Problem]:
     def run(op: Callable[..., Tensor], sums: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         return op(sums.clone(), bias, residual, True)
 
     for channels in _CHANNELS:
         shapes = (2, max(8, channels), 5, 7), (channels,), (2, channels, 5, 7)
-        yield Problem(partial(run, finish), partial(run, plain_finish), _normal(generator, *shapes))
+        yield Problem(partial(run, bias_act), partial(run, plain_bias_act), _normal(generator, *shapes))
 
 
 def _fold(generator: Generator) -> Iterator[Problem]:
@@ -140,7 +140,7 @@ def _normal(generator: Generator, *shapes: Sequence[int]) -> list[Tensor]:
 
 PROBLEMS = {
     "deform_conv": _deform_conv,
-    "finish": _finish,
+    "bias_act": _bias_act,
     "fold": _fold,
     "group_norm": _group_norm,
     "match": _match,

@@ -10,7 +10,7 @@ from detector.ops.dispatch import has_kernel, is_eager
 from detector.ops.tensors import channels_last, empty_channels_last
 
 
-def takes(images: Tensor, weight: Tensor, bias: Tensor) -> bool:
+def supports(images: Tensor, weight: Tensor, bias: Tensor) -> bool:
     """Whether the kernel runs these. It has no backward."""
     return (
         is_eager(images)

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from detector.ops import winograd
 from detector.ops.arguments import Pair, pair
+from detector.ops.bias_act import bias_act
 from detector.ops.dispatch import is_exporting, public_op
-from detector.ops.finish import finish
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
@@ -40,9 +40,9 @@ def conv2d(
     dtype = compute_dtype(input)
     input, weight, bias = input.to(dtype), weight.to(dtype), cast(bias, dtype)
     stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
-    if not _takes_cpu_path(input):
+    if not _uses_cpu_kernels(input):
         return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if stride == padding == dilation == (1, 1) and groups == 1 and winograd.pays(input, weight, dtype):
+    if stride == padding == dilation == (1, 1) and groups == 1 and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input, weight, bias)
     if weight.shape[2:] == (1, 1) and stride != (1, 1) and padding == (0, 0):
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
@@ -54,22 +54,22 @@ def conv2d(
 
 @torch.jit.ignore
 @public_op
-def finished_conv2d(
+def conv_bias_act(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, residual: Tensor | None, relu: bool
 ) -> Tensor:
-    """`conv2d` with the padding that keeps the size, and then `finish`."""
+    """`conv2d` with the padding that keeps the size, and then `bias_act`."""
     padding, dtype = weight.shape[2] // 2, compute_dtype(input)
     if is_exporting():  # other runtimes fuse by themselves, and expect the bias in its usual place
-        return finish(conv2d(input, weight, bias, stride, padding), None, residual, relu)
-    if stride == 1 and input.is_cpu and winograd.pays(input, weight, dtype):
+        return bias_act(conv2d(input, weight, bias, stride, padding), None, residual, relu)
+    if stride == 1 and input.is_cpu and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input.to(dtype), weight.to(dtype), bias, cast(residual, dtype), relu)
-    return finish(conv2d(input, weight, None, stride, padding), bias, residual, relu)
+    return bias_act(conv2d(input, weight, None, stride, padding), bias, residual, relu)
 
 
 @public_op
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer in autocast's dtype, or else in that of `input`. On the CPU it is a 1x1 convolution."""
-    if not _takes_cpu_path(input) or input.numel() == 0:
+    if not _uses_cpu_kernels(input) or input.numel() == 0:
         dtype = compute_dtype(input)
         return functional.linear(input.to(dtype), weight.to(dtype), cast(bias, dtype))
     pixels = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)  # [1, C, 1, rows], channels-last
@@ -87,7 +87,7 @@ class widened_layers(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.conv2d or func is functional.linear or func in _OTHER_PRODUCTS:
             input = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-            if input.is_floating_point() and compute_dtype(input).itemsize == 2 and _takes_cpu_path(input):
+            if input.is_floating_point() and compute_dtype(input).itemsize == 2 and _uses_cpu_kernels(input):
                 if func in _OTHER_PRODUCTS:
                     return _in_fp32(func, args, kwargs, compute_dtype(input))
                 func = _any_conv2d if func is functional.conv2d else _any_linear
@@ -128,7 +128,7 @@ def _any_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return linear(input.contiguous(), weight, bias).contiguous()
 
 
-def _takes_cpu_path(input: Tensor) -> bool:
+def _uses_cpu_kernels(input: Tensor) -> bool:
     """Whether `input` is on the CPU, outside export, `torch.jit.trace` and `torch.func`: those need plain layers."""
     traced = is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     return input.is_cpu and not traced

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from detector.ops.backend.launch import launch
+from detector.ops.bias_act import bias_act_gradients
 from detector.ops.dispatch import has_kernel, is_eager
-from detector.ops.finish import finish_gradients
 from detector.ops.tensors import cast, channels_last, empty_channels_last
 
 _WIDTH = 64  # as in product.h
 _MOST_PARTS, _LEAST_TILES = 16, 128  # a narrow weight's gradient is summed in parts, so that threads can share it
 
 
-def pays(input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+def is_faster(input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether to use it where stride, padding and dilation are 1. Narrow layers lose by it."""
     return (
         is_eager(input)
@@ -34,7 +34,7 @@ def pays(input: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
 def conv2d(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """The last three arguments are those of `finish`."""
+    """The last three arguments are those of `bias_act`."""
     residual = None if residual is None else channels_last(residual)
     return _Winograd.apply(channels_last(input), channels_last(weight), cast(bias, torch.float32), residual, relu)
 
@@ -52,7 +52,7 @@ class _Winograd(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, output = ctx.saved_tensors
         needed = ctx.needs_input_grad
-        grad, grad_bias = finish_gradients(channels_last(grad), output, needed[2])
+        grad, grad_bias = bias_act_gradients(channels_last(grad), output, needed[2])
         grad_input = _convolve(grad, weight, weight.shape[1], transposed=True) if needed[0] else None
         grad_weight = _weight_gradient(input, grad) if needed[1] else None
         return grad_input, grad_weight, grad_bias, grad if needed[3] else None, None

@@ -9,7 +9,7 @@ from torch.nn import functional
 from detector.model.folding import fold_layers
 from detector.model.layers import Conv
 from detector.ops.backend.launch import launches
-from detector.ops.finish import finish
+from detector.ops.bias_act import bias_act
 from detector.ops.fold import FrozenNorm, Layer, fold
 from detector.ops.group_norm import group_norm
 from detector.ops.stem import stem
@@ -19,7 +19,7 @@ EVERYWHERE = on("cpu", "reference", "sanitized", "emulated", "cuda")
 
 
 @EVERYWHERE
-def test_finish(device, dtype):
+def test_bias_act(device, dtype):
     torch.manual_seed(0)
     for number, (channels, layout) in enumerate(zip(CHANNELS, [*LAYOUTS.values()] * 2)):
         padding, relu = -channels % 8 * (number % 2), number % 3 > 0
@@ -31,13 +31,13 @@ def test_finish(device, dtype):
             result = sums[:, : len(bias)] + bias[:, None, None] + residual
             return result.relu() if relu else result
 
-        assert_matches(lambda x, *rest, relu=relu: finish(x.clone(), *rest, relu), plain, tensors, dtype)
+        assert_matches(lambda x, *rest, relu=relu: bias_act(x.clone(), *rest, relu), plain, tensors, dtype)
 
 
 @EVERYWHERE
-def test_finish_keeps_an_overflow_visible(device, dtype):
+def test_bias_act_keeps_an_overflow_visible(device, dtype):
     sums = torch.tensor([torch.nan, torch.inf, -1, 1] * 2).view(1, 8, 1, 1).to(device, dtype)
-    found = finish(sums, torch.ones(8, device=device), relu=True).flatten().cpu()
+    found = bias_act(sums, torch.ones(8, device=device), relu=True).flatten().cpu()
     assert found[0].isnan() and found[1:4].tolist() == [torch.inf, 0, 2]
 
 

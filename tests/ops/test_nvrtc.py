@@ -19,7 +19,7 @@ WIDE_ACCESSES = {
     "deform_conv_forward": (4, 1),
     "deform_conv_backward": (5, 1),
     "deform_conv_backward_exact": (5, 1),
-    "finish_forward": (3, 1),
+    "bias_act_forward": (3, 1),
     "fold_forward": (1, 1),
     "fold_backward": (1, 1),
     "group_norm_sum": (2, 0),

@@ -1,7 +1,7 @@
 // What follows a convolution, in one pass: its bias, a residual and the ReLU. P pixels of C channels.
 #pragma once
 
-struct FinishArgs {
+struct BiasActArgs {
   const T* sums;      // [P, sum_channels], of which the first C count. May be the output
   const A* bias;      // [C], or null
   const T* residual;  // [P, C], or null
@@ -12,7 +12,7 @@ struct FinishArgs {
   i64 relu;
 };
 
-template <int N> INLINE void finish(const FinishArgs& a, i64 pixel, i64 channel) {
+template <int N> INLINE void bias_act(const BiasActArgs& a, i64 pixel, i64 channel) {
   i64 offset = pixel * a.channels + channel;
   Pack<N> value = load<N>(a.sums + pixel * a.sum_channels + channel);
   if (a.bias) add_scaled(value, 1, load<N>(a.bias + channel));
