@@ -17,7 +17,7 @@ from detector.inference.detections import coco_boxes
 from detector.inference.labels import Labelled, require_room, write_labels
 from detector.inference.onnx_detector import Detector
 from detector.inference.predictor import Predictor
-from detector.inference.sources import find_images
+from detector.inference.sources import find_images, source_folder
 from detector.reports.pictures import draw_boxes
 from detector.reports.progress import track
 from detector.runtime.files import atomic_write, write_json
@@ -34,11 +34,10 @@ _SECONDS_BETWEEN_WRITES = 60  # what `kill -9` can cost
 
 def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
     """Whatever ends this early, detections.json holds the images that were finished."""
-    paths = _find_images(config)
+    root, paths = _find_images(config)
     predictor = Predictor.open(config, model_keys)
     model, folder = predictor.model, output_folder(config.output)
-    common = os.path.commonpath([path.parent for path in paths])
-    names = [path.relative_to(common).as_posix() for path in paths]
+    names = [path.relative_to(root).as_posix() for path in paths]
     image_ids, pictures = _image_ids(paths), _picture_names(names)
     threshold = config.draw_threshold
     if threshold is None:
@@ -150,7 +149,8 @@ def _picture_names(names: list[str]) -> list[str]:
     return pictures
 
 
-def _find_images(config: PredictConfig) -> list[Path]:
+def _find_images(config: PredictConfig) -> tuple[Path, list[Path]]:
+    """The folder that the images' names start from, and the images."""
     if not config.source:
         raise UserError("source is not set. Name an image, a folder, or a quoted glob like source='photos/*.jpg'.")
     pictures = Path(config.output, "pictures").expanduser().resolve() if config.output else None
@@ -158,9 +158,14 @@ def _find_images(config: PredictConfig) -> list[Path]:
     paths = [path for path in find_images(Path(config.source)) if pictures not in path.resolve().parents]
     if not paths:
         raise UserError(f"source: {config.source} lies in {pictures}, where the pictures go. Choose another output=.")
-    # A ".." in a name would lead its picture out of the output folder, and a glob may reach one file in two ways.
-    direct = (path.parent.resolve() / path.name if ".." in path.parts else path.absolute() for path in paths)
-    return list(dict.fromkeys(direct))
+    folder = source_folder(Path(config.source))
+    root = folder.resolve() if ".." in folder.parts else folder.absolute()
+    paths = [root / path.relative_to(folder) for path in paths]
+    if any(".." in path.parts for path in paths):
+        # A ".." after a wildcard would lead a picture out of the output folder, and may reach one file in two ways.
+        paths = list(dict.fromkeys(path.parent.resolve() / path.name for path in paths))
+        root = Path(os.path.commonpath([root.resolve(), *paths]))
+    return root, paths
 
 
 def _image_ids(paths: list[Path]) -> list[int]:

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,14 @@ def find_images(source: Path) -> list[Path]:
     if animated := list(filter(is_animated, paths)):
         log.info(f"Only the first of several frames is read: {some(animated, most=3)}. {_RECIPE}")
     return paths
+
+
+def source_folder(source: Path) -> Path:
+    """The folder itself, a file's parent, or a glob's folders before its first wildcard."""
+    source = source.expanduser()
+    if source.exists():
+        return source if source.is_dir() else source.parent
+    return Path(*takewhile(lambda part: not glob.has_magic(part), source.parts))
 
 
 def each_image(

@@ -44,6 +44,13 @@ def test_an_image_a_folder_or_a_glob(predict, tmp_path, source, names):
     assert all(Image.open(tmp_path / "out/pictures" / name).width >= 256 for name in names)
 
 
+@pytest.mark.parametrize("source", ["photos", "photos/*/*.png", "photos/inner/../in*/a.png"])
+def test_a_lone_subfolder_stays_in_the_names(predict, photos, source):
+    for name in NAMES[:2]:
+        (photos / name).unlink()
+    assert {row["file_name"] for row in predict(f"source={source}")[1]} == {"inner/a.png"}
+
+
 @torch.no_grad()
 def test_the_rows_are_the_models_detections(predict, trained, photos):
     model, rows = detector.load(trained), predict("source=photos/a.png", "device=cpu")[1]
