@@ -26,7 +26,7 @@ from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops import dispatch
 from detector.ops.backend import cuda, launch
-from detector.training import step
+from detector.training.graphed_step import GraphedStepper
 
 CPU = torch.device("cpu")
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "scalar_tensor"}
@@ -116,9 +116,7 @@ def _as_on_a_gpu(tally: Tally) -> Iterator[None]:
 
 def count_step(model: ModelConfig, size: tuple[int, int]) -> Tally:
     """The default optimiser's step in fp16 on two images, as a graph would hold it."""
-    with patch.object(step, "recorder_for"):
-        stepper = step.Stepper(FasterRCNN(model, CLASSES), RunConfig(), CPU)
-    stepper.replayer.record = None
+    stepper = GraphedStepper(FasterRCNN(model, CLASSES), RunConfig(), CPU, recorder=None)
     batch = padded(make_scenes(2, size, objects=10), CPU)
     for _ in range(2):  # the first also makes the anchors and the optimiser's state
         tally = Tally()

@@ -17,7 +17,7 @@ from detector.batch import Batch, pad_batch, round_up
 from detector.config.training import RunConfig, TrainConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.devices import autocast
-from detector.training.step import Stepper
+from detector.training.graphed_step import make_stepper
 
 LEARNING_RATE = 0.0  # the weights stay as they are, so every round does the same work
 _TRAIN = TrainConfig(optimizer="sgd", weight_decay=1e-4, clip_norm=None, loss_scale=128.0)
@@ -123,7 +123,7 @@ def their_side(model: nn.Module, scenes: Scenes, device: torch.device, precision
 
 def our_side(model: nn.Module, scenes: Scenes, device: torch.device, precision: str) -> Side:
     """The step is that of `detector train`."""
-    stepper = Stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN), device)
+    stepper = make_stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN), device)
     batch = padded(scenes, device)
 
     def losses() -> dict[str, Tensor]:

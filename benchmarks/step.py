@@ -21,7 +21,7 @@ from detector.config.keys import from_dict
 from detector.config.presets import default_recipe
 from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
-from detector.training.step import Stepper
+from detector.training.graphed_step import make_stepper
 
 TOY_SIZE = (64, 96)
 
@@ -107,7 +107,7 @@ class Comparison:
         size = self.size if self.toy else (config.model.max_size, config.model.max_size)
         batch = padded(make_scenes(config.train.batch_size, size, objects=100), self.device)
         weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-        stepper = Stepper(model, config, self.device)
+        stepper = make_stepper(model, config, self.device)
 
         def two_steps() -> None:  # the second runs beside the optimiser's state
             stepper.step([batch], LEARNING_RATE)

@@ -15,6 +15,10 @@ Decay = Annotated[float, Meta(ge=0, le=0.999999)]
 Steps = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(ge=1e-6)]
 
+# Of a run that leaves `eval_every` open.
+_MIN_EVAL_INTERVAL = 50
+_MAX_EVALUATIONS = 15
+
 
 @dataclass(frozen=True)
 class TrainConfig:
@@ -39,7 +43,7 @@ class TrainConfig:
     loss_scale: Annotated[float, Meta(ge=1, le=2**24), means("where fp16's loss scale starts")] = 4096.0
     ema_decay: Annotated[Decay | None, means("like 0.999: score and keep a moving average of the weights")] = None
 
-    eval_every: Annotated[Steps | None, means("steps; null: each epoch, 50 or more apart; 0: only at the end")] = None
+    eval_every: Annotated[Steps | None, means("steps; null: whole epochs, 15 times at most; 0: at the end")] = None
     val_loss: Annotated[bool, means("also compute the losses on val")] = False
     patience: Annotated[Count | None, means("stop after this many evaluations without a better AP")] = None
     checkpoint_every: Annotated[Count, means("steps; last.pt is also saved at every evaluation")] = 500
@@ -57,9 +61,11 @@ class TrainConfig:
         return peak * min((step + 1) / max(1, self.warmup_steps), decay)
 
     def steps_between_evaluations(self, steps_per_epoch: int, total_steps: int) -> int:
-        if self.eval_every is None:
-            return steps_per_epoch * math.ceil(50 / steps_per_epoch)
-        return self.eval_every or total_steps
+        if self.eval_every is not None:
+            return self.eval_every or total_steps
+        # Patience counts evaluations, so with it they do not grow rarer in a longer run.
+        interval = _MIN_EVAL_INTERVAL if self.patience else max(_MIN_EVAL_INTERVAL, total_steps / _MAX_EVALUATIONS)
+        return steps_per_epoch * math.ceil(interval / steps_per_epoch)
 
 
 @dataclass(frozen=True)

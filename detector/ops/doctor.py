@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torchvision
 from torch import Generator, Tensor
+from tqdm import tqdm
 
 from detector import __version__
 from detector.errors import UserError
@@ -55,9 +56,11 @@ def ensure_kernels_checked(device: torch.device) -> None:
     with suppress(OSError):
         if stamp.exists():
             return
-    for op, dtype in _builds(device):
-        if missing_reason(op, device, dtype):
-            return  # nothing to check: the ops warn, and fall back
+    builds = _builds(device)
+    if any(missing_reason(op, device, dtype) for op, dtype in builds):
+        return  # nothing to check: the ops warn, and fall back
+    log.info(f"Compiling the kernels and checking them on the {torch.cuda.get_device_name(device)}. This is done once.")
+    for op, dtype in tqdm(builds, "Kernels", leave=False, disable=None):
         agrees, finding = _check(op, dtype, device)
         if not agrees:
             raise UserError(

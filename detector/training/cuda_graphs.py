@@ -10,12 +10,13 @@ from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.backend.launch import missing_reason
 from detector.runtime import ranks
+from detector.runtime.log import log
 from detector.training.objective import trained_norms
-from detector.training.replay import Record, Work
+from detector.training.replay import Recorder, StepFn
 
 
-def recorder_for(model: FasterRCNN, config: RunConfig, device: torch.device) -> Record | None:
-    """None for a run without graphs."""
+def recorder_for(model: FasterRCNN, config: RunConfig, device: torch.device) -> Recorder | None:
+    """Return what records this run's graphs, or None if it has to do without."""
     if config.cuda_graph is False:
         return None
     obstacle = _obstacle(model, config, device)
@@ -23,7 +24,9 @@ def recorder_for(model: FasterRCNN, config: RunConfig, device: torch.device) -> 
         obstacle = obstacle or "another rank cannot record graphs"
     if obstacle and config.cuda_graph is True:
         raise UserError(f"cuda_graph=true, but {obstacle}.\nSet cuda_graph=auto, which then does without.")
-    return None if obstacle else _Recorder(device)
+    if obstacle and device.type == "cuda" and not config.compile:
+        log.warning(f"Training runs without CUDA graphs, which is slower: {obstacle}.")
+    return None if obstacle else _CudaRecorder(device)
 
 
 def _obstacle(model: FasterRCNN, config: RunConfig, device: torch.device) -> str | None:
@@ -36,20 +39,20 @@ def _obstacle(model: FasterRCNN, config: RunConfig, device: torch.device) -> str
     return missing_reason("roi_align", device, torch.float32)  # the fallbacks wait for the device
 
 
-class _Recorder:
+class _CudaRecorder:
     """Its graphs share one pool of memory. They may replay in any order, since none leaves a result in it."""
 
     def __init__(self, device: torch.device) -> None:
         gc.collect()  # an earlier graph that is freed during a capture would void it
         self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def __call__(self, work: Work) -> Work:
+    def __call__(self, function: StepFn) -> StepFn:
         graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.device.index]
         spare_state = generator.clone_state()
         try:
             # thread_local leaves the loader free to pin memory meanwhile.
             with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-                work()
+                function()
         except RuntimeError:
             # A capture that CUDA has voided leaves PyTorch's generator and allocator believing that it goes on.
             generator.graphsafe_set_state(spare_state)

@@ -10,32 +10,33 @@ from detector.data.loader import TrainingBatches
 from detector.errors import TrainingFailed
 from detector.runtime import ranks
 from detector.runtime.devices import autocast
-from detector.training.step import Reading, Stepper
+from detector.training.step import Stepper
+from detector.training.step_log import StepSummary
 
-_MOST_SKIPS_IN_A_ROW = 16
-_LOWEST_LOSS_SCALE = 1 / 16
+_MAX_SKIPS_IN_A_ROW = 16
+_MIN_LOSS_SCALE = 1 / 16
 
 
-def require_healthy(stepper: Stepper, reading: Reading, batches: TrainingBatches) -> None:
+def require_healthy(stepper: Stepper, summary: StepSummary, batches: TrainingBatches) -> None:
     """Raise TrainingFailed if steps keep being skipped, with what a rerun of the last shows. On all ranks."""
     if stepper.config.precision == "fp16":
-        failing = reading.loss_scale < _LOWEST_LOSS_SCALE  # every skip halves it
+        failing = summary.loss_scale < _MIN_LOSS_SCALE  # every skip halves it
     else:
-        failing = reading.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW
+        failing = summary.skipped_in_a_row >= _MAX_SKIPS_IN_A_ROW
     if not failing:
         return
-    step = reading.last_skipped
+    step = summary.last_skipped
     stepper.seed_samplers(step)
     findings = []
     for indices, batch in zip(batches.indices(step), batches.read(step)):
-        if faults := _faults(stepper, batch.to(stepper.device), reading.loss_scale):
+        if faults := _faults(stepper, batch.to(stepper.device), summary.loss_scale):
             findings.append([*faults, "Images: " + ", ".join(str(batches.annotations.path(i)) for i in indices)])
     found = [finding for part in ranks.gather(findings) for finding in part]
     lines = ranks.on_first(lambda: found[0] if found else ["Nothing overflowed this time."])
     advice = "precision=bf16, whose range is fp32's, " if stepper.config.precision == "fp16" else ""
     raise TrainingFailed(
-        f"Stopped at step {stepper.steps}: gradients are not finite ({reading.skipped} steps skipped, "
-        f"{reading.skipped_in_a_row} in a row, loss scale {reading.loss_scale:g}). Step {step + 1}, run again:\n"
+        f"Stopped at step {stepper.steps}: gradients are not finite ({summary.skipped} steps skipped, "
+        f"{summary.skipped_in_a_row} in a row, loss scale {summary.loss_scale:g}). Step {step + 1}, run again:\n"
         + "".join(f"  {line}\n" for line in lines)
         + f"Try {advice}a lower train.lr or more train.warmup_steps, and look at these images' boxes with "
         "`detector check-data`."

@@ -1,6 +1,10 @@
-"""Telling diverged weights from healthy ones before they are saved. They can be finite and still be lost."""
+"""Telling diverged weights from healthy ones before they are saved. They can be finite and still be useless."""
+
+import torch
 
 from detector.batch import Batch
+from detector.runtime import ranks
+from detector.runtime.devices import autocast
 from detector.training.step import Stepper
 
 # Factors on the lowest loss so far, or on 1 if that is lower. An untrained detector's loss is between 2 and 6.
@@ -13,11 +17,12 @@ class DivergenceTest:
 
     def __init__(self, stepper: Stepper, batch: Batch) -> None:
         self._stepper, self._batch = stepper, batch
-        self._lowest = stepper.trial_loss(batch)
+        self._lowest = trial_loss(stepper, batch)
 
     def fault(self) -> str | None:
-        """Why the current weights must not be saved, if so. All ranks call it together, and get one answer."""
-        loss, peak, usual = self._stepper.trial_loss(self._batch), self._stepper.take_peak_loss(), max(self._lowest, 1)
+        """Return why the current weights must not be saved, or None. All ranks call it together, and get one answer."""
+        loss, peak = trial_loss(self._stepper, self._batch), self._stepper.log.take_peak_loss()
+        usual = max(self._lowest, 1)
         if not loss <= _DIVERGED * usual:  # NaN too
             return f"The loss of one fixed batch rose from {self._lowest:.3g} to {loss:.3g}."
         # After an explosion a network often settles on constant outputs, whose loss looks harmless.
@@ -25,3 +30,31 @@ class DivergenceTest:
             return f"The loss rose to {peak:.3g}, and has not come back to {self._lowest:.3g}."
         self._lowest = min(self._lowest, loss)
         return None
+
+
+def trial_loss(stepper: Stepper, batch: Batch) -> float:
+    """Return the batch's loss in fp32, with fixed samples, and leave the model as it was. On all ranks together."""
+    try:
+        loss = _mean_loss(stepper, batch)
+    except torch.OutOfMemoryError:
+        if not stepper.free_memory():
+            raise
+        loss = None
+    # The second try is outside the handler, whose traceback holds the activations.
+    return ranks.mean([_mean_loss(stepper, batch) if loss is None else loss])[0]
+
+
+@torch.no_grad()
+def _mean_loss(stepper: Stepper, batch: Batch) -> float:
+    """One image at a time: in fp32, a whole batch could take more memory than a step in half precision does."""
+    # A BatchNorm that trains needs two values for each channel, which one small image may not have.
+    group = 2 if stepper.norm_backup.statistics else 1
+    parts = [Batch(*tensors) for tensors in zip(*(x.tensor_split(max(1, len(x) // group)) for x in batch))]
+    stepper.seed_samplers(0)
+    stepper.norm_backup.save()
+    try:
+        with autocast(stepper.device, "fp32"):
+            losses = [float(sum(stepper.model.losses(part.to(stepper.device)).values())) for part in parts]
+    finally:
+        stepper.norm_backup.restore()
+    return sum(losses) / len(losses)

@@ -9,14 +9,15 @@ from detector.batch import Batch
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib
+from detector.runtime.files import write_json
 from detector.runtime.log import log
 from detector.runtime.prefetch import prefetch, worker_count
 from detector.runtime.stop import Stop
 from detector.training.diagnosis import require_healthy
 from detector.training.divergence import DivergenceTest
-from detector.training.folder import BEST, LAST, quoted
-from detector.training.starvation import noting_waits
-from detector.training.state import RunState, save_last
+from detector.training.folder import BEST, LAST, METRICS, quoted
+from detector.training.starvation import timing_waits
+from detector.training.state import RunState, save_last, write_last
 from detector.training.validation import evaluate, evaluation_is_due, out_of_patience
 
 
@@ -27,9 +28,10 @@ def train_steps(run: RunState, stop: Stop) -> None:
     on_gpu = stepper.device.type == "cuda"
     workers = worker_count(on_gpu) if config.data.workers is None else config.data.workers
     with prefetch(run.batches.read, steps, workers, pin=on_gpu) as batches:
-        loader = noting_waits(batches, stepper.device, workers)
+        loader = timing_waits(batches, stepper.device, workers, run.stopwatch)
+        run.stopwatch.switch_to("steps")
         if evaluation_is_due(run):  # the run was stopped during one
-            evaluate(run)
+            _evaluate_and_save(run, stop)
         for step in steps:
             if out_of_patience(run):
                 break
@@ -37,40 +39,49 @@ def train_steps(run: RunState, stop: Stop) -> None:
             stepper.step(_next_batches(run, loader), config.train.learning_rate(step, run.total_steps))
             run.bar.advance()
 
-            stopping = ranks.highest(stop.signal) != 0
-            if stopping or evaluation_is_due(run) or stepper.steps % config.train.checkpoint_every == 0:
+            if ranks.highest(stop.signal):
                 _save_progress(run)
-                stop.deferred = False
-                if signal := ranks.highest(stop.signal):
-                    raise Interrupted(signal)
+                _allow_stopping(stop)
+            elif evaluation_is_due(run):
+                _evaluate_and_save(run, stop)
+            elif stepper.steps % config.train.checkpoint_every == 0:
+                _save_progress(run)
+                _allow_stopping(stop)
             elif step == steps.start or stepper.steps % config.train.log_every == 0:
                 _log_progress(run)
-            if evaluation_is_due(run):
-                evaluate(run)
 
 
 def run_to_the_end(run: RunState, stop: Stop) -> None:
-    """`train_steps`, and a last word on how it ended."""
-    stepper, history = run.stepper, run.history
+    """Run `train_steps`, and say how the run ended and how to go on."""
     try:
         with closing(run.bar), _saving_on_keyboard_interrupt(run):
-            ranks.on_first(lambda: run.board.start(stepper.steps))
+            ranks.on_first(lambda: run.board.start(run.stepper.steps))
             train_steps(run, stop)
     except Interrupted as error:
         raise Interrupted(error.signal, f"Interrupted at step {run.saved_step}. {_how_to_go_on(run)}") from None
     except (UserError, TrainingFailed) as error:
         saved = f"{run.folder / LAST} holds step {run.saved_step}." if run.saved_step else "No step has been saved."
         raise type(error)(f"{error}\n{saved} {_how_to_go_on(run)}") from error
+    _report_the_end(run)
+
+
+def _report_the_end(run: RunState) -> None:
+    stepper, history = run.stepper, run.history
+    history.metrics["seconds"] = run.stopwatch.seconds()  # now with the last save
+    ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
     if stepper.steps < run.total_steps:
         log.info(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
     if skipped := stepper.read().skipped:
         log.info(f"{skipped} of {stepper.steps} steps were skipped because their gradients were not finite.")
+    if stepper.replayed_steps:
+        log.info(f"{stepper.replayed_steps:,} steps were replayed as CUDA graphs.")
+    log.info(run.stopwatch.describe())
     log.info(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {run.folder / BEST}")
 
 
 @contextmanager
 def _saving_on_keyboard_interrupt(run: RunState) -> Iterator[None]:
-    """For a program or a notebook, where the interrupt can land anywhere in a step."""
+    """Save on Ctrl-C in a program or a notebook, where the interrupt can land anywhere in a step."""
     try:
         yield
     except KeyboardInterrupt:
@@ -78,6 +89,13 @@ def _saving_on_keyboard_interrupt(run: RunState) -> Iterator[None]:
             _save_progress(run)
         log.info(f"Interrupted at step {run.saved_step}. {_how_to_go_on(run)}")
         raise
+
+
+def _allow_stopping(stop: Stop) -> None:
+    """End the run if any rank has had a signal, and from now on let a signal end it at once."""
+    stop.deferred = False
+    if signal := ranks.highest(stop.signal):
+        raise Interrupted(signal)
 
 
 def _how_to_go_on(run: RunState) -> str:
@@ -91,42 +109,68 @@ def _next_batches(run: RunState, loader: Iterator[list[Batch]]) -> list[Batch]:
     except UserError:
         _save_progress(run)
         raise
-    run.divergence = run.divergence or DivergenceTest(run.stepper, batches[0])
+    if run.divergence is None:
+        with run.stopwatch.timing("start_up"):
+            run.divergence = DivergenceTest(run.stepper, batches[0])
     return batches
 
 
 def _save_progress(run: RunState) -> None:
-    """Save the steps since the last checkpoint, or stop the run if they have made it diverge."""
-    if run.stepper.steps == run.saved_step:
-        return
+    """Save the steps since the last checkpoint, if there are any."""
+    if run.stepper.steps > run.saved_step:
+        _require_good_weights(run)
+        save_last(run)
+
+
+def _evaluate_and_save(run: RunState, stop: Stop) -> None:
+    """Evaluate, and then save once, with the scores. If the evaluation is cut short, save without them."""
+    if run.stepper.steps > run.saved_step:
+        _require_good_weights(run)
+    try:
+        _allow_stopping(stop)  # a large split takes longer than a scheduler waits
+        with run.stopwatch.timing("validation"):
+            evaluate(run)
+        stop.deferred = True
+    except BaseException:
+        if ranks.index() == 0 and run.stepper.steps > run.saved_step:
+            write_last(run)  # alone, since the other ranks may have ended
+        run.saved_step = run.stepper.steps
+        raise
+    save_last(run)
+    _allow_stopping(stop)
+
+
+def _require_good_weights(run: RunState) -> None:
+    """Stop the run if the steps since the last checkpoint have made it diverge."""
     _log_progress(run)
-    if run.divergence and (fault := run.divergence.fault()):
+    with run.stopwatch.timing("saving"):
+        fault = run.divergence.fault() if run.divergence else None
+    if fault:
         raise TrainingFailed(
             f"Stopped at step {run.stepper.steps}: training has diverged, so these weights are not saved. {fault}\n"
             "Try a lower train.lr or more train.warmup_steps."
         )
-    save_last(run)
 
 
 def _log_progress(run: RunState) -> None:
     """Report the steps since the last line, and stop a run whose steps keep failing. Waits for the device."""
-    reading, step, train = run.stepper.read(), run.stepper.steps, run.stepper.config.train
+    summary, step, train = run.stepper.read(), run.stepper.steps, run.stepper.config.train
     if step > run.logged_step:
         seconds = time.monotonic() - run.clock
         run.history.seconds += seconds
         speed = (step - run.logged_step) * train.batch_size / seconds
-        loss = sum(reading.losses.values()) if reading.losses else math.nan
-        skipped = f", {reading.skipped} skipped" if reading.skipped else ""
+        loss = sum(summary.losses.values()) if summary.losses else math.nan
+        skipped = f", {summary.skipped} skipped" if summary.skipped else ""
         run.bar.show(f"loss {loss:.3f}, {speed:.1f} images/s{skipped}")
         scalars = {
             "loss": loss,
-            **reading.losses,
+            **summary.losses,
             "lr": train.learning_rate(step - 1, run.total_steps),
-            "loss_scale": reading.loss_scale,
-            "skipped_steps": reading.skipped,
+            "loss_scale": summary.loss_scale,
+            "skipped_steps": summary.skipped,
             "images_per_second": speed,
             "peak_memory_mib": peak_memory_mib(run.stepper.device),
         }
         ranks.on_first(lambda: run.board.write(step, {f"train/{name}": value for name, value in scalars.items()}))
-    require_healthy(run.stepper, reading, run.batches)
+    require_healthy(run.stepper, summary, run.batches)
     run.logged_step, run.clock = step, time.monotonic()

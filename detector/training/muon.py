@@ -27,8 +27,9 @@ class Muon(torch.optim.AdamW):
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for parameter in group["params"] if "muon" in group else []:
-                self._update(parameter, group)
-                parameter.grad = None  # so AdamW passes it over
+                if parameter.grad is not None:
+                    self._update(parameter, group)
+                    parameter.grad = None  # so that AdamW passes it over
         super().step()
 
     def _update(self, weight: Any, group: dict[str, Any]) -> None:

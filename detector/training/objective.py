@@ -31,10 +31,10 @@ class _Objective(nn.Module):
             return self.compiled(batch)
 
 
-def make_objective(model: FasterRCNN, config: RunConfig, device: torch.device, averaging: bool) -> nn.Module:
+def make_objective(model: FasterRCNN, config: RunConfig, device: torch.device, uses_ddp: bool) -> nn.Module:
     """A module from a Batch to its losses.
 
-    With `averaging`, its backward averages the ranks' gradients, and trained BatchNorms on GPUs are synchronised.
+    With `uses_ddp`, its backward averages the ranks' gradients, and trained BatchNorms on GPUs are synchronised.
     """
     compile_backend = config.compile_backend if config.compile else None
     if compile_backend is not None:
@@ -52,7 +52,7 @@ def make_objective(model: FasterRCNN, config: RunConfig, device: torch.device, a
             raise UserError(f"compile=true needs our kernels, but {reason}.\nSet compile=false.")
         torch.compiler.reset()  # an earlier run's graphs would count towards the limit on recompiles
     objective = _Objective(model, compile_backend)
-    if not (averaging and distributed.is_initialized()):
+    if not (uses_ddp and distributed.is_initialized()):
         return objective
     group = gradient_group(device)
     if group is not None:

@@ -1,4 +1,4 @@
-"""Running parts of the step as recorded graphs, each of which must first prove itself against an eager run."""
+"""Running parts of the step as recorded graphs. Each graph is checked against an eager run before it is relied on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,17 +10,24 @@ from torch import Tensor
 
 from detector.runtime.log import ANY_RANK, log
 
-Work = Callable[[], None]
-Record = Callable[[Work], Work]  # returns the replay. It may or may not run the work itself
+StepFn = Callable[[], None]
+Recorder = Callable[[StepFn], StepFn]  # returns the replay. It may or may not run the function itself
 
-MOST_GRAPHS = 32  # further shapes run eagerly
+MAX_GRAPHS = 32  # further shapes run eagerly
+
+
+@dataclass(frozen=True)
+class StepPart:
+    function: Callable[..., None]  # returns nothing
+    changed_tensors: Callable[[], list[Tensor]]  # all that the function changes, which it does in place
+    tolerance: float  # of a replay's error in a tensor, as a share of the eager run's change to it
 
 
 @dataclass
 class _Graph:
-    replay: Work
-    inputs: list[Any]  # the tensors among them are those that it reads
-    proven: bool = False
+    replay: StepFn
+    inputs: list[Any]  # the replay reads the tensors among them
+    verified: bool = False
 
     def run(self, inputs: Sequence[Any]) -> None:
         for own, given in zip(self.inputs, inputs):
@@ -30,11 +37,12 @@ class _Graph:
 
 
 class _Snapshot:
+    """A copy of some tensors and of the device's random state."""
+
     def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
         self.tensors, self.values = tensors, [tensor.detach().clone() for tensor in tensors]
-        self.generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
+        on_gpu = device.type == "cuda"
+        self.generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         self.random_state = self.generator.get_state()
 
     def restore(self) -> None:
@@ -44,87 +52,116 @@ class _Snapshot:
 
 
 class Replayer:
-    """A work returns nothing, and changes only the tensors of `state`, in place.
+    """Keeps a graph for each part and each shape of its inputs.
 
-    It runs eagerly the first time that it meets a shape, and is recorded the second time. The third time it runs both
-    ways, by when a value that the recording froze has moved on. From then on it is only replayed.
+    The first time, the part runs eagerly. The second time it is recorded too. The third time it runs both ways, which
+    shows any Python value that the recording has frozen. From then on it is only replayed.
     """
 
-    def __init__(self, record: Record | None, state: Callable[[], list[Tensor]], device: torch.device) -> None:
-        self.record, self.state, self.device = record, state, device
+    def __init__(self, recorder: Recorder | None, device: torch.device) -> None:
+        self.recorder, self.device = recorder, device
         self.graphs: dict[Any, _Graph] = {}
+        self.eager_runs = 0
         self._seen: set[Any] = set()
+        self._warned_of_shapes = False
 
-    def run(self, work: Callable[..., None], *inputs: Any, tolerance: float) -> None:
-        """Inputs that are no tensors get a graph for each value. `tolerance` is relative to the change in a tensor."""
-        key = work, *((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in inputs)
-        if key in self.graphs and self.graphs[key].proven:
-            return self.graphs[key].run(inputs)
+    def run(self, part: StepPart, *inputs: Any) -> None:
+        """Inputs that are not tensors get a graph for each value."""
+        key = part, *((one.shape, one.dtype) if isinstance(one, Tensor) else one for one in inputs)
+        graph = self.graphs.get(key)
+        if graph and graph.verified:
+            graph.run(inputs)
+            return
+        self.eager_runs += 1
         inputs = tuple(one.to(self.device, non_blocking=True) if isinstance(one, Tensor) else one for one in inputs)
-        before = self._run_eagerly(work, inputs)
-        if self.record and key in self._seen and (key in self.graphs or len(self.graphs) < MOST_GRAPHS):
-            self._advance(key, work, inputs, before, tolerance)
+        if graph:
+            self._run_and_verify(part, inputs, graph)
+            return
+        part.function(*inputs)
+        if key in self._seen:
+            self._record(part, inputs, key)
         self._seen.add(key)
-        return None
 
-    def make_room(self) -> bool:
-        """After running out of memory: free that of the graphs, if there are any."""
+    def free_memory(self) -> bool:
+        """Drop the graphs after running out of memory, and say whether there were any."""
         had_graphs = bool(self.graphs)
         if had_graphs:
-            self._give_up("there is too little memory for them")
+            self._give_up(torch.OutOfMemoryError())
         return had_graphs
 
-    def _run_eagerly(self, work: Callable[..., None], inputs: Sequence[Any]) -> _Snapshot | None:
-        """Returns the state before the work, if there are graphs."""
-        before = None
+    def _record(self, part: StepPart, inputs: Sequence[Any], key: Any) -> None:
+        """Record the part, and leave its tensors as they were."""
+        if self.recorder is None:
+            return
+        if len(self.graphs) >= MAX_GRAPHS:
+            self._warn_of_shapes()
+            return
+        state = None
         try:
-            before = _Snapshot(self.state(), self.device) if self.graphs else None
-            work(*inputs)
-            return before
-        except torch.OutOfMemoryError:
-            if not self.make_room():
-                raise
-        if before:  # outside the handler, whose traceback holds the activations
-            before.restore()
-        work(*inputs)
-        return None
-
-    def _advance(self, key: Any, work: Any, inputs: Sequence[Any], before: _Snapshot | None, tolerance: float) -> None:
-        """Record the work, or check its graph. Either way, the eager run's result is what remains."""
-        after = None
-        try:
-            after = _Snapshot(self.state(), self.device)
-            if before and key in self.graphs:
-                before.restore()
-                self.graphs[key].run(inputs)
-                error = _relative_error(before, after)
-                self.graphs[key].proven = error is not None
-                if error is not None and not error <= tolerance:
-                    self._give_up(f"a replay differs from the eager step by {error:.1e} of its effect")
-            elif self.record:
-                own = [one.clone() if isinstance(one, Tensor) else one for one in inputs]
-                self.graphs[key] = _Graph(self.record(lambda: work(*own)), own)
-        except torch.OutOfMemoryError:
-            self._give_up("there is too little memory for them")
+            state = _Snapshot(part.changed_tensors(), self.device)
+            own_inputs = [one.clone() if isinstance(one, Tensor) else one for one in inputs]
+            self.graphs[key] = _Graph(self.recorder(lambda: part.function(*own_inputs)), own_inputs)
         except RuntimeError as error:
-            self._give_up(f"the step cannot be recorded ({str(error).strip().splitlines()[0][:200]})")
+            self._give_up(error)
+        finally:
+            if state:
+                state.restore()
+
+    def _run_and_verify(self, part: StepPart, inputs: Sequence[Any], graph: _Graph) -> None:
+        """Run the part eagerly, then replay it from the same state and compare. The eager result is what remains."""
+        before = after = None
+        try:
+            before = _Snapshot(part.changed_tensors(), self.device)
+        except torch.OutOfMemoryError as error:
+            self._give_up(error)
+        part.function(*inputs)
+        if before is None:
+            return
+        try:
+            after = _Snapshot(part.changed_tensors(), self.device)
+            before.restore()
+            graph.run(inputs)
+            difference = _relative_difference(before, after)
+            graph.verified = difference is not None
+            if difference is not None and not difference <= part.tolerance:
+                self._give_up(f"a replay differs from the eager step by {difference:.1e} of its effect")
+        except RuntimeError as error:
+            self._give_up(error)
         finally:
             if after:
                 after.restore()
 
-    def _give_up(self, reason: str) -> None:
-        self.record = None
+    def _give_up(self, reason: str | RuntimeError) -> None:
+        if isinstance(reason, torch.OutOfMemoryError):
+            reason = "there is too little memory for them"
+        elif isinstance(reason, RuntimeError):
+            first_line = str(reason).strip().partition("\n")[0]
+            reason = f"the step cannot be recorded ({first_line[:200]})"
+        self.recorder = None
         self.graphs.clear()
         log.warning(f"Training goes on without CUDA graphs, which is slower: {reason}.", extra=ANY_RANK)
 
+    def _warn_of_shapes(self) -> None:
+        if not self._warned_of_shapes:
+            message = (
+                f"Some shapes of batch train without CUDA graphs, which is slower: there are {MAX_GRAPHS} already."
+            )
+            log.warning(message, extra=ANY_RANK)
+        self._warned_of_shapes = True
 
-def _relative_error(before: _Snapshot, expected: _Snapshot) -> float | None:
-    """Of the state as it is now, in the tensor where it is largest. None if an overflow makes the comparison void."""
+
+def _relative_difference(before: _Snapshot, expected: _Snapshot) -> float | None:
+    """Return how far the tensors now are from `expected`, relative to the change from `before`, in the worst of them.
+
+    None means that the eager run overflowed, so that nothing can be told.
+    """
+    if len(before.tensors) != len(expected.tensors):  # the eager run made state that the graph does not know
+        return math.inf
     rows = []
-    for now, old, wanted in zip(expected.tensors, before.values, expected.values, strict=True):
+    for now, old, wanted in zip(expected.tensors, before.values, expected.values):
         now, old, wanted = now.detach().float(), old.float(), wanted.float()
         rows.append(torch.stack([(now - wanted).norm(), (wanted - old).norm()]))
-    errors, effects = torch.stack(rows).unbind(1)
-    if not math.isfinite(effects.sum()):
+    differences, changes = torch.stack(rows).unbind(1)
+    if not math.isfinite(changes.sum()):
         return None
-    return float((errors / effects).where(errors != 0, 0).max())
+    return float((differences / changes).where(differences != 0, 0).max())

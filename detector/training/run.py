@@ -26,10 +26,12 @@ from detector.runtime.log import log
 from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
 from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
+from detector.training.graphed_step import make_stepper
 from detector.training.loop import run_to_the_end
 from detector.training.resume import Start, find_start
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
+from detector.training.timing import Stopwatch
 from detector.training.validation import adopt_val
 from detector.weights.checkpoint import Checkpoint
 from detector.weights.pretrained import best_weights_for, initial_model
@@ -55,6 +57,7 @@ def train(chosen: Mapping[str, Any], stop: Stop | None = None, recipe: Mapping[s
 
 
 def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
+    stopwatch = Stopwatch()
     start = ranks.on_first(lambda: find_start(chosen, recipe))
     config = start.config
     if config.train.batch_size % ranks.count():
@@ -82,8 +85,8 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
             log.info(warning)
     ensure_kernels_checked(device)
 
-    stepper, history = Stepper(model, config, device), History()
-    until_the_end.callback(stepper.replayer.graphs.clear)  # their memory would wait for the garbage collector
+    stepper, history = make_stepper(model, config, device), History()
+    until_the_end.callback(stepper.close)
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
     batches = _batches(splits, config)
@@ -99,7 +102,7 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
     log.info(_describe(stepper, splits, folder, total))
     if recipe and device.type == "cpu" and not stepper.steps:
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
-    run = RunState(stepper, history, batches, splits.val, total, folder)
+    run = RunState(stepper, history, batches, splits.val, total, folder, stopwatch)
     adopt_val(run, start.names_other_val)
     return run
 

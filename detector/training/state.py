@@ -13,6 +13,7 @@ from detector.runtime import ranks
 from detector.training.divergence import DivergenceTest
 from detector.training.folder import LAST, invalid_state, stored_config
 from detector.training.step import Stepper
+from detector.training.timing import Stopwatch
 
 
 @dataclass
@@ -20,6 +21,7 @@ class History:
     """What last.pt remembers besides the Stepper."""
 
     seconds: float = 0.0  # spent on steps, without evaluations and saves
+    wall_seconds: dict[str, float] = field(default_factory=dict)  # by phase; releases before 0.3 stored none
     evaluated_step: int = 0
     best_step: int = 0
     best_ap: float = -1.0
@@ -36,23 +38,30 @@ class RunState:
     val: Annotations
     total_steps: int
     folder: Path
+    stopwatch: Stopwatch
     divergence: DivergenceTest | None = None  # made from the first batch
 
     def __post_init__(self) -> None:
         self.saved_step = self.logged_step = self.stepper.steps
         self.clock = time.monotonic()  # when the steps since `logged_step` began
+        self.stopwatch.add_earlier(self.history.wall_seconds)
         self.board = Board(self.folder)
         self.bar = ProgressBar("step", self.total_steps, self.stepper.steps, visible=ranks.index() == 0)
 
 
 def save_last(run: RunState) -> None:
-    def write() -> None:
-        config, stepper = stored_config(run.stepper.config), run.stepper.state_dict()
-        training = {"config": config, "stepper": stepper, "history": asdict(run.history)}
-        replace(run.stepper.checkpoint(), training=training).save(run.folder / LAST)
-
-    ranks.on_first(write)
+    """Write last.pt. All ranks call it together."""
+    with run.stopwatch.timing("saving"):
+        ranks.on_first(lambda: write_last(run))
     run.saved_step, run.clock = run.stepper.steps, time.monotonic()
+
+
+def write_last(run: RunState) -> None:
+    """Write last.pt from this rank, without the others."""
+    run.history.wall_seconds = run.stopwatch.seconds()
+    config, stepper = stored_config(run.stepper.config), run.stepper.state_dict()
+    training = {"config": config, "stepper": stepper, "history": asdict(run.history)}
+    replace(run.stepper.checkpoint(), training=training).save(run.folder / LAST)
 
 
 def restore(stepper: Stepper, training: dict[str, Any], path: Path) -> History:

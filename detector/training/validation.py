@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -27,7 +27,7 @@ from detector.runtime.files import write_json
 from detector.runtime.log import log
 from detector.runtime.prefetch import prefetch
 from detector.training.folder import BEST, METRICS, copy_best
-from detector.training.state import RunState, save_last
+from detector.training.state import RunState
 from detector.training.step import Stepper, seed_device
 
 _PICTURES = 4
@@ -67,18 +67,19 @@ def adopt_val(run: RunState, names_other_val: bool) -> None:
 
 
 def evaluate(run: RunState) -> None:
-    """Score the model, keep it if it is the best, and save and report the scores. All ranks call it together."""
-    stepper, history, step = run.stepper, run.history, run.stepper.steps
+    """Score the model, keep it if it is the best, and report the scores. All ranks call it together."""
+    stepper, history, step = run.stepper, replace(run.history), run.stepper.steps
     data = stepper.config.data
     val = ranks.on_first(lambda: _still_readable(run.val, data.workers)) if data.skip_unreadable else run.val
     validation = validate(stepper, val)
-    metrics, reading = dict(validation.scores.metrics), stepper.read()
+    metrics, summary = dict(validation.scores.metrics), stepper.read()
     if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
         metrics["loss"] = loss
     ap = metrics["AP"] or 0.0
     if improved := ap > history.best_ap:
         history.best_ap, history.best_step = ap, step
-        ranks.on_first(lambda: stepper.checkpoint().save(run.folder / BEST))
+        with run.stopwatch.timing("saving"):
+            ranks.on_first(lambda: stepper.checkpoint().save(run.folder / BEST))
     history.evaluated_step = step
     history.evaluations_since_best = 0 if improved else history.evaluations_since_best + 1
     history.metrics = metrics | {
@@ -86,16 +87,18 @@ def evaluate(run: RunState) -> None:
         "best_AP": history.best_ap,
         "best_step": history.best_step,
         "precision": stepper.config.precision,
-        "skipped_steps": reading.skipped,
-        "lowest_loss_scale": reading.lowest_loss_scale,
+        "skipped_steps": summary.skipped,
+        "replayed_steps": stepper.replayed_steps,
+        "lowest_loss_scale": summary.lowest_loss_scale,
         "images_per_second": step * stepper.config.train.batch_size / history.seconds,
         "peak_memory_mib": peak_memory_mib(stepper.device),
+        "seconds": run.stopwatch.seconds(),
     }
     scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
     scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
     ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
     ranks.on_first(lambda: run.board.write(step, scalars, validation.pictures))
-    save_last(run)
+    run.history = history  # only now, so that an evaluation that is cut short counts as not done
 
     if step == run.total_steps or out_of_patience(run):
         run.bar.close()
@@ -130,7 +133,7 @@ def validate(stepper: Stepper, val: Annotations) -> Validation:
     if ranks.count() > 1:
         for tensor in running_statistics(model):  # those that are not synchronised differ, and rank 0's are saved
             distributed.broadcast(tensor, 0)
-    predictor = Predictor(model, device, scoring_precision(device, config.precision), stepper.replayer.make_room)
+    predictor = Predictor(model, device, scoring_precision(device, config.precision), stepper.free_memory)
     detections = predictor.detect_split(val, config.data)
     losses = _mean_losses(model, predictor, val, config.data) if config.train.val_loss else {}
     pictures = []

@@ -14,6 +14,7 @@ from scripts.gpu.stage import Stage, path_key
 
 DEMO_AP = 0.85  # it reaches about 0.92
 SHORT_STEPS, SHORT_DEMO_AP = 60, 0.05
+SHORT_REAL_STEPS = {"cpu": 2, "cuda": 60}  # a graph is replayed from its shape's fourth step
 STEPS_BEFORE_INTERRUPT = 20
 AP_TOLERANCE = 0.01
 # predict takes one image at a time and eval several, so in fp16 NMS may choose another box of a near tie.
@@ -37,7 +38,8 @@ def resume(stage: Stage) -> str:
     resumed_at = _step_after("resumed at step", printed)
     if resumed_at != stopped_at:
         raise Failed(f"it stopped at step {stopped_at}, but went on from step {resumed_at}")
-    return f"from step {resumed_at}: {judge_run(run, SHORT_DEMO_AP if stage.options.short else DEMO_AP)}"
+    min_ap = SHORT_DEMO_AP if stage.options.short else DEMO_AP
+    return f"from step {resumed_at}: {judge_run(run, min_ap, stage.options.device)}"
 
 
 def evaluate(stage: Stage) -> str:
@@ -82,19 +84,24 @@ def real_data(stage: Stage) -> str:
     paths |= {"weights": options.weights, "output": run}
     keys = ["experiment=lite", "model=r18_lite_dcn", "precision=fp16", stage.device_key]
     keys += [path_key(key, path) for key, path in paths.items() if path]
-    stage.python("detector", "train", *keys, *(["train.steps=2"] if options.short else []))
-    return judge_run(run, options.min_ap or 0.0)
+    stage.python(
+        "detector", "train", *keys, *([f"train.steps={SHORT_REAL_STEPS[options.device]}"] if options.short else [])
+    )
+    return judge_run(run, options.min_ap or 0.0, options.device)
 
 
-def judge_run(run: Path, min_ap: float) -> str:
+def judge_run(run: Path, min_ap: float, device: str) -> str:
     """Describe a finished run. Its last AP counts, since the best is chosen on the same images."""
     metrics = _read(run / "metrics.json")
     finding = (
         f"AP {metrics['AP']:.3f} (at least {min_ap}) after {metrics['step']} steps in {metrics['precision']}, "
-        f"{metrics['skipped_steps']} skipped, {metrics['images_per_second']:.1f} images/s"
+        f"{metrics['skipped_steps']} skipped, {metrics['replayed_steps']} replayed, "
+        f"{metrics['images_per_second']:.1f} images/s"
     )
     if not metrics["AP"] >= min_ap or metrics["precision"] != "fp16":
         raise Failed(finding)
+    if device == "cuda" and not metrics["replayed_steps"]:
+        raise Failed(f"no step was replayed as a CUDA graph: {finding}")
     return finding
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from scripts.gpu.commands import Commands, Failed
 from scripts.gpu.options import Options
 
-# What the ops' warning and the doctor say when an op does not run on our kernel.
-_FALLBACK = re.compile(r"^.*(detector's ops run|no kernel: ).*$", re.MULTILINE)
+# Every way back to a plain path warns "..., which is slower: REASON". The doctor has words of its own.
+_FALLBACK = re.compile(r"^.*(, which is slower: |no kernel: ).*$", re.MULTILINE)
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Stage:
     def python(self, *arguments: object, status: int = 0, interrupt_at: Path | None = None) -> str:
         """Return what a module printed. A fallback gives right results too, so only its warning tells it apart."""
         printed = self.commands.run(sys.executable, "-m", *arguments, status=status, interrupt_at=interrupt_at)
-        require_kernels(printed)
+        refuse_fallbacks(printed)
         return printed
 
     @property
@@ -34,9 +34,9 @@ class Stage:
 Check = Callable[[Stage], str]
 
 
-def require_kernels(printed: str) -> None:
+def refuse_fallbacks(printed: str) -> None:
     if fallback := _FALLBACK.search(printed):
-        raise Failed(f"a fallback ran in place of a kernel: {' '.join(fallback[0].split())}")
+        raise Failed(f"a fallback ran: {' '.join(fallback[0].split())}")
 
 
 def path_key(key: str, path: Path) -> str:

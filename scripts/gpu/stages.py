@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from scripts.gpu import main_job
 from scripts.gpu.commands import Failed, Skipped
-from scripts.gpu.stage import Check, Stage, require_kernels
+from scripts.gpu.stage import Check, Stage, refuse_fallbacks
 
 _SHORT_FORMS = {"ops": "--toy --rounds 1", "step": "--toy --rounds 1 --only dcn"}
 
@@ -52,7 +52,7 @@ def sanitizer(tool: str, stage: Stage) -> str:
     command += [sys.executable, "-m", "detector", "doctor", stage.device_key]
     # In PyTorch's pool, an access past a tensor's end would land in valid memory.
     printed = stage.commands.run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    require_kernels(printed)
+    refuse_fallbacks(printed)
     return printed.strip().splitlines()[-1].strip("= ")
 
 

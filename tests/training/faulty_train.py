@@ -157,7 +157,7 @@ def replay_graphs():
     original = Stepper.read
 
     def read(stepper):
-        os.write(1, b"%d proven\n" % sum(graph.proven for graph in stepper.replayer.graphs.values()))
+        os.write(1, b"%d proven\n" % sum(graph.verified for graph in stepper.replayer.graphs.values()))
         return original(stepper)
 
     Stepper.read = read

@@ -56,4 +56,4 @@ def record(work):
 
 def with_graphs(recorder=record):
     """Steppers that are made in this context replay on the CPU."""
-    return patch("detector.training.step.recorder_for", lambda *_: recorder)
+    return patch("detector.training.graphed_step.recorder_for", lambda *_: recorder)

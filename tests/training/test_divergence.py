@@ -75,7 +75,8 @@ def test_a_run_that_diverges_before_its_first_checkpoint_says_so(run, quick, tmp
         ([0.4, 0.4, math.nan], 1, True),
     ],
 )
-def test_what_counts_as_diverged(losses, peak, diverged):
-    test = DivergenceTest(Mock(trial_loss=Mock(side_effect=losses), take_peak_loss=Mock(side_effect=[0, peak])), None)
+def test_what_counts_as_diverged(losses, peak, diverged, monkeypatch):
+    monkeypatch.setattr("detector.training.divergence.trial_loss", Mock(side_effect=losses))
+    test = DivergenceTest(Mock(log=Mock(take_peak_loss=Mock(side_effect=[0, peak]))), None)
     assert test.fault() is None
     assert (test.fault() is not None) == diverged

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ import torch
 from PIL import Image
 
 from detector.cli import main
+from detector.config.training import TrainConfig
 from detector.training import validation
+from detector.weights.checkpoint import Checkpoint
 
 TERMS = ("loss_classifier", "loss_box_reg", "loss_objectness", "loss_rpn_box_reg")
 SCORES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
@@ -145,3 +148,30 @@ def test_a_sweep_gives_each_job_its_folder_and_its_own_run(run, quick, board, as
     assert [board(folder)["train/lr"][0][1] for folder in folders] == pytest.approx([5e-5, 1e-4])  # AdamW: the root
     run(*arguments, "output=alone")
     assert_same_run(folders[1], "alone")
+
+
+def test_the_wall_time_is_split_and_adds_up_over_a_resume(run, quick, tmp_path):
+    began = time.monotonic()
+    printed = run(*quick, "output=run")
+    elapsed, first = time.monotonic() - began, metrics_of(tmp_path / "run")["seconds"]
+    assert re.search(r"Took .+: start-up .+, steps .+, waiting for data .+, validation .+, saving .+\.", printed)
+    assert list(first) == ["start_up", "steps", "data", "validation", "saving"]
+    assert min(first.values()) > 0 and sum(first.values()) < elapsed
+    run("train", "resume=run", "train.steps=12")
+    second = metrics_of(tmp_path / "run")["seconds"]
+    assert all(second[phase] > first[phase] for phase in ("start_up", "steps", "data", "validation"))
+
+
+def test_last_is_written_once_for_each_evaluation(run, quick, monkeypatch, stored, tmp_path):
+    saved, save = [], Checkpoint.save
+    monkeypatch.setattr(Checkpoint, "save", lambda checkpoint, path: saved.append(path.name) or save(checkpoint, path))
+    run(*quick, "train.eval_every=2", "train.checkpoint_every=2", "output=run")
+    assert saved.count("last.pt") == 3 and stored(tmp_path / "run")["training"]["history"]["evaluated_step"] == 6
+
+
+@pytest.mark.parametrize(
+    ("steps_per_epoch", "total", "patience", "interval"),
+    [(5, 3000, None, 200), (112, 3000, None, 224), (112, 784, None, 112), (7, 84, None, 56), (5, 3000, 4, 50)],
+)
+def test_the_default_evaluates_after_whole_epochs_and_at_most_15_times(steps_per_epoch, total, patience, interval):
+    assert TrainConfig(patience=patience).steps_between_evaluations(steps_per_epoch, total) == interval

@@ -1,8 +1,9 @@
 """The step as recorded graphs. The CPU's stand-in for them is in recording.py."""
 
+import copy
 import logging
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch
 import detector
 from detector.batch import Batch
 from detector.config.training import RunConfig
-from detector.training import cuda_graphs, replay
+from detector.training import cuda_graphs, graphed_step, replay
+from detector.training.divergence import trial_loss
 from detector.training.step import Stepper
 from tests.ops.support import NEEDS_GPU
 from tests.training.recording import record, with_graphs
@@ -59,8 +61,9 @@ def test_30_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, mo
     with patch.object(graphed.model, "losses", wraps=graphed.model.losses) as in_python:
         assert_same_steps((graphed, eager), 30, batches)
     assert in_python.call_count == 2 * 4 and not warnings()  # for each shape: three eager runs and the recording
-    assert [graph.proven for graph in graphed.replayer.graphs.values()] == [True] * 3
+    assert [graph.verified for graph in graphed.replayer.graphs.values()] == [True] * 3
     assert eager.read().skipped == (optimizer == "adamw")
+    assert (graphed.replayed_steps, eager.replayed_steps) == (30 - 2 * 3, 0)
 
 
 def overflowing(batches, *steppers):
@@ -84,7 +87,7 @@ def test_uneven_micro_batches_of_a_frozen_backbone_accumulate(warnings):
 
     plain = make_stepper("fp16", SMALL)
     with with_graphs():
-        graphed = Stepper(frozen(plain), plain.config, plain.device)
+        graphed = graphed_step.make_stepper(frozen(plain), plain.config, plain.device)
     assert_same_steps((graphed, Stepper(frozen(plain), plain.config, plain.device)), 5, batches)
     assert len(graphed.replayer.graphs) == 3 and not warnings()
 
@@ -102,7 +105,7 @@ def test_a_planted_python_scalar_is_caught_and_costs_no_step(warnings):
 def test_a_replay_that_gives_nan_is_a_mismatch(warnings):
     def spoiling(work):
         replay = record(work)
-        return lambda: (replay(), steppers[0]._sums.flat[:1].fill_(torch.nan))
+        return lambda: (replay(), steppers[0].gradients.flat[:1].fill_(torch.nan))
 
     steppers = pair(spoiling)
     assert_same_steps(steppers)
@@ -118,7 +121,7 @@ def test_a_recording_that_fails_halfway_costs_no_step(failing, error, reason, wa
         calls.append(work)
         if len(calls) != failing:
             return record(work)
-        last_thing = (graphed._sums, "collect") if failing == 1 else (graphed.scaler, "update")
+        last_thing = (graphed.gradients, "collect") if failing == 1 else (graphed.scaler, "update")
         with patch.object(*last_thing, side_effect=error):
             return record(work)
 
@@ -157,10 +160,11 @@ def test_graphs_give_way_to_an_evaluation(run, quick, assert_same_run, tmp_path)
 
 
 def test_shapes_beyond_the_bound_run_eagerly(monkeypatch, warnings):
-    monkeypatch.setattr(replay, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(replay, "MAX_GRAPHS", 2)
     steppers = pair()
     assert_same_steps(steppers, 8, lambda step: [make_batch(width=96 + 32 * (step % 2), seed=step)])
-    assert len(steppers[0].replayer.graphs) == 2 and not warnings()
+    assert len(steppers[0].replayer.graphs) == 2
+    assert ["Some shapes of batch train without CUDA graphs" in warning for warning in warnings()] == [True]
 
 
 def test_what_stands_in_the_way_of_graphs_is_named(monkeypatch):
@@ -184,10 +188,10 @@ def test_what_stands_in_the_way_of_graphs_is_named(monkeypatch):
 @pytest.mark.parametrize("optimizer", [pytest.param(name, marks=NEEDS_GPU) for name in ("adamw", "sgd", "muon")])
 def test_real_graphs_prove_themselves_and_equal_deterministic_eager_steps(optimizer, warnings):
     steppers = [make_stepper("fp16", device=GPU, optimizer=optimizer, ema_decay=0.9) for _ in range(2)]
-    steppers[1].replayer.record = None
+    steppers[1].replayer.recorder = None
     with detector.runtime.devices.deterministic_algorithms(True):
         assert_same_steps(steppers, 12, lambda step: [make_batch(width=96 + 32 * (step % 2), seed=step)])
-    assert not warnings() and [graph.proven for graph in steppers[0].replayer.graphs.values()] == [True] * 3
+    assert not warnings() and [graph.verified for graph in steppers[0].replayer.graphs.values()] == [True] * 3
 
 
 @pytest.mark.parametrize("wait", [pytest.param(torch.cuda.synchronize, marks=NEEDS_GPU)])
@@ -197,3 +201,63 @@ def test_training_survives_a_capture_that_cuda_voids(wait, warnings):
     for step in range(4):
         stepper.step([make_batch(seed=step)], 1e-3)
     assert len(warnings()) == 1 and stepper.read().skipped == 0
+
+
+def test_an_eager_step_between_replays_copies_no_state(monkeypatch):
+    graphed, _ = pair()
+    for step in range(4):
+        graphed.step([make_batch(seed=step)], 1e-3)
+    copied, snapshot = [], replay._Snapshot
+    monkeypatch.setattr(
+        replay, "_Snapshot", lambda tensors, device: copied.append(tensors) or snapshot(tensors, device)
+    )
+    graphed.step([make_batch(height=96)], 1e-3)
+    assert not copied and graphed.replayed_steps == 1
+    for _ in range(2):  # recording and verifying the new shape copy its gradients, and neither weights nor moments
+        graphed.step([make_batch(height=96)], 1e-3)
+    assert [sum(map(torch.numel, tensors)) for tensors in copied] == [graphed.gradients.flat.numel() + 4] * 3
+
+
+def test_the_trial_loss_takes_one_image_at_a_time_and_graphs_give_way_to_it(warnings):
+    graphed, eager = pair()
+    assert_same_steps((graphed, eager), 3)
+    losses, sizes = graphed.model.losses, []
+
+    def short_of_memory(batch):
+        if graphed.replayer.graphs:
+            raise torch.OutOfMemoryError
+        sizes.append(len(batch.images))
+        return losses(batch)
+
+    graphed.model.losses = short_of_memory
+    assert trial_loss(graphed, make_batch(3)) == trial_loss(eager, make_batch(3))
+    assert sizes == [1, 1, 1] and ["too little memory" in warning for warning in warnings()] == [True]
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_further_losses_are_logged_and_unused_parameters_left_alone(optimizer, warnings):
+    def with_more(model):
+        losses = model.losses
+        model.unused = torch.nn.Linear(4, 4)
+        model.losses = lambda batch: losses(batch) | {"loss_extra": model.rpn.conv.bias.sum() * 0 + 0.25}
+        return model
+
+    plain = make_stepper("fp32", SMALL, optimizer=optimizer)
+    torch.manual_seed(1)
+    eager = Stepper(with_more(copy.deepcopy(plain.model)), plain.config, plain.device)
+    torch.manual_seed(1)
+    graphed = graphed_step.GraphedStepper(with_more(plain.model), plain.config, plain.device, record)
+    unused = eager.model.unused.weight.clone()
+    assert_same_steps((graphed, eager))
+    graphed.step([make_batch()], 1e-3)
+    assert graphed.read().losses["loss_extra"] == 0.25 and not warnings()
+    assert torch.equal(graphed.model.unused.weight, unused)
+
+
+def test_a_recording_leaves_the_sync_debug_mode_alone():
+    """Under "error", PyTorch 2.14's own first random draw in a capture raises."""
+    with patch("torch.cuda") as cuda:
+        function = Mock()
+        assert cuda_graphs._CudaRecorder(GPU)(function) is cuda.CUDAGraph().replay
+    function.assert_called_once_with()
+    cuda.set_sync_debug_mode.assert_not_called()

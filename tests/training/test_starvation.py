@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from detector.runtime.prefetch import worker_count
-from detector.training import starvation
+from detector.training import starvation, timing
 
 
 @pytest.mark.parametrize(
@@ -21,12 +21,19 @@ def test_waiting_for_images_is_said_once_if_the_device_was_idle(monkeypatch, wai
             yield item
 
     monkeypatch.setattr(starvation, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(timing, "monotonic", lambda: clock[0])
+    stopwatch = timing.Stopwatch()
+    stopwatch.switch_to("steps")
     with patch.object(starvation, "log") as log, patch("torch.cuda.current_stream") as stream:
         stream().query.return_value = idle
-        for expected, item in zip(range(200), starvation.noting_waits(loader(), torch.device(device), 3), strict=True):
+        items = starvation.timing_waits(loader(), torch.device(device), 3, stopwatch)
+        for expected, item in zip(range(200), items, strict=True):
             clock[0] += 1
             assert item == expected
     assert ["data.workers=3" in call.args[0] for call in log.warning.call_args_list] == [True] * warned
+    waited = 199 * wait if idle else 0
+    expected = {"start_up": 100, "steps": 200 + 199 * wait - waited, "data": waited, "validation": 0, "saving": 0}
+    assert stopwatch.seconds() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import detector
 from benchmarks.counting import count_ops
 from detector.batch import Batch, pad_batch
 from detector.config.training import RunConfig, TrainConfig
+from detector.training import graphed_step
 from detector.training.optimizer import make_optimizer
-from detector.training.step import Stepper
 
 CPU = torch.device("cpu")
 
@@ -32,7 +32,7 @@ def make_stepper(precision="fp32", model=None, device=CPU, compile=False, **trai
     torch.manual_seed(0)
     model = detector.build("tiny", ["a"], **{"stem_channels": 8, "fpn_channels": 8, **(model or {})})
     train = TrainConfig(**{"loss_scale": 16.0, **train})
-    return Stepper(
+    return graphed_step.make_stepper(
         model, RunConfig(precision=precision, train=train, compile=compile, compile_backend="aot_eager"), device
     )
 
