@@ -84,9 +84,9 @@ def real_data(stage: Stage) -> str:
     paths |= {"weights": options.weights, "output": run}
     keys = ["experiment=lite", "model=r18_lite_dcn", "precision=fp16", stage.device_key]
     keys += [path_key(key, path) for key, path in paths.items() if path]
-    stage.python(
-        "detector", "train", *keys, *([f"train.steps={SHORT_REAL_STEPS[options.device]}"] if options.short else [])
-    )
+    if options.short:
+        keys.append(f"train.steps={SHORT_REAL_STEPS[options.device]}")
+    stage.python("detector", "train", *keys)
     return judge_run(run, options.min_ap or 0.0, options.device)
 
 

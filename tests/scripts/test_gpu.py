@@ -8,13 +8,15 @@ import time
 import zipfile
 
 import pytest
+import torch
 import yaml
 
+from detector.training.replay import Replayer
 from scripts.gpu import environment, main_job, stages
 from scripts.gpu.__main__ import run
 from scripts.gpu.commands import Commands, Failed, Skipped
 from scripts.gpu.options import parse_options
-from scripts.gpu.stage import Stage, path_key
+from scripts.gpu.stage import Stage, path_key, refuse_fallbacks
 
 
 @pytest.fixture
@@ -86,14 +88,24 @@ def test_a_real_set_is_trained_on_and_held_to_its_ap(make_stage, shapes, hub_wei
         main_job.real_data(make_stage("--device=cpu", "--short", *data, f"--weights={weights}", "--min-ap=0.9"))
 
 
-@pytest.mark.parametrize("change", [{"AP": 0.52}, {"AP": float("nan")}, {"precision": "fp32"}])
-def test_a_run_must_reach_its_ap_in_fp16(change, tmp_path):
-    metrics = {"AP": 0.53, "step": 9, "precision": "fp16", "skipped_steps": 1, "images_per_second": 2.0}
+@pytest.mark.parametrize("change", [{"AP": 0.52}, {"AP": float("nan")}, {"precision": "fp32"}, {"replayed_steps": 0}])
+def test_a_run_must_reach_its_ap_in_fp16_and_replay(change, tmp_path):
+    metrics = {"AP": 0.53, "step": 9, "precision": "fp16", "images_per_second": 2.0}
+    metrics |= {"skipped_steps": 1, "replayed_steps": 6}
     (tmp_path / "metrics.json").write_text(json.dumps(metrics))
-    assert main_job.judge_run(tmp_path, 0.53).startswith("AP 0.530")
+    assert main_job.judge_run(tmp_path, 0.53, "cuda").startswith("AP 0.530")
     (tmp_path / "metrics.json").write_text(json.dumps(metrics | change))
     with pytest.raises(Failed):
-        main_job.judge_run(tmp_path, 0.53)
+        main_job.judge_run(tmp_path, 0.53, "cuda")
+
+
+@pytest.mark.parametrize("fall_back", [lambda replayer: replayer._give_up("a reason"), Replayer._warn_of_shapes])
+def test_giving_up_graphs_counts_as_a_fallback(fall_back, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("detector.training.replay.log.warning", lambda message, **_: warnings.append(message))
+    fall_back(Replayer(None, torch.device("cpu")))
+    with pytest.raises(Failed, match=r"a fallback ran: .*without CUDA graphs"):
+        refuse_fallbacks(warnings[0])
 
 
 def test_an_image_agrees_only_if_its_best_box_has_the_same_class_and_place():
