@@ -126,10 +126,11 @@ def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:
 def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, Tensor, tuple[Tensor, Tensor]]:
     """The model's layer outputs for the export's proposals, its anchors, and the export's scored boxes before NMS."""
     with recorded(model, given=found) as values:
-        levels, anchors = model.features(batch)
+        levels = model.features(batch)
         model.rpn(levels)
-        candidates = model.classify(levels, Proposals(found["proposals"], found["valid"]), batch.sizes)
+        candidates = model.roi_heads.classify(levels, Proposals(found["proposals"], found["valid"]), batch.sizes)
     del values["proposals"], values["valid"]
+    anchors = model.rpn.anchors(levels, *batch.images.shape[2:], torch.float32)
     return values, anchors.boxes, candidates
 
 

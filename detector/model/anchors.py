@@ -6,14 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from detector.config.model import ModelConfig
+from detector.errors import UserError
 from detector.ops.dispatch import is_eager
 
-_MOST_KEPT = 16  # shapes; one of 800x1344 takes 8 MB
+_MAX_CACHED_SHAPES = 16  # the anchors of 800x1344 take 8 MB
 
 
 class Anchors(NamedTuple):
     boxes: Tensor  # [N, 4], by level, row, column and ratio
     cells: Tensor  # [N / A, 5]: the level, then how many cells lie left, above, right and below
+    predictions: list[Tensor] | None = None  # the RPN's for each level, unless its loss computes its own
 
 
 class AnchorGrid(nn.Module):
@@ -21,21 +23,23 @@ class AnchorGrid(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        stretch = torch.tensor(config.anchor_ratios, dtype=torch.float32).sqrt()
+        root_ratios = torch.tensor(config.anchor_ratios, dtype=torch.float32).sqrt()
         sizes = torch.tensor(config.anchor_sizes, dtype=torch.float32)[:, None]
-        widths, heights = (1 / stretch) * sizes, stretch * sizes
+        widths, heights = (1 / root_ratios) * sizes, root_ratios * sizes
         shapes = (torch.stack([-widths, -heights, widths, heights], -1) / 2).round()
         self.register_buffer("shapes", shapes.long(), persistent=False)
-        self._made: dict[tuple[Any, ...], Anchors] = {}
+        self._cache: dict[tuple[Any, ...], Anchors] = {}
 
     def forward(self, levels: list[Tensor], height: int, width: int, dtype: torch.dtype) -> Anchors:
-        """For a batch that is padded to `height` and `width`. Calls share the result, so do not change it."""
+        """Return the anchors of a batch padded to `height` and `width`. They are cached, so do not change them."""
+        if len(levels) != len(self.shapes):
+            raise UserError(f"The neck gives {len(levels)} levels, but model.anchor_sizes holds {len(self.shapes)}.")
         if not is_eager(levels[0]):
             return self._make(levels, height, width, dtype)
         key = height, width, dtype, self.shapes.device, *(level.shape[2:] for level in levels)
-        anchors = self._made.get(key) or self._make(levels, height, width, dtype)
-        if len(self._made) < _MOST_KEPT:  # none is ever dropped, since a CUDA graph may hold its address
-            self._made[key] = anchors
+        anchors = self._cache.get(key) or self._make(levels, height, width, dtype)
+        if len(self._cache) < _MAX_CACHED_SHAPES:  # none is ever dropped, since a CUDA graph may hold its address
+            self._cache[key] = anchors
         return anchors
 
     def _make(self, levels: list[Tensor], height: int, width: int, dtype: torch.dtype) -> Anchors:

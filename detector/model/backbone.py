@@ -20,7 +20,7 @@ def make_backbone(config: ModelConfig) -> nn.Module:
 
 
 def checked_pyramid(backbone: nn.Module, config: ModelConfig) -> tuple[list[int], list[int]]:
-    """The channels and strides of the backbone's maps."""
+    """Return the channels and strides of the backbone's maps, or raise if the detector cannot use them."""
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
     if not channels or len(channels) != len(strides):
         raise UserError("A backbone needs the attributes `channels` and `strides`, with one number for each map.")

@@ -7,9 +7,9 @@ from torch.nn import functional
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals, clip, decode, encode, regression_loss, sizes_of, take
-from detector.model.folding import conv_norm, fold_layers
+from detector.model.folding import conv_norm, fold_layers, residual_relu
 from detector.model.layers import Conv, Linear
-from detector.model.norms import MaskedBatchNorm, make_norm
+from detector.model.norms import make_norm
 from detector.model.sampling import Samples, sample
 from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
@@ -19,7 +19,7 @@ _V2_CONVOLUTIONS = 4
 
 class BoxStage(nn.Module):
     def __init__(self, config: ModelConfig, class_count: int, index: int = 0) -> None:
-        """`index` is the stage's place in a cascade, where later ones make finer moves and weigh less."""
+        """`index` is the stage's place in a cascade. Later stages predict finer deltas, and their losses weigh less."""
         super().__init__()
         self.config, self.loss_weight = config, 0.5**index
         self.delta_weights = (10.0 * (index + 1), 5.0 * (index + 1))
@@ -42,21 +42,24 @@ class BoxStage(nn.Module):
             nn.init.zeros_(layer.bias)
 
     def forward(self, pooled: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [B, R, 1 + K] and deltas [B, R, K, 4] for the pooled features of the slots `valid` [B, R]."""
+        """Return logits [B, R, 1 + K] and deltas [B, R, K, 4] for pooled features. `valid` [B, R] marks real boxes."""
         folds = fold_layers(zip(self.convs, self.norms), pooled.dtype)
         for conv, norm in zip(self.convs, self.norms):
-            if isinstance(norm, MaskedBatchNorm):
-                pooled = norm(conv_norm(conv, None, pooled, folds), valid.flatten()).relu_()
+            if getattr(norm, "leaves_out_padding", False):  # by attribute, since wrappers pass those on
+                normalized = norm(conv_norm(conv, None, pooled, folds), valid.flatten())
+                pooled = residual_relu(norm, normalized, None, relu=True)
             else:
                 pooled = conv_norm(conv, norm, pooled, folds, relu=True)
         hidden = self.fc1(pooled.permute(0, 2, 3, 1).flatten(1)).relu()
         if self.fc2 is not None:
             hidden = self.fc2(hidden).relu()
         logits = self.classifier(hidden).reshape(*valid.shape, -1)
-        return logits, self.regressor(hidden).reshape(*valid.shape, -1, 4).expand(-1, -1, logits.shape[2] - 1, -1)
+        deltas = self.regressor(hidden).reshape(*valid.shape, -1, 4)
+        class_count = logits.shape[2] - 1
+        return logits, deltas.expand(-1, -1, class_count, -1)  # a shared regressor's deltas serve every class
 
     def sample(self, proposals: Proposals, batch: Batch) -> tuple[Proposals, Samples]:
-        """The boxes to train on. The ground truth joins the proposals, so there are positives from the first step."""
+        """Draw the boxes to train on. The ground truth joins the proposals, so even the first step has positives."""
         config, gt_valid = self.config, batch.gt_labels > 0
         boxes = torch.cat([proposals.boxes, batch.gt_boxes], 1)
         valid = torch.cat([proposals.valid, gt_valid], 1)
@@ -67,6 +70,7 @@ class BoxStage(nn.Module):
     def losses(
         self, logits: Tensor, deltas: Tensor, boxes: Tensor, samples: Samples, batch: Batch
     ) -> dict[str, Tensor]:
+        """Return the classification loss and the box loss of the sampled `boxes`."""
         labels = batch.gt_labels.gather(1, samples.gt_index).where(samples.positive, 0)
         targets = labels.where(samples.valid, -1).flatten()
         classification = functional.cross_entropy(
@@ -79,17 +83,18 @@ class BoxStage(nn.Module):
         return {"loss_classifier": classification / divisor, "loss_box_reg": regression / divisor}
 
     def boxes(self, deltas: Tensor, proposals: Proposals) -> Tensor:
-        """[B, K, R, 4]: where each class would put each proposal."""
+        """Return each proposal's refined box for each class, as [B, K, R, 4]."""
         return decode(deltas.transpose(1, 2), proposals.boxes[:, None], self.delta_weights)
 
     @torch.no_grad()
     def refine(self, logits: Tensor, deltas: Tensor, proposals: Proposals, image_sizes: Tensor) -> Proposals:
-        """The next stage's proposals: each box as its likeliest class puts it."""
-        boxes = decode(_of_class(deltas, logits[..., 1:].argmax(-1)), proposals.boxes, self.delta_weights)
+        """Return the next stage's proposals: each box moved by the deltas of its most probable class."""
+        best_classes = logits[..., 1:].argmax(-1)
+        boxes = decode(_of_class(deltas, best_classes), proposals.boxes, self.delta_weights)
         boxes = clip(boxes[:, None], image_sizes)[:, 0]
         return Proposals(boxes, proposals.valid & (sizes_of(boxes) > 0).all(-1))
 
 
 def _of_class(deltas: Tensor, classes: Tensor) -> Tensor:
-    """[B, R, K, 4] at [B, R] gives [B, R, 4]."""
+    """Pick one class's deltas for each box: [B, R, K, 4] at [B, R] gives [B, R, 4]."""
     return take(deltas, classes[..., None]).squeeze(2)

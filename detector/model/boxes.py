@@ -21,13 +21,16 @@ def sizes_of(boxes: Tensor) -> Tensor:
 
 
 def encode(boxes: Tensor, references: Tensor, weights: tuple[float, float]) -> Tensor:
-    """Deltas that move `references` onto `boxes`; `weights` scale those of the centre and those of the size."""
+    """Return the deltas that move `references` onto `boxes`. `weights` scale those of the centre and of the size."""
     sizes, reference_sizes = sizes_of(boxes), sizes_of(references)
-    shift = (boxes[..., :2] + 0.5 * sizes) - (references[..., :2] + 0.5 * reference_sizes)
-    return torch.cat([weights[0] * shift / reference_sizes, weights[1] * (sizes / reference_sizes).log()], -1)
+    centres, reference_centres = boxes[..., :2] + 0.5 * sizes, references[..., :2] + 0.5 * reference_sizes
+    centre_deltas = weights[0] * (centres - reference_centres) / reference_sizes
+    size_deltas = weights[1] * (sizes / reference_sizes).log()
+    return torch.cat([centre_deltas, size_deltas], -1)
 
 
 def decode(deltas: Tensor, references: Tensor, weights: tuple[float, float]) -> Tensor:
+    """Return `references` moved by `deltas`. This undoes `encode`."""
     deltas, sizes = deltas.to(references.dtype), sizes_of(references)
     centres = deltas[..., :2] / weights[0] * sizes + (references[..., :2] + 0.5 * sizes)
     half_sizes = 0.5 * (deltas[..., 2:] / weights[1]).clamp(max=_MAX_LOG_GROWTH).exp() * sizes
@@ -35,17 +38,17 @@ def decode(deltas: Tensor, references: Tensor, weights: tuple[float, float]) -> 
 
 
 def clip(boxes: Tensor, image_sizes: Tensor) -> Tensor:
-    """For boxes [B, *, *, 4] and image sizes [B, 2] as width and height."""
+    """Clip boxes [B, *, *, 4] to their images, whose sizes [B, 2] are width and height."""
     return boxes.clamp(min=0).minimum(image_sizes.repeat(1, 2)[:, None, None])
 
 
-def take(boxes: Tensor, index: Tensor) -> Tensor:
-    """[..., N, 4] at [..., S] gives [..., S, 4]."""
-    return boxes.gather(-2, index[..., None].expand(*index.shape, 4))
+def take(rows: Tensor, index: Tensor) -> Tensor:
+    """Pick rows, such as boxes, by index: [..., N, 4] at [..., S] gives [..., S, 4]."""
+    return rows.gather(-2, index[..., None].expand(*index.shape, rows.shape[-1]))
 
 
 def regression_loss(pred_deltas: Tensor, gt_deltas: Tensor, positive: Tensor, kind: str) -> Tensor:
-    """The sum over the positive samples. The others' targets may be NaN."""
+    """Return the box loss, summed over the positive samples. The others' targets may be NaN."""
     errors = (pred_deltas.to(gt_deltas.dtype) - gt_deltas).where(positive[..., None], 0)
     if kind == "l1":
         return errors.abs().sum()

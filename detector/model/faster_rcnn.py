@@ -1,7 +1,7 @@
-"""The detector."""
+"""The detector: a backbone, a neck, a first stage that proposes boxes, and RoI heads that classify them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from detector.batch import Batch
 from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
-from detector.model.anchors import AnchorGrid, Anchors
+from detector.errors import UserError
 from detector.model.backbone import checked_pyramid, make_backbone
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
@@ -19,17 +19,24 @@ from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
 from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
-from detector.model.rpn import RegionProposalNetwork
-from detector.model.selection import PaddedDetections, select_detections, select_proposals
+from detector.model.roi_heads import RoIHeads
+from detector.model.rpn import RegionProposalNetwork, has_sparse_loss
+from detector.model.selection import PaddedDetections, select_detections
 from detector.ops.tensors import compute_dtype, wide_dtype
 from detector.ops.widened import widened_layers
 
 
 class FasterRCNN(nn.Module):
-    """Features are in autocast's dtype, or else in the weights'. Boxes and losses are never below fp32.
+    """Faster R-CNN. Features are in autocast's dtype, or else in the weights'. Boxes and losses are never below fp32.
 
-    A part that is not given is the one that `config` describes. A backbone is any module that returns a list of
-    maps, finest first, and states their `channels` and `strides`.
+    A part that is not given is the one that `config` describes. docs/extending.md has the contracts in full.
+
+    backbone: from images to a list of maps, finest first. It states their `channels` and `strides`.
+    neck: from those maps to the pyramid's levels. It is kept as `fpn`.
+    rpn: the first stage, with the `forward`, `propose` and `losses` of `RegionProposalNetwork`.
+    roi_heads: the second stage, with the `losses` and `classify` of `RoIHeads`. Ours is `pooler` and `stages`.
+    extra_heads: by name, modules from `(levels, rois, batch)` to a dict of further losses.
+    postprocess: from the scored boxes to the detections.
     """
 
     def __init__(
@@ -40,28 +47,107 @@ class FasterRCNN(nn.Module):
         pooler: nn.Module | None = None,
         stages: Sequence[BoxStage] | None = None,
         postprocess: Callable[[Tensor, Tensor, Tensor, ModelConfig], PaddedDetections] = select_detections,
+        *,
+        neck: nn.Module | None = None,
+        rpn: nn.Module | None = None,
+        roi_heads: nn.Module | None = None,
+        extra_heads: Mapping[str, nn.Module] | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.classes = list(classes)  # label k is classes[k - 1]
         self.category_ids: list[int | str] = list(range(1, len(classes) + 1))  # the training set's own ids
+
+        # Checkpoints hold the parts' names, and the optimiser's state follows their order.
         self.backbone: Any = make_backbone(config) if backbone is None else backbone
         channels, strides = checked_pyramid(self.backbone, config)
-        self.fpn = FeaturePyramid(channels, config)
-        self.anchors = AnchorGrid(config)
-        self.rpn = RegionProposalNetwork(config)
-        pooling = config.roi_size, config.roi_sampling_ratio, config.roi_aligned
-        self.pooler = pooler or Pooler(strides, *pooling)
-        stages = stages or [BoxStage(config, len(classes), index) for index in range(len(config.cascade_ious) or 1)]
-        # The first stage has a name of its own, which checkpoints hold.
-        self.box_head, *later_stages = stages
-        self.later_stages = nn.ModuleList(later_stages)
+        self.fpn = FeaturePyramid(channels, config) if neck is None else neck
+        self.rpn: Any = RegionProposalNetwork(config) if rpn is None else rpn
+        if roi_heads is None:
+            self.pooler = pooler or Pooler(strides, config.roi_size, config.roi_sampling_ratio, config.roi_aligned)
+            stage_count = len(config.cascade_ious) or 1
+            stages = stages or [BoxStage(config, len(classes), index) for index in range(stage_count)]
+            self.box_head, *later_stages = stages
+            self.later_stages = nn.ModuleList(later_stages)
+        elif pooler is None and stages is None:
+            self._modules["roi_heads"] = roi_heads
+        else:
+            raise UserError("roi_heads takes the place of pooler and stages. Pass either it or those.")
+        self.extra_heads = nn.ModuleDict(extra_heads)
         self.postprocess = postprocess
         self.to(memory_format=torch.channels_last).train()
 
+    def forward(
+        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None
+    ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
+        """Return the losses in training mode, or else each image's boxes, scores and labels, as torchvision does."""
+        if self.training and targets is None:
+            raise ValueError("targets are needed in training mode; call model.eval() to detect")
+        weight = self._example_weight()
+        targets = targets if self.training else None
+        batch, original_sizes = make_batch(
+            images, targets, self.config, len(self.classes), wide_dtype(weight.dtype), weight.device
+        )
+        if self.training:
+            return self.losses(batch)
+        found = self.detect(batch)
+        boxes = to_original(found.boxes, batch.sizes, original_sizes)
+        return [
+            {"boxes": boxes[i, :count], "scores": found.scores[i, :count], "labels": found.labels[i, :count]}
+            for i, count in enumerate(found.counts.tolist())
+        ]
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return every part's losses by name. Training minimises their sum."""
+        levels = self.features(batch)
+        batch = batch._replace(gt_boxes=batch.gt_boxes.to(wide_dtype(levels[0].dtype)))
+        proposals, anchors = self.propose(levels, batch, training=True)
+        with _fast_half_layers(self.roi_heads, batch):
+            losses, rois = self.roi_heads.losses(levels, proposals, batch)
+        losses = _merged(losses, self.rpn.losses(levels, anchors, batch))
+        for head in self.extra_heads.values():
+            with _fast_half_layers(head, batch):
+                losses = _merged(losses, head(levels, rois, batch))
+        return losses
+
+    def detect(self, batch: Batch) -> PaddedDetections:
+        """Return the detections, in the pixels of the batch's resized images."""
+        levels = self.features(batch)
+        proposals, _ = self.propose(levels, batch, training=False)
+        with _fast_half_layers(self.roi_heads, batch):
+            scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
+        return self.postprocess(scores, boxes, batch.sizes, self.config)
+
+    def features(self, batch: Batch) -> list[Tensor]:
+        """Return the pyramid's levels, finest first."""
+        images = normalize(batch, self.config, compute_dtype(self._example_weight()))
+        with _fast_half_layers(self.backbone, batch):
+            maps = self.backbone(images)
+        with _fast_half_layers(self.fpn, batch):
+            return self.fpn(maps)
+
+    def propose(self, levels: list[Tensor], batch: Batch, training: bool) -> tuple[Proposals, Any]:
+        """Run the first stage. Return its proposals, and what its `losses` needs, which for ours is the anchors."""
+        needs_gradients = training and not has_sparse_loss(self.rpn)
+        with nullcontext() if needs_gradients else torch.no_grad(), _fast_half_layers(self.rpn, batch):
+            predictions = self.rpn(levels)
+        return self.rpn.propose(levels, predictions, batch, self.config, training)
+
+    @property
+    def roi_heads(self) -> Any:
+        """The user's own module, or else ours over the current `pooler` and `stages`."""
+        if "roi_heads" in self._modules:
+            return self._modules["roi_heads"]
+        return RoIHeads(self.pooler, self.stages)
+
     @property
     def stages(self) -> list[Any]:
-        return [self.box_head, *self.later_stages]
+        """The box stages in their order. There are none if the RoI heads are the user's own."""
+        return [] if "roi_heads" in self._modules else [self.box_head, *self.later_stages]
+
+    @property
+    def anchors(self) -> nn.Module:
+        return self.rpn.anchors
 
     @property
     def score_threshold(self) -> float:
@@ -72,71 +158,25 @@ class FasterRCNN(nn.Module):
         checked = from_dict(ModelConfig, {"score_threshold": value}, "model.")
         self.config = replace(self.config, score_threshold=checked.score_threshold)
 
-    def forward(
-        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None
-    ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
-        """As torchvision's: the losses in training mode, or else boxes, scores and labels for each image."""
-        if self.training and targets is None:
-            raise ValueError("targets are needed in training mode; call model.eval() to detect")
-        weight = self.rpn.conv.weight
-        targets = targets if self.training else None
-        batch, sizes = make_batch(
-            images, targets, self.config, len(self.classes), wide_dtype(weight.dtype), weight.device
-        )
-        if self.training:
-            return self.losses(batch)
-        found = self.detect(batch)
-        boxes = to_original(found.boxes, batch.sizes, sizes)
-        return [
-            {"boxes": boxes[i, :count], "scores": found.scores[i, :count], "labels": found.labels[i, :count]}
-            for i, count in enumerate(found.counts.tolist())
-        ]
+    def _example_weight(self) -> Tensor:
+        """Return a weight with the model's dtype and device. A norm's would not do: it stays fp32 in a half model."""
+        for part in (self.rpn, self):
+            for parameter in part.parameters():
+                if parameter.dim() > 1:
+                    return parameter
+        raise UserError("The model has no weights.")
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, losses = self.config, {}
-        levels, anchors = self.features(batch)
-        batch = batch._replace(gt_boxes=batch.gt_boxes.to(anchors.boxes.dtype))
-        proposals = self.propose(levels, anchors, batch.sizes, config.train_candidates, config.train_proposals)
-        for number, stage in enumerate(self.stages, 1):
-            proposals, samples = stage.sample(proposals, batch)
-            logits, deltas = stage(self.pooler(levels, *proposals), proposals.valid)
-            for name, loss in stage.losses(logits, deltas, proposals.boxes, samples, batch).items():
-                losses[name if number == 1 else f"{name}_{number}"] = loss
-            if number < len(self.stages):
-                proposals = stage.refine(logits, deltas, proposals, batch.sizes)
-        return {**losses, **self.rpn.losses(levels, anchors, batch)}
 
-    def detect(self, batch: Batch) -> PaddedDetections:
-        config = self.config
-        levels, anchors = self.features(batch)
-        proposals = self.propose(levels, anchors, batch.sizes, config.test_candidates, config.test_proposals)
-        scores, boxes = self.classify(levels, proposals, batch.sizes)
-        return self.postprocess(scores, boxes, batch.sizes, config)
+def _fast_half_layers(part: object, batch: Batch) -> AbstractContextManager[Any]:
+    """Return the context to run `part` in. PyTorch's own layers, unlike ours, are very slow in half on a CPU."""
+    is_ours = isinstance(part, (ResNet, FeaturePyramid, RegionProposalNetwork, RoIHeads))
+    return widened_layers() if batch.images.is_cpu and not is_ours else nullcontext()
 
-    def features(self, batch: Batch) -> tuple[list[Tensor], Anchors]:
-        """The pyramid's levels, finest first, and their anchors."""
-        images = normalize(batch, self.config, compute_dtype(self.rpn.conv.weight))
-        has_plain_layers = not isinstance(self.backbone, ResNet)
-        with widened_layers() if has_plain_layers and images.is_cpu else nullcontext():
-            maps = self.backbone(images)
-        levels = self.fpn(maps)
-        return levels, self.anchors(levels, images.shape[2], images.shape[3], wide_dtype(images.dtype))
 
-    @torch.no_grad()
-    def propose(
-        self, levels: list[Tensor], anchors: Anchors, image_sizes: Tensor, candidates: int, count: int
-    ) -> Proposals:
-        return select_proposals(
-            self.rpn(levels), anchors.boxes, image_sizes, candidates, count, self.config.rpn_nms_iou
-        )
-
-    def classify(self, levels: list[Tensor], proposals: Proposals, image_sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """The stages' mean scores [B, K, R], which are -1 in empty slots, and the last one's boxes [B, K, R, 4]."""
-        chances = []
-        for stage in self.stages:
-            logits, deltas = stage(self.pooler(levels, *proposals), proposals.valid)
-            chances.append(logits.to(proposals.boxes.dtype).softmax(-1)[..., 1:])
-            if len(chances) < len(self.stages):
-                proposals = stage.refine(logits, deltas, proposals, image_sizes)
-        scores = torch.stack(chances).mean(0).where(proposals.valid[..., None], -1)
-        return scores.transpose(1, 2), stage.boxes(deltas, proposals)
+def _merged(losses: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not isinstance(more, Mapping):
+        raise UserError(f"A head must return a dict of losses by name, not a {type(more).__name__}.")
+    for name in more:
+        if name in losses:
+            raise UserError(f"Two parts of the model return a loss named '{name}'. Rename one.")
+    return {**losses, **more}

@@ -1,13 +1,14 @@
-"""A convolution, its norm, a residual and a ReLU in as few passes over memory as the layers allow."""
+"""Running a convolution, its norm, a residual and a ReLU in as few passes over memory as the layers allow."""
 
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from detector.model.layers import Conv, DeformableConv, Folds
-from detector.model.norms import FrozenBatchNorm
+from detector.model.layers import CONVOLUTIONS, DeformableConv, Folds
+from detector.model.norms import NORMS, FrozenBatchNorm
+from detector.model.unmodified import is_unmodified
 from detector.ops.bias_act import bias_act
 from detector.ops.fold import Layer, fold
 
@@ -15,15 +16,19 @@ _TENSOR_CORE_CHANNELS = 8  # with other counts, cuDNN pads a copy of every map
 
 
 def fold_layers(pairs: Iterable[tuple[nn.Module, nn.Module | None]], dtype: torch.dtype) -> Folds:
-    """The operands of convolutions, each with the norm after it, in one launch. Frozen norms are folded in."""
-    norms: dict[Conv | DeformableConv, nn.Module | None] = {}
+    """Cast the weights of (convolution, norm) pairs to `dtype` in one launch, with frozen norms folded into them.
+
+    A convolution that the user has modified is left out, and then runs by its own `forward`.
+    """
+    layers: dict[Any, Layer] = {}
     for conv, norm in pairs:
-        if _is_ours(conv):
-            norms[conv] = norm
-        if type(conv) is DeformableConv and _is_ours(conv.conv_offset_mask):
-            norms[conv.conv_offset_mask] = None
-    folded = fold([_layer(conv, norm, dtype) for conv, norm in norms.items()], dtype)
-    return {conv: (weight, conv.bias if shift is None else shift) for conv, (weight, shift) in zip(norms, folded)}
+        if not is_unmodified(conv, *CONVOLUTIONS):
+            continue
+        layers[conv] = _layer_to_fold(conv, norm, dtype)
+        if isinstance(conv, DeformableConv) and is_unmodified(conv.conv_offset_mask, *CONVOLUTIONS):
+            layers[conv.conv_offset_mask] = _layer_to_fold(conv.conv_offset_mask, None, dtype)
+    folded = fold(list(layers.values()), dtype)
+    return {conv: (weight, conv.bias if shift is None else shift) for conv, (weight, shift) in zip(layers, folded)}
 
 
 def conv_norm(
@@ -34,21 +39,36 @@ def conv_norm(
     residual: Tensor | None = None,
     relu: bool = False,
 ) -> Tensor:
-    """relu(norm(conv(input)) + residual)."""
-    norm_remains = norm is not None and not (conv in folds and isinstance(norm, FrozenBatchNorm | nn.Identity))
-    if conv in folds and not norm_remains and not conv._forward_hooks:  # a hook wants the output before the ReLU
+    """Return norm(conv(input)) + residual, and with `relu` its ReLU."""
+    if is_fused(conv, norm, folds):
         return conv(input, folds, residual, relu)
     output = conv(input, folds) if conv in folds else conv(input)
-    return bias_act(norm(output) if norm is not None and norm_remains else output, None, residual, relu)
+    if norm is None or is_unmodified(norm, nn.Identity):
+        return residual_relu(conv, output, residual, relu)
+    return residual_relu(norm, norm(output), residual, relu)
 
 
-def _is_ours(conv: nn.Module) -> TypeGuard[Conv | DeformableConv]:
-    """Not a replaced or wrapped layer, nor one whose weight a hook makes anew at each call, as pruning does."""
-    return type(conv) in (Conv, DeformableConv) and not conv._forward_pre_hooks
+def is_fused(conv: nn.Module, norm: nn.Module | None, folds: Folds) -> bool:
+    """Return whether `conv`, with its weight and bias in `folds`, also does all that `norm` would."""
+    return conv in folds and (norm is None or is_unmodified(norm, nn.Identity) or _can_fold(conv, norm))
 
 
-def _layer(conv: Conv | DeformableConv, norm: nn.Module | None, dtype: torch.dtype) -> Layer:
-    if isinstance(norm, FrozenBatchNorm):
+def residual_relu(layer: nn.Module, output: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    """Add `residual` to the `output` of `layer` and apply the ReLU, in place where that is safe."""
+    if residual is None and not relu:
+        return output
+    if not is_unmodified(layer, *CONVOLUTIONS, *NORMS):
+        output = output.clone()  # a hook may have kept it, or the layer's backward may need it
+    return bias_act(output, None, residual, relu)
+
+
+def _can_fold(conv: nn.Module, norm: nn.Module | None) -> bool:
+    return is_unmodified(norm, FrozenBatchNorm) and conv.bias is None
+
+
+def _layer_to_fold(conv: Any, norm: Any, dtype: torch.dtype) -> Layer:
+    if _can_fold(conv, norm):
         return Layer(conv.weight, norm.tensors())
-    padded = conv.weight.is_cuda and dtype.itemsize == 2 and conv.bias is not None  # its length tells the real channels
-    return Layer(conv.weight, None, -conv.out_channels % _TENSOR_CORE_CHANNELS if padded else 0)
+    # Padding needs a bias, whose length says how many of the channels are real.
+    is_padded = conv.weight.is_cuda and dtype.itemsize == 2 and conv.bias is not None
+    return Layer(conv.weight, None, -conv.out_channels % _TENSOR_CORE_CHANNELS if is_padded else 0)

@@ -1,4 +1,4 @@
-"""The feature pyramid."""
+"""The neck: a feature pyramid network (FPN)."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ class FeaturePyramid(nn.Module):
         self.output_norm = nn.ModuleList(norm() for _ in input_channels)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """A level for each of the backbone's maps and a coarser one, finest first."""
+        """Return a level for each of the backbone's maps and one coarser level, finest first."""
         pairs = [*zip(self.lateral, self.lateral_norm), *zip(self.output, self.output_norm)]
         folds = fold_layers(pairs, compute_dtype(maps[0]))
         levels: list[Tensor] = []
@@ -44,4 +44,5 @@ class FeaturePyramid(nn.Module):
             merged = conv_norm(self.lateral[index], self.lateral_norm[index], maps[index], folds, residual=merged)
             levels.insert(0, conv_norm(self.output[index], self.output_norm[index], merged, folds))
         # Every second pixel, taken as [B, H, W, C]: otherwise PyTorch 2.11 compiles odd and even heights apart.
-        return [*levels, levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)]
+        coarsest = levels[-1].permute(0, 2, 3, 1)[:, ::2, ::2].contiguous()
+        return [*levels, coarsest.permute(0, 3, 1, 2)]

@@ -12,7 +12,7 @@ from detector.errors import UserError
 from detector.model.boxes import sizes_of
 from detector.ops.tensors import wide_dtype
 
-_MOST_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
+_MAX_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
 
 
 def make_batch(
@@ -23,7 +23,7 @@ def make_batch(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Batch, Tensor]:
-    """The resized batch, in `dtype` (fp32 or fp64) on `device`, and the images' original widths and heights [B, 2]."""
+    """Resize and pad images into a batch of `dtype`, fp32 or fp64. Also return their own widths and heights [B, 2]."""
     if len(images) == 0:
         raise ValueError("images is empty")
     if targets is not None and len(targets) != len(images):
@@ -44,7 +44,7 @@ def make_batch(
 
 
 def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
-    """Standardised pixels in `dtype`, with zeros in the padding."""
+    """Return the standardised pixels in `dtype`, with zeros in the padding."""
     white = 255 if batch.images.dtype == torch.uint8 else 1
     planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), config.image_mean, config.image_std)
     pixels = torch.stack([(plane - white * mean) / (white * std) for plane, mean, std in planes], -1)
@@ -55,12 +55,12 @@ def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
 
 
 def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:
-    """Boxes [B, *, 4] in images of `sizes` [B, 2], moved to images of `new_sizes`."""
+    """Scale boxes [B, *, 4] from images of `sizes` [B, 2] to images of `new_sizes`."""
     return boxes * (new_sizes.float() / sizes.float()).repeat(1, 2)[:, None]
 
 
 def to_original(boxes: Tensor, sizes: Tensor, original_sizes: Tensor) -> Tensor:
-    """Detected boxes [B, D, 4] in the pixels of the original images, whose edges rounding must not let them pass."""
+    """Scale detected boxes [B, D, 4] to the original images, and clip what rounding took past their edges."""
     return rescale(boxes, sizes, original_sizes).minimum(original_sizes.repeat(1, 2)[:, None])
 
 
@@ -78,9 +78,10 @@ def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, d
 
 
 def require_unit_range(images: Sequence[Tensor], config: ModelConfig) -> None:
+    """Raise if a float image seems to be in 0..255 while the model expects 0..1."""
     white = max(1, *config.image_mean, *config.image_std)  # these keys may be given in 0..255 as well
     for i, image in enumerate(images):
-        if image.is_floating_point() and image.max() > _MOST_OVERSHOOT * white:
+        if image.is_floating_point() and image.max() > _MAX_OVERSHOOT * white:
             raise UserError(f"images[{i}] is float and reaches {image.max():.0f}. Pass uint8, or divide it by 255.")
 
 

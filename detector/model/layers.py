@@ -8,7 +8,7 @@ from detector.ops import DeformConv2d, deform_conv2d
 from detector.ops.bias_act import bias_act
 from detector.ops.widened import conv_bias_act, linear
 
-# By convolution, the weight and bias that it uses in place of its own. `folding.fold_layers` makes them.
+# For each convolution, the weight and bias to use in place of its own. `folding.fold_layers` makes them.
 Folds = Mapping[nn.Module, tuple[Tensor, Tensor | None]]
 
 
@@ -18,6 +18,8 @@ class Linear(nn.Linear):
 
 
 class Conv(nn.Conv2d):
+    """A convolution with "same" padding that can add a residual and apply a ReLU in the same pass."""
+
     def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1, bias: bool = True) -> None:
         super().__init__(inputs, outputs, size, stride, size // 2, bias=bias)
 
@@ -42,8 +44,12 @@ class DeformableConv(DeformConv2d):
         self, input: Tensor, folds: Folds | None = None, residual: Tensor | None = None, relu: bool = False
     ) -> Tensor:
         folds, predictor = folds or {}, self.conv_offset_mask
-        offset, *mask_logits = (predictor(input, folds) if predictor in folds else predictor(input)).split(18, dim=1)
+        predicted = predictor(input, folds) if predictor in folds else predictor(input)
+        offset, *mask_logits = predicted.split(18, dim=1)  # y and x for each of the 9 taps, then version 2's mask
         mask = mask_logits[0].sigmoid() if mask_logits else None
         weight, bias = folds.get(self, (self.weight, None))
         sums = deform_conv2d(input, offset, weight, None, self.stride, self.padding, mask=mask)
         return bias_act(sums, bias, residual, relu)
+
+
+CONVOLUTIONS = Conv, DeformableConv

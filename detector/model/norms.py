@@ -16,7 +16,7 @@ from detector.ops.tensors import wide_dtype
 _MOMENTUM = 0.1  # BatchNorm's
 
 
-class _NeverHalf(nn.Module):
+class _StaysFp32(nn.Module):
     """Stays fp32 through `.half()` and `.bfloat16()`: many of a pretrained ResNet's variances round to 0 in fp16."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -28,7 +28,7 @@ class _NeverHalf(nn.Module):
         return super()._apply(convert, recurse)
 
 
-class _Statistics(_NeverHalf):
+class _BatchNormTensors(_StaysFp32):
     """BatchNorm's tensors, without the class that PyTorch would replace by SyncBatchNorm."""
 
     running_mean: Tensor
@@ -43,8 +43,8 @@ class _Statistics(_NeverHalf):
         self.register_buffer("running_var", torch.ones(channels))
 
 
-class FrozenBatchNorm(_Statistics):
-    """Fixed statistics. `conv_norm` folds it into the convolution before it, where it keeps no activation."""
+class FrozenBatchNorm(_BatchNormTensors):
+    """BatchNorm with fixed statistics. `fold_layers` folds it into the convolution before it, to save a pass."""
 
     def tensors(self) -> FrozenNorm:
         return FrozenNorm(self.weight, self.bias, self.running_mean, self.running_var, self.eps)
@@ -54,17 +54,21 @@ class FrozenBatchNorm(_Statistics):
         return (input * scale.view(-1, 1, 1) + shift.view(-1, 1, 1)).to(input.dtype)
 
 
-class BatchNorm(_NeverHalf, nn.BatchNorm2d):
+class BatchNorm(_StaysFp32, nn.BatchNorm2d):
     pass
 
 
-class MaskedBatchNorm(_Statistics):
+class MaskedBatchNorm(_BatchNormTensors):
     """BatchNorm whose statistics leave out the padding: it counts only the rows of `input` that are `valid`."""
 
-    def forward(self, input: Tensor, valid: Tensor) -> Tensor:
+    leaves_out_padding = True
+
+    def forward(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
         if not self.training:
             statistics = self.running_mean, self.running_var
             return functional.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+        if valid is None:
+            valid = input.new_ones(len(input), dtype=torch.bool)
         dtype, pixels = wide_dtype(input.dtype), input.shape[2] * input.shape[3]
         count = (valid.sum() * pixels).clamp(min=2)
         # These sum in fp32 without saving an fp32 copy of the input.
@@ -90,6 +94,9 @@ class GroupNorm(nn.GroupNorm):
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
+NORMS = FrozenBatchNorm, BatchNorm, nn.SyncBatchNorm, MaskedBatchNorm, GroupNorm
+
+
 def make_norm(kind: str | None, channels: int, config: ModelConfig, masked: bool = False) -> nn.Module:
     if kind == "frozen_bn":
         return FrozenBatchNorm(channels, config.norm_eps, config.train_norm_affine)
@@ -99,7 +106,7 @@ def make_norm(kind: str | None, channels: int, config: ModelConfig, masked: bool
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:
-    """The buffers that a forward pass in training mode changes."""
+    """Return the buffers that a forward pass in training mode changes."""
     kinds = nn.BatchNorm2d, nn.SyncBatchNorm, MaskedBatchNorm
     trained = [module for module in model.modules() if isinstance(module, kinds)]
     return [buffer for module in trained for buffer in module.buffers()]

@@ -22,10 +22,12 @@ class Pooler(nn.Module):
         self.size, self.sampling_ratio, self.aligned = size, sampling_ratio, aligned
 
     def forward(self, levels: list[Tensor], boxes: Tensor, valid: Tensor) -> Tensor:
-        """[B * R, C, size, size] for boxes [B, R, 4], and zeros for those that are not `valid`."""
+        """Return the features [B * R, C, size, size] of boxes [B, R, 4], with zeros for those that are not `valid`."""
         image = torch.arange(boxes.shape[0], device=boxes.device)[:, None].where(valid, -1)
         rois = torch.cat([image[..., None].to(boxes.dtype), boxes], -1).flatten(0, 1)
-        octaves = (sizes_of(rois[:, 1:]).prod(1).sqrt() / _CANONICAL_SIZE).log2()
-        level = (self.canonical_level + octaves + 1e-6).floor().nan_to_num().clamp(0, len(self.scales) - 1).long()
+        box_sizes = sizes_of(rois[:, 1:]).prod(1).sqrt()
+        octaves = (box_sizes / _CANONICAL_SIZE).log2()
+        ideal_level = (self.canonical_level + octaves + 1e-6).floor()
+        level = ideal_level.nan_to_num().clamp(0, len(self.scales) - 1).long()
         maps, bins = levels[: len(self.scales)], (self.size, self.size)
         return pyramid_roi_align(maps, self.scales, rois, level, bins, self.sampling_ratio, self.aligned)

@@ -1,13 +1,16 @@
 """ResNet, with the parameter names of torchvision and timm."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.folding import conv_norm, fold_layers
-from detector.model.layers import Conv, DeformableConv, Folds
-from detector.model.norms import make_norm
+from detector.model.folding import conv_norm, fold_layers, is_fused
+from detector.model.layers import CONVOLUTIONS, Conv, DeformableConv, Folds
+from detector.model.norms import NORMS, make_norm
 from detector.model.recompute import recomputed
+from detector.model.unmodified import is_unmodified
 from detector.ops import stem
 from detector.ops.tensors import compute_dtype
 
@@ -42,31 +45,41 @@ class Block(nn.Module):
             self.downsample = nn.Sequential(projection, make_norm(config.norm, self.outputs, config))
 
     def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        """Each convolution with its norm."""
+        """Return each convolution with its norm."""
         pairs: list[tuple[nn.Module, nn.Module]] = [(self.conv1, self.bn1), (self.conv2, self.bn2)]
         if self.bottleneck:
             pairs.append((self.conv3, self.bn3))
-        return pairs if self.downsample is None else [*pairs, (self.downsample[0], self.downsample[1])]
+        shortcut = self._shortcut_pair()
+        return pairs if shortcut is None else [*pairs, shortcut]
 
     def forward(self, input: Tensor, folds: Folds | None = None) -> Tensor:
         folds = fold_layers(self.pairs(), compute_dtype(input)) if folds is None else folds
         x = conv_norm(self.conv1, self.bn1, input, folds, relu=True)
-        if self.downsample is not None:
-            input = conv_norm(self.downsample[0], self.downsample[1], input, folds)
+        shortcut = self._shortcut_pair()
+        if shortcut is not None:
+            input = conv_norm(*shortcut, input, folds)
+        elif self.downsample is not None:
+            input = self.downsample(input)
         if not self.bottleneck:
             return conv_norm(self.conv2, self.bn2, x, folds, residual=input, relu=True)
         x = conv_norm(self.conv2, self.bn2, x, folds, relu=True)
         return conv_norm(self.conv3, self.bn3, x, folds, residual=input, relu=True)
 
+    def _shortcut_pair(self) -> tuple[nn.Module, nn.Module] | None:
+        """Return the convolution and the norm of `downsample`, unless there is none or the user has modified it."""
+        if self.downsample is None or not is_unmodified(self.downsample, nn.Sequential) or len(self.downsample) != 2:
+            return None
+        return self.downsample[0], self.downsample[1]
+
 
 class Stage(nn.Sequential):
-    """Folds the layers of all its blocks at once. A block that was wrapped or replaced sees to its own."""
+    """Folds the layers of all its blocks at once. A block that the user has modified folds its own."""
 
     def forward(self, input: Tensor) -> Tensor:
-        pairs = [pair for block in self if type(block) is Block for pair in block.pairs()]
-        folds = fold_layers(pairs, compute_dtype(input))
+        our_blocks: list[Any] = [block for block in self if is_unmodified(block, Block)]
+        folds = fold_layers([pair for block in our_blocks for pair in block.pairs()], compute_dtype(input))
         for block in self:
-            input = block(input, folds) if type(block) is Block else block(input)
+            input = block(input, folds) if is_unmodified(block, Block) else block(input)
         return input
 
 
@@ -99,19 +112,20 @@ class ResNet(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """The maps of stages 2 to 5."""
+        """Return the maps of stages 2 to 5."""
         x = self._stem(images)
         maps = []
         for stage in self._stages():
-            x = recomputed(stage, x) if self.recompute else stage(x)
+            x = recomputed(stage, x, draws_random_numbers=_is_modified(stage)) if self.recompute else stage(x)
             maps.append(x)
         return maps
 
     def _stem(self, images: Tensor) -> Tensor:
         folds = fold_layers([(self.conv1, self.bn1)], compute_dtype(images))
-        weight, bias = folds.get(self.conv1, (images, None))
-        if bias is not None and not self.conv1._forward_hooks and stem.supports(images, weight, bias):
-            return stem.stem(images, weight, bias)
+        if is_fused(self.conv1, self.bn1, folds):
+            weight, bias = folds[self.conv1]
+            if bias is not None and stem.supports(images, weight, bias):
+                return stem.stem(images, weight, bias)
         x = conv_norm(self.conv1, self.bn1, images, folds)
         return functional.max_pool2d(x, 3, 2, 1).relu_()  # the same as ReLU first, on a quarter of the pixels
 
@@ -120,6 +134,11 @@ class ResNet(nn.Module):
 
     def _frozen_modules(self) -> list[nn.Module]:
         return [self.conv1, self.bn1, *self._stages()[: self.frozen_stages - 1]] if self.frozen_stages else []
+
+
+def _is_modified(stage: nn.Module) -> bool:
+    """Return whether `stage` holds a hook or a layer of the user's, which could be dropout."""
+    return not all(is_unmodified(one, Stage, Block, nn.Sequential, *CONVOLUTIONS, *NORMS) for one in stage.modules())
 
 
 def _make_conv(inputs: int, outputs: int, size: int, stride: int, dcn_version: int = 0) -> nn.Module:

@@ -19,12 +19,12 @@ class Samples(NamedTuple):
 
 
 def at_most(limit: int, size: int) -> int:
-    """`min` as a branch, so that a compiled size is constant. Inductor fails on strides that hold a symbolic `min`."""
+    """Return the smaller number. It branches, since Inductor fails on strides that hold a symbolic `min`."""
     return limit if size >= limit else size
 
 
 def sample(matches: Tensor, size: int, positive_fraction: float) -> Samples:
-    """Random positives up to their quota, and random negatives for the rest, by top-k of random keys."""
+    """Draw random positives up to their quota, and fill up with random negatives. Top-k keeps the shapes fixed."""
     keys = torch.rand(matches.shape, device=matches.device)
     quota = at_most(int(size * positive_fraction), matches.shape[1])
     drawn_keys, drawn = keys.where(matches >= 0, -1).topk(quota, sorted=False)
@@ -33,4 +33,5 @@ def sample(matches: Tensor, size: int, positive_fraction: float) -> Samples:
     ranks = ranks.scatter_reduce(1, drawn, torch.where(drawn_keys >= 0, drawn_keys + 2, -1), "amax")
     ranks, index = ranks.topk(at_most(size, matches.shape[1]))
     valid = ranks >= 0
-    return Samples(index, matches.gather(1, index).clamp(min=0), ranks >= 2, valid, valid.sum().clamp(min=1))
+    gt_index = matches.gather(1, index).clamp(min=0)
+    return Samples(index, gt_index, positive=ranks >= 2, valid=valid, total=valid.sum().clamp(min=1))

@@ -18,7 +18,7 @@ _AGNOSTIC_CANDIDATES = 3000
 
 
 class PaddedDetections(NamedTuple):
-    """By falling score; an image's slots from `counts` on are empty."""
+    """Each image's detections, the best first. Its slots from `counts` on are empty."""
 
     boxes: Tensor  # [B, D, 4]
     scores: Tensor  # [B, D]
@@ -29,8 +29,9 @@ class PaddedDetections(NamedTuple):
 def select_proposals(
     predictions: list[Tensor], anchors: Tensor, image_sizes: Tensor, candidates: int, proposals: int, nms_iou: float
 ) -> Proposals:
-    """The best boxes after NMS within each level. `predictions` are the RPN's for the `anchors` [N, 4]."""
-    slots = candidates if is_exporting() else at_most(candidates, predictions[0].shape[1])  # a file takes any size
+    """Return the best boxes after NMS within each level. `predictions` are the RPN's for the `anchors` [N, 4]."""
+    # An exported file takes images of any size, so it cannot count on the finest level being small.
+    slots = candidates if is_exporting() else at_most(candidates, predictions[0].shape[1])
     level_logits, level_index, first = [], [], 0
     for level in predictions:
         # A level with fewer anchors than slots is filled up with -inf.
@@ -42,7 +43,8 @@ def select_proposals(
     logits = torch.stack(level_logits, 1)  # [B, L, slots]
     index = torch.cat(level_index, 1).clamp(max=first - 1)
 
-    boxes = decode(take(torch.cat(predictions, 1)[..., 1:], index), anchors[index], ANCHOR_DELTA_WEIGHTS)
+    deltas = take(torch.cat(predictions, 1)[..., 1:], index)
+    boxes = decode(deltas, anchors[index], ANCHOR_DELTA_WEIGHTS)
     boxes = clip(boxes.view(*logits.shape, 4), image_sizes)
     valid = (logits > -torch.inf) & (sizes_of(boxes) >= _MIN_PROPOSAL_SIZE).all(-1)
     keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, nms_iou, proposals)
@@ -52,11 +54,12 @@ def select_proposals(
 
 
 def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:
-    """The best of the scores [B, K, R] and their boxes [B, K, R, 4], after NMS within each class or across them."""
-    proposals = scores.shape[2]
+    """Return the best of scores [B, K, R] and boxes [B, K, R, 4], after NMS within each class or across them."""
+    proposal_count = scores.shape[2]
     if config.agnostic_nms:  # one list of the best of all classes
         scores, boxes = scores.flatten(1)[:, None], boxes.flatten(1, 2)[:, None]
-        scores, order = scores.topk(at_most(max(_AGNOSTIC_CANDIDATES, 3 * config.max_detections), scores.shape[2]))
+        candidates = max(_AGNOSTIC_CANDIDATES, 3 * config.max_detections)
+        scores, order = scores.topk(at_most(candidates, scores.shape[2]))
     else:
         scores, order = scores.sort(descending=True, stable=True)
     boxes = clip(take(boxes, order), image_sizes)
@@ -64,5 +67,6 @@ def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config
     keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, config.max_detections)
     scores = scores.where(keep.view(scores.shape), -1).flatten(1)
     scores, index = scores.topk(at_most(config.max_detections, scores.shape[1]))
-    labels = (order[:, 0].gather(1, index) if config.agnostic_nms else index) // proposals + 1
+    index_by_class = order[:, 0].gather(1, index) if config.agnostic_nms else index  # into [K * R]
+    labels = index_by_class // proposal_count + 1
     return PaddedDetections(take(boxes.flatten(1, 2), index), scores, labels, (scores >= 0).sum(1))

@@ -54,17 +54,18 @@ class TimmBackbone(nn.Module):
         return [maps[place].permute(0, 3, 1, 2) if self.channels_come_last else maps[place] for place in self.places]
 
     def _stage_by_stage(self, x: Tensor) -> list[Tensor]:
-        """What timm's extractor does. Its own recomputing would count a batch twice in BatchNorm's statistics."""
+        """Run timm's stages, each recomputed. timm's own checkpointing would count a batch twice in BatchNorm."""
         maps = []
         for name, stage in self.body.items():
-            x = recomputed(stage, x, plain_layers=True) if list(stage.children()) else stage(x)
+            is_one_layer = not list(stage.children())
+            x = stage(x) if is_one_layer else recomputed(stage, x, draws_random_numbers=True, has_torch_layers=True)
             if name in self.body.return_layers:
                 maps.append(x[0] if isinstance(x, tuple | list) else x)
         return maps
 
 
 def timm_features(name: str, weights: Path | None = None) -> Any:
-    """timm's feature extractor for a name like timm/convnext_tiny, with the classifier's weights in a file."""
+    """Return timm's feature extractor for a name like timm/convnext_tiny. `weights` is a file of the classifier's."""
     any_size = {"strict_img_size": False} if timm_card(name).fixed_input_size else {}
     loading = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
     try:
@@ -75,7 +76,7 @@ def timm_features(name: str, weights: Path | None = None) -> Any:
 
 
 def timm_card(name: str) -> Any:
-    """What timm knows of a model: its `mean` and `std`, and its weights' `hf_hub_id`."""
+    """Return timm's pretrained config of a model: its `mean` and `std`, and its weights' `hf_hub_id`."""
     timm, model = _timm(), name.removeprefix("timm/")
     try:
         return timm.models.get_pretrained_cfg(model, allow_unregistered=False)
@@ -92,7 +93,7 @@ def _timm() -> Any:
 
 
 def _modules_up_to(body: nn.Module, name: str) -> list[nn.Module]:
-    """In the order in which they were made, through the module `name` and all that it holds."""
+    """Return the modules of `body` in their order, up to and including the module `name` and its children."""
     modules = list(getattr(body, "model", body).named_modules())
     # The extractor may have flattened `stages.0` into `stages_0`.
     inside = [f"{own}.".replace(".", "_").startswith(f"{name}.".replace(".", "_")) for own, _ in modules]

@@ -41,9 +41,17 @@ def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimi
 
 
 def _hidden_weights(model: FasterRCNN) -> dict[nn.Parameter, str]:
-    """The trained matrices before the output layers, each with its kind for `Muon`."""
-    outputs = [model.rpn.predictor, *(layer for stage in model.stages for layer in (stage.classifier, stage.regressor))]
-    left_out = {layer.weight for layer in outputs}
+    """Return the trained matrices that are not in an output layer, each with its kind for `Muon`.
+
+    An output layer is known by its name. A head that has none of these names is left to AdamW as a whole.
+    """
+    second_stage = model.stages or [model.roi_heads]
+    left_out: set[nn.Parameter] = set()
+    for head in [model.rpn, *second_stage, *model.extra_heads.values()]:
+        named = [getattr(head, name, None) for name in ("predictor", "classifier", "regressor")]
+        output_layers = [layer for layer in named if isinstance(layer, nn.Module)]
+        for module in output_layers or [head]:
+            left_out.update(module.parameters())
     return {
         weight: "pretrained" if name.startswith("backbone.") else "new"
         for name, weight in model.named_parameters()

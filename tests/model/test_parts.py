@@ -77,7 +77,7 @@ def test_every_module_runs_by_itself(images, norm):
     model(images)
     for hook in hooks:
         hook.remove()
-    assert {part for part, _ in calls} == set(model.children()) - {model.later_stages}
+    assert {part for part, _ in calls} == set(model.children()) - {model.later_stages, model.extra_heads}
     for part, (inputs, output) in calls:
         torch.testing.assert_close(part(*inputs), output)
     block, features = model.backbone.layer2[0], torch.randn(1, 4, 8, 8)
