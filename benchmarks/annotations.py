@@ -56,7 +56,7 @@ def load(reader: str, path: Path) -> tuple[float, str]:
         with contextlib.redirect_stdout(io.StringIO()):
             loaded = COCO(str(path))
     elif reader == "detector":
-        loaded = read_coco(Source("COCO", path), Reading(DataConfig()))
+        loaded = read_coco(Source("COCO", path), Reading(DataConfig())).annotations
         kept = f", keeps {sum(getattr(value, 'nbytes', 0) for value in vars(loaded).values()) / 2**20:,.0f} MiB"
     else:
         loaded = load_splits(DataConfig(train=str(path)), seed=0)

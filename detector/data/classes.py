@@ -16,7 +16,7 @@ from detector.errors import UserError
 
 
 def merge(sets: Sequence[Annotations], problems: Problems) -> Annotations:
-    """Several sets as one. Classes and images keep their ids if the sets agree on them, or else count from 1."""
+    """Join several sets. Classes and images keep their ids if the sets agree on them, or else count from 1."""
     if len(sets) == 1:
         return sets[0]
     names = list(dict.fromkeys(name for part in sets for name in part.classes))
@@ -74,7 +74,7 @@ def choose_classes(annotations: Annotations, config: DataConfig, problems: Probl
         box_categories=box_categories,
         left_out=tuple(category for name, category in renamed.items() if name not in kept),
     )
-    _note_doubtful_names(chosen.classes, problems)
+    _note_suspicious_names(chosen.classes, problems)
     return chosen.select_boxes(~dropped) if dropped.any() else chosen
 
 
@@ -83,6 +83,7 @@ def is_background(name: str) -> bool:
 
 
 def match_classes(val: Annotations, classes: Sequence[str], problems: list[str]) -> Annotations:
+    """Give a val split the model's classes, matched by name, and note those that the model lacks."""
     if not val.categories:  # a bare list of images: its results carry the model's labels
         problems.append("val: the file names no categories, so results carry the model's labels, from 1")
         val = replace(val, categories=tuple(Category(label, clean_name(name)) for label, name in enumerate(classes, 1)))
@@ -105,12 +106,12 @@ def match_classes(val: Annotations, classes: Sequence[str], problems: list[str])
 
 
 def _positions(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
-    """Where each name stands in the other list, or -1."""
+    """Return each name's index in `among`, or -1."""
     positions = {name: index for index, name in enumerate(among)}
     return np.array([positions.get(name, -1) for name in names], np.int64)
 
 
-def _note_doubtful_names(classes: Sequence[str], problems: Problems) -> None:
+def _note_suspicious_names(classes: Sequence[str], problems: Problems) -> None:
     spellings = Counter(name.casefold() for name in classes)
     for name in classes:
         if spellings[name.casefold()] > 1:

@@ -10,7 +10,10 @@ from detector.data.formats.entries import stem_of
 
 
 def hold_out(annotations: Annotations, rule: str, seed: int) -> tuple[Annotations, Annotations, str]:
-    """Train, val and a note. Each side gets boxes, and Roboflow's copies NAME.rf.HASH.jpg stay on one side."""
+    """Split a set into train and val, and return them with a note.
+
+    Each side gets boxes, and Roboflow's copies of a picture (NAME.rf.HASH.jpg) stay on one side.
+    """
     boxed_images = annotations.box_images()[annotations.all_targets()[2]]
     if len(set(boxed_images)) < 2:
         return annotations, annotations, "val: too few images to hold any out, so the score is of the training images"
@@ -21,7 +24,7 @@ def hold_out(annotations: Annotations, rule: str, seed: int) -> tuple[Annotation
 
 
 def _by_name(annotations: Annotations, boxed_images: np.ndarray) -> np.ndarray:
-    """An image's side depends on its name alone, so it stays when the set grows or moves."""
+    """Pick the held-out images by a hash of their names, so that they stay when the set grows or moves."""
     paths = list(map(os.fsdecode, annotations.paths))
     stems = list(map(stem_of, paths))
     # Finer names are for sets whose images all share one: frames of one upload, or a folder for each image.
@@ -29,12 +32,13 @@ def _by_name(annotations: Annotations, boxed_images: np.ndarray) -> np.ndarray:
         if len({names[index] for index in boxed_images}) > 1:
             break
     digests = [hashlib.sha256(name.encode(errors="surrogateescape")).digest() for name in names]
-    draws = np.array([int.from_bytes(digest[:6], "big") / 2**48 for digest in digests])
-    lowest, highest = draws[boxed_images].min(), draws[boxed_images].max()
-    return ((draws < 0.1) | (draws == lowest)) & (draws != highest)
+    hashes = np.array([int.from_bytes(digest[:6], "big") / 2**48 for digest in digests])
+    lowest, highest = hashes[boxed_images].min(), hashes[boxed_images].max()
+    return ((hashes < 0.1) | (hashes == lowest)) & (hashes != highest)
 
 
 def _by_seed(annotations: Annotations, boxed_images: np.ndarray, seed: int) -> np.ndarray:
+    """Pick the held-out images at random, as release 0.1 did."""
     groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)[1]
     if len(set(groups[boxed_images])) < 2:
         groups = np.arange(len(annotations))

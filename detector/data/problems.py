@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Problems:
+    """Counts the faults of each kind, and keeps the first example."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, object] = {}
@@ -16,6 +18,7 @@ class Problems:
         self._first.setdefault(kind, example)
 
     def add_where(self, kind: str, mask: np.ndarray, describe: Callable[[int], object]) -> None:
+        """Count a fault wherever `mask` is true. `describe` names the first by its index."""
         if mask.any():
             self.add(kind, describe(int(mask.argmax())), int(mask.sum()))
 
@@ -27,6 +30,6 @@ class Problems:
 
 
 def some(items: Sequence[object], separator: str = ", ", most: int = 10) -> str:
-    """The first few items and the number of the rest."""
+    """Join the first few items, and give the number of the rest."""
     rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
     return separator.join([*map(str, items[:most]), *rest])

@@ -12,13 +12,14 @@ from detector.data.annotations import Annotations
 from detector.data.classes import choose_classes, match_classes, merge
 from detector.data.formats.entries import stem_of
 from detector.data.formats.known import LABEL_SUFFIXES, READERS, format_of
-from detector.data.formats.layouts import find_own_split, find_sources, image_folders, twins
+from detector.data.formats.layouts import find_own_split, find_sources, image_folders, sibling_splits
 from detector.data.formats.locate import files_in
 from detector.data.formats.parsing import naming_unreadable_paths
-from detector.data.formats.source import ImageCheck, Reading, Source
+from detector.data.formats.source import Reading, Source
 from detector.data.holdout import hold_out
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems, some
+from detector.data.verify import ImageCheck, verify
 from detector.errors import UserError
 
 
@@ -44,7 +45,9 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
     if not train.all_targets()[2].any():
         fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
         raise UserError(
-            "\n".join([f"data.train: {train.source} has no boxes to train on.", *problems, *reader.unread(), fix])
+            "\n".join(
+                [f"data.train: {train.source} has no boxes to train on.", *problems, *reader.notes_on_unused(), fix]
+            )
         )
 
     train_paths = {source.path for source in sources}
@@ -64,7 +67,7 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
         problems.append(note)
     tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
     problems += [note for test in tests for note in reader.describe_test(test, val)]
-    return Splits(train, val, problems + reader.unread())
+    return Splits(train, val, problems + reader.notes_on_unused())
 
 
 @naming_unreadable_paths()
@@ -82,7 +85,7 @@ def load_val(config: DataConfig, classes: Sequence[str] | None, seed: int = 0) -
     if sources:
         reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed")
         val, problems = reader.read(sources, "val")
-        problems += reader.unread()
+        problems += reader.notes_on_unused()
     else:
         train, problems = _SplitReader(config, "probed").read(train_sources, "train")
         _, val, note = hold_out(train, config.holdout, seed)
@@ -95,31 +98,32 @@ class _SplitReader:
     """Reads splits, and keeps track of the files that they use."""
 
     config: DataConfig
-    images: ImageCheck
+    check: ImageCheck
     folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
     files_read: set[Path] = field(default_factory=set)
     image_stems: set[str] = field(default_factory=set)
 
     def read(self, sources: Sequence[Source], split: str) -> tuple[Annotations, list[str]]:
+        """Read the sources as one split, and return it with its notes."""
         problems = Problems()
         annotations = merge([self._read_one(source, split, problems) for source in sources], problems)
         self.image_stems.update(stem_of(os.fsdecode(path)) for path in annotations.paths)
         return choose_classes(annotations, self.config, problems, strict=split == "train"), problems.lines(split)
 
     def describe_test(self, source: Source, val: Annotations) -> list[str]:
-        """A note on a test split. It is read only to be counted, so its faults stop nothing."""
+        """Return a note on an unused test split. It is read only to be counted, so its faults stop nothing."""
         config = replace(self.config, val_images=None, skip_unreadable=False)
         content = ""
         with suppress(UserError):
-            test, _ = replace(self, config=config, images="probed").read([source], "test")
+            test, _ = replace(self, config=config, check="probed").read([source], "test")
             if not test.labelled or set(test.paths) == set(val.paths):
                 return []
             content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
         key = shlex.quote(f"data.val={source.path}")
         return [f"test: the export's test split{content} is not used. To score it: {key}"]
 
-    def unread(self) -> list[str]:
-        """Notes on the label files and images in `folders` that no split uses."""
+    def notes_on_unused(self) -> list[str]:
+        """Return notes on the label files and images in `folders` that no split uses."""
         roots = [folder for folder in self.folders if not self.folders.intersection(folder.parents)]
         files = [
             file for root in sorted(roots) for file in files_in(root, LABEL_SUFFIXES + IMAGE_SUFFIXES, recursive=True)
@@ -131,7 +135,7 @@ class _SplitReader:
                 remedy = "data.train=[A,B] reads several sets" if format in READERS else "this format is not read"
                 problems.add(f"{format} files outside the splits in use, left out ({remedy})", file)
                 labelled.add(file.stem)
-        for file in files if self.images != "unused" else []:
+        for file in files if self.check != "unused" else []:
             if file.name.lower().endswith(IMAGE_SUFFIXES) and stem_of(file.name) not in labelled:
                 problems.add("images that the splits in use have no label file or entry for, left out", file)
         return problems.lines("unused")
@@ -139,17 +143,18 @@ class _SplitReader:
     def _read_one(self, source: Source, split: str, problems: Problems) -> Annotations:
         key, named, likely = "data.images", _folder(self.config, "images"), image_folders(source.path)
         if split != "train":
-            likely = [*twins(named, split), named, *likely] if named else likely
+            likely = [*sibling_splits(named, split), named, *likely] if named else likely
             key, named = "data.val_images (or data.images)", _folder(self.config, "val_images")
         self.files_read.add(source.path)
         if source.path.is_dir():
             self.folders.add(source.path)
-        reading = Reading(self.config, self.images, key, named, likely, problems, self.files_read, self.folders)
-        return READERS[source.format](source, reading)
+        reading = Reading(self.config, key, named, likely, problems, self.files_read, self.folders)
+        parsed = READERS[source.format](source, reading)
+        return verify(parsed, reading, self.check)
 
 
 def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
-    """The paths that the split's key names, and the annotations found there."""
+    """Return the paths that the split's key names, and the annotations found there."""
     value = getattr(config, split)
     if not value:
         other = (
@@ -161,6 +166,7 @@ def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
 
 
 def _own_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:
+    """Find the val or test splits that came with the training sources."""
     return list(dict.fromkeys(own for source in sources for own in find_own_split(source, split, config)))
 
 
@@ -171,6 +177,7 @@ def _test_splits(sources: Sequence[Source], config: DataConfig) -> list[Source]:
 
 
 def _folder(config: DataConfig, key: str) -> Path | None:
+    """Return the folder that a key names, if it is set."""
     value = getattr(config, key)
     if value and not _resolve(config, value).is_dir():
         raise UserError(f"data.{key}: {_resolve(config, value)} is not a folder.\nName the folder of the images.")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -13,36 +14,40 @@ from tqdm import tqdm
 from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations, box_areas, corners, pack_names
 from detector.data.formats.locate import FileFinder, path_parts
-from detector.data.formats.source import Reading
+from detector.data.formats.source import Parsed, Reading
 from detector.data.images import IMAGE_SUFFIXES, probe_image
 from detector.data.problems import Problems, some
 from detector.errors import UserError
+
+ImageCheck = Literal["unused", "probed", "decoded"]  # not opened, the header and the end, or every pixel
 
 _ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
 _PROPOSALS_PER_DETECTION = 10  # as in the default caps
 
 
-def with_images(
-    annotations: Annotations, reading: Reading, other_names: Sequence[str] = (), fractions: bool = False
-) -> Annotations:
-    """Find the images that a file names, and check them and their boxes. `other_names` are tried second."""
-    if reading.images == "unused" and not fractions:
+def verify(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
+    """Find and measure the images that a reader named, repair the boxes, and count what is amiss.
+
+    The boxes come back in pixels. Normalised ones need the images' sizes, so those are opened whatever `check` says.
+    """
+    annotations = parsed.annotations
+    if check == "unused" and not parsed.normalised:
         return _with_ordered_corners(annotations, reading.problems)
-    return check_against_images(_find_images(annotations, reading, other_names), reading, fractions)
-
-
-def check_against_images(annotations: Annotations, reading: Reading, fractions: bool = False) -> Annotations:
-    """Measure the images and count the boxes' faults. Boxes in `fractions` of their image come back in pixels."""
-    annotations = _verify_images(_with_ordered_corners(annotations, reading.problems), reading)
-    if fractions:
+    if not parsed.located:
+        if parsed.likely_folders:
+            reading = replace(reading, likely_folders=parsed.likely_folders)
+        annotations = _find_images(annotations, reading, parsed.other_names)
+    annotations = _with_ordered_corners(annotations, reading.problems)
+    annotations = _verify_images(annotations, reading, decode=check == "decoded")
+    if parsed.normalised:
         boxes = annotations.boxes * np.tile(annotations.sizes[annotations.box_images(), ::-1], 2)
         annotations = replace(annotations, boxes=boxes, areas=box_areas(boxes))
-    _note_box_faults(annotations, reading.problems, fractions)
+    _note_box_faults(annotations, reading.problems, parsed.normalised)
     return annotations
 
 
 def _with_ordered_corners(annotations: Annotations, problems: Problems) -> Annotations:
-    """A box that was drawn from the right or from below has a negative side."""
+    """Put each box's corners in order. One that was drawn from the right or from below has a negative side."""
     starts, sides = annotations.boxes[:, :2], annotations.boxes[:, 2:]
     swapped = sides.min(1) < 0
     if not swapped.any():
@@ -91,10 +96,10 @@ def _find_images(annotations: Annotations, reading: Reading, other_names: Sequen
     return found
 
 
-def _verify_images(annotations: Annotations, reading: Reading) -> Annotations:
+def _verify_images(annotations: Annotations, reading: Reading, decode: bool) -> Annotations:
     """Fill in each image's real size and whether to turn it. Stop at bad images, or leave them out if allowed."""
     config, problems = reading.config, reading.problems
-    headers, faults = _probe_all(annotations, decode=reading.images == "decoded" or config.skip_unreadable)
+    headers, faults = _probe_all(annotations, decode or config.skip_unreadable)
     readable = headers[:, 0] > 0
     stored, orientations, declared = headers[:, :2], headers[:, 2], annotations.sizes
     sideways = (orientations >= 5) & (stored[:, 0] != stored[:, 1])
@@ -108,18 +113,20 @@ def _verify_images(annotations: Annotations, reading: Reading) -> Annotations:
     problems.add_where("images turned upright by their EXIF tag", (orientations > 1) & upright, name)
     problems.add_where("images left as stored against their EXIF tag, as their size says", labelled_as_stored, name)
     if labelled_as_stored.any():
-        unsettled = (orientations > 1) & upright & ~(sideways & (declared == sizes).all(1))
-        problems.add_where("turned images that may be labelled as stored too (see data.exif)", unsettled, name)
+        ambiguous = (orientations > 1) & upright & ~(sideways & (declared == sizes).all(1))
+        problems.add_where("turned images that may be labelled as stored too (see data.exif)", ambiguous, name)
 
     as_declared = (declared == sizes).all(1) | (sideways & (declared == sizes[:, ::-1]).all(1))
     differs = readable & (declared > 0).all(1) & ~as_declared
     # The declared size is at fault if boxes overflow it and all fit their image. Otherwise the image was resized.
-    doubtful = differs & (np.abs(declared - sizes).max(1) > 1) & (np.diff(annotations.starts) > 0)
-    suspects = differs[annotations.box_images()]
-    if _past_edge(annotations, declared, 1)[suspects].any() and not _past_edge(annotations, sizes, 1)[suspects].any():
-        doubtful[:] = False
-    problems.add_where("images with a wrong declared size, measured", differs & ~doubtful, name)
-    for index in map(int, np.flatnonzero(doubtful)):
+    resized = differs & (np.abs(declared - sizes).max(1) > 1) & (np.diff(annotations.starts) > 0)
+    boxes_of_differing = differs[annotations.box_images()]
+    overflow_declared = _past_edge(annotations, declared, 1)[boxes_of_differing].any()
+    overflow_real = _past_edge(annotations, sizes, 1)[boxes_of_differing].any()
+    if overflow_declared and not overflow_real:
+        resized[:] = False
+    problems.add_where("images with a wrong declared size, measured", differs & ~resized, name)
+    for index in map(int, np.flatnonzero(resized)):
         faults[index] = "{} is {}x{}, but was labelled at {}x{}. Restore it, or correct the size and its boxes.".format(
             annotations.path(index), *sizes[index, ::-1], *declared[index, ::-1]
         )
@@ -133,10 +140,10 @@ def _verify_images(annotations: Annotations, reading: Reading) -> Annotations:
         )
     if faults:
         problems.add("missing or damaged images, left out", next(iter(faults.values())), len(faults))
-    return replace(annotations, sizes=sizes, upright=upright).select(readable & ~doubtful)
+    return replace(annotations, sizes=sizes, upright=upright).select(readable & ~resized)
 
 
-def _note_box_faults(annotations: Annotations, problems: Problems, fractions: bool) -> None:
+def _note_box_faults(annotations: Annotations, problems: Problems, normalised: bool) -> None:
     """Count what `Annotations.targets` repairs, and name the likely cause if that is many boxes."""
     boxes, images = annotations.boxes, annotations.box_images()
     clipped, _, usable = annotations.all_targets()
@@ -149,15 +156,15 @@ def _note_box_faults(annotations: Annotations, problems: Problems, fractions: bo
     problems.add_where("boxes past the image's edge, clipped for training", past_edge & ~empty, name)
     problems.add_where("boxes of no size or outside the image, not trained on", empty, name)
     if annotations.labelled:
-        bare = np.bincount(images[usable], minlength=len(annotations)) == 0
-        problems.add_where("images without boxes, kept as background", bare, lambda i: annotations.path(i).name)
+        background = np.bincount(images[usable], minlength=len(annotations)) == 0
+        problems.add_where("images without boxes, kept as background", background, lambda i: annotations.path(i).name)
     if not len(boxes):
         return
     faulty = empty | _past_edge(annotations, annotations.sizes, 2)
     fit_as_corners = (boxes[:, 2:] > boxes[:, :2]) & (boxes[:, 2:] <= annotations.sizes[images, ::-1] + 2)
     if (tiny := (np.abs(boxes) <= 1.001).all(1) & boxes.any(1)).mean() > 0.5:
         problems.add_where("boxes within one pixel, so they look normalised to 0..1 and not in pixels", tiny, name)
-    elif faulty.mean() > 0.1 and fractions:
+    elif faulty.mean() > 0.1 and normalised:
         problems.add_where("so many boxes do not fit that they may be pixels or xyxy, not normalised", faulty, name)
     elif faulty.mean() > 0.1 and fit_as_corners.all(1).mean() > 0.95:
         problems.add_where("so many boxes do not fit that they look like xyxy, not x, y, width, height", faulty, name)
@@ -184,12 +191,13 @@ def crowding_warning(annotations: Annotations, model: ModelConfig) -> str | None
 
 
 def _past_edge(annotations: Annotations, sizes: np.ndarray, margin: float) -> np.ndarray:
+    """Tell which boxes reach more than `margin` pixels past images of these sizes."""
     boxes = corners(annotations.boxes)
     return ((boxes[:, :2] < -margin) | (boxes[:, 2:] > sizes[annotations.box_images(), ::-1] + margin)).any(1)
 
 
 def _probe_all(annotations: Annotations, decode: bool) -> tuple[np.ndarray, dict[int, str]]:
-    """Height, width and orientation [N, 3], which are 0 for the images that have an entry among the faults."""
+    """Return each image's height, width and orientation [N, 3], and the errors by index. A bad image has zeros."""
     headers = np.zeros((len(annotations), 3), np.int64)
     faults = {}
 

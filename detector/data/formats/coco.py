@@ -15,11 +15,10 @@ from pycocotools import mask as masks
 
 from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, Category, Id, box_areas, clean_name, collect
-from detector.data.formats.entries import rotation, upright
+from detector.data.formats.entries import box_around_rotated, rotation_degrees
 from detector.data.formats.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.problems import Problems, some
-from detector.data.verify import with_images
 from detector.errors import UserError
 
 _FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -71,7 +70,7 @@ class Records:
         return [key for key in keys if key is not None]
 
     def lookup(self, key: str, known: Mapping[Any, int], where: str, fix: str = "Correct them.") -> np.ndarray:
-        """The position that each record's id under `key` has in `known`."""
+        """Map each record's id under `key` to its index in `known`."""
         values = self.column(key)
         keys = values if set(map(type, values)) <= {int} else map(id_key, values)
         found = np.array([known.get(key, -1) for key in keys], np.int64)
@@ -86,7 +85,7 @@ class Records:
         return found
 
     def numbers(self, key: str, convert: Callable[[Any], float] = to_number) -> np.ndarray:
-        """A column of numbers, with NaN where the value is left out."""
+        """Read a column of numbers, with NaN where the value is left out."""
         values = self.column(key)
         numbers = _plain_numbers(values)
         if numbers is None:
@@ -125,8 +124,8 @@ class Records:
             raise self.error(index, f"has a bad {key}: {error}.") from error
 
 
-def read_coco(source: Source, reading: Reading) -> Annotations:
-    return with_images(_parse(source.path, reading.config, reading.problems), reading)
+def read_coco(source: Source, reading: Reading) -> Parsed:
+    return Parsed(_parse(source.path, reading.config, reading.problems))
 
 
 @paused_collector()
@@ -171,7 +170,7 @@ def _parse(path: Path, config: DataConfig, problems: Problems) -> Annotations:
 
 
 def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.ndarray]:
-    """The classes in the order of their ids, and each annotation's index among them."""
+    """Return the classes in the order of their ids, and each annotation's index among them."""
     entries: dict[Id, Category] = {}
     for index, (key, row) in enumerate(zip(categories.ids(), categories.rows)):
         name = clean_name(str(row["name"])) if isinstance(row.get("name"), str | int | float) else ""
@@ -189,7 +188,8 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
 
     children: dict[str, set[Id]] = {}
     for key, parent in zip(categories.ids(), categories.column("supercategory")):
-        children.setdefault(clean_name(str(parent)), set()).add(key)
+        if parent is not None:
+            children.setdefault(clean_name(str(parent)), set()).add(key)
     classes: dict[str, Category] = {}
     for key, count in zip(keys, counts):
         entry = entries[key]
@@ -208,10 +208,12 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
 
 
 def _turned_upright(boxes: np.ndarray, rows: Records) -> np.ndarray:
-    """CVAT writes a rotated box as it was before turning, and the angle among its attributes."""
+    """Replace rotated boxes by upright ones. CVAT writes the box before turning, and the angle as an attribute."""
     for index, attributes in enumerate(rows.column("attributes")):
         if isinstance(attributes, dict) and attributes.get("rotation"):
-            boxes[index] = upright(boxes[index], rotation(attributes["rotation"], rows.describe(index), rows.problems))
+            boxes[index] = box_around_rotated(
+                boxes[index], rotation_degrees(attributes["rotation"], rows.describe(index), rows.problems)
+            )
     return boxes
 
 
@@ -226,6 +228,7 @@ def _crowds(marked: np.ndarray, rows: Records, config: DataConfig) -> np.ndarray
 
 
 def _note_other_rules(images: Records, rows: Records) -> None:
+    """Note the flags of other benchmarks, which COCO's scoring ignores."""
     ignored = np.array([flag in (1, "1") for flag in rows.column("ignore")], bool)
     kind = "annotations with ignore=1, used like the rest, since COCO's rules heed only iscrowd=1"
     rows.problems.add_where(kind, ignored, rows.describe)
@@ -235,7 +238,7 @@ def _note_other_rules(images: Records, rows: Records) -> None:
 
 
 def _note_annotation_ids(rows: Records) -> None:
-    """Nothing here reads these ids, but pycocotools gives a wrong score for a file where one is 0 or repeats."""
+    """Note ids that are 0 or repeat. Nothing here reads them, but pycocotools scores such a file wrongly."""
     ids = rows.column("id")
     if not set(map(type, ids)) <= {int}:
         ids = list(map(id_key, ids))
@@ -254,6 +257,7 @@ def _file_name(images: Records, index: int) -> str:
 
 
 def _outline_box(outline: Any) -> list[float]:
+    """Return the box around a segmentation, which is polygons or RLE."""
     if isinstance(outline, msgspec.Raw):
         outline = json.loads(bytes(outline))
     if isinstance(outline, dict):
@@ -268,7 +272,7 @@ def _outline_box(outline: Any) -> list[float]:
 
 
 def _plain_numbers(values: Sequence[object]) -> np.ndarray | None:
-    """The values as an array, with NaN for null, or None if any needs a closer look."""
+    """Convert the values at once, with NaN for null. Return None if any needs a closer look."""
     if set(map(type, values)) <= {int, float, bool, type(None)}:
         with suppress(OverflowError):
             numbers = np.array(values, np.float64)

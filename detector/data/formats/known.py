@@ -5,18 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from detector.data.annotations import Annotations
 from detector.data.formats import table
 from detector.data.formats.coco import read_coco
 from detector.data.formats.cvat import read_cvat
 from detector.data.formats.label_studio import read_label_studio
 from detector.data.formats.labelme import read_labelme
 from detector.data.formats.parsing import first_bytes
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.formats.voc import read_voc
 from detector.data.formats.yolo import ROW_PATTERN, read_yolo
 
-READERS: dict[str, Callable[[Source, Reading], Annotations]] = {
+READERS: dict[str, Callable[[Source, Reading], Parsed]] = {
     "COCO": read_coco,
     "Pascal VOC": read_voc,
     "YOLO": read_yolo,

@@ -4,17 +4,26 @@ import math
 import re
 from typing import Any
 
-from detector.data.annotations import Annotations
-from detector.data.formats.entries import AROUND, ROTATED, Box, Entry, around, from_entries, naming_faults, upright
+from detector.data.formats.entries import (
+    OUTLINE_NOTE,
+    ROTATED_NOTE,
+    Box,
+    Entry,
+    Instance,
+    box_around,
+    box_around_rotated,
+    from_entries,
+    record_errors,
+)
 from detector.data.formats.parsing import read_json, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 
 
-def read_label_studio(source: Source, reading: Reading) -> Annotations:
+def read_label_studio(source: Source, reading: Reading) -> Parsed:
     entries = []
     for number, task in enumerate(read_json(source.path, reading.config.encoding), 1):
-        with naming_faults(f"{source.path}: task {number}"):
+        with record_errors(f"{source.path}: task {number}"):
             name = _image_name(task["data"])
             done = [work for work in task.get("annotations") or [] if not work.get("was_cancelled")]
             if len(done) > 1:
@@ -27,7 +36,7 @@ def read_label_studio(source: Source, reading: Reading) -> Annotations:
 
 
 def _image_name(data: dict[str, Any]) -> str:
-    """The path within the task's address. Local storage writes /data/local-files/?d=PATH."""
+    """Return the image's path within the task's address. Local storage writes /data/local-files/?d=PATH."""
     names = {key: str(value).rpartition("?d=")[2].partition("?")[0] for key, value in data.items()}
     return next((name for name in names.values() if name.lower().endswith(IMAGE_SUFFIXES)), None) or names["image"]
 
@@ -40,7 +49,7 @@ def _entry(name: str, results: list[dict], reading: Reading) -> Entry:
         labels = next((labels for key, labels in value.items() if key.endswith("labels")), None)
         if labels and ("points" in value or "height" in value or "radiusX" in value):
             entry.size = [to_number(result[side]) for side in ("original_height", "original_width")]
-            entry.objects.append((str(labels[0]), _box(value, entry, reading)))
+            entry.objects.append(Instance(str(labels[0]), _box(value, entry, reading)))
         else:
             reading.problems.add(f"'{result.get('type')}' results, which are no box with a class, left out", name)
     return entry
@@ -52,14 +61,14 @@ def _box(value: dict[str, Any], entry: Entry, reading: Reading) -> Box:
 
     degrees = to_number(value.get("rotation") or 0)
     if "height" not in value or degrees:
-        reading.problems.add(ROTATED if "height" in value else AROUND, entry.image)
+        reading.problems.add(ROTATED_NOTE if "height" in value else OUTLINE_NOTE, entry.image)
     if "points" in value:
-        return around([pixels(*point) for point in value["points"]])
+        return box_around([pixels(*point) for point in value["points"]])
     x, y = pixels(value["x"], value["y"])
     if "radiusX" in value:
         rx, ry = pixels(value["radiusX"], value["radiusY"])
-        return upright((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
+        return box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
     # A rectangle turns clockwise about its top left corner.
     width, height = pixels(value["width"], value["height"])
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    return around([(x + u * cos - v * sin, y + u * sin + v * cos) for u in (0, width) for v in (0, height)])
+    return box_around([(x + u * cos - v * sin, y + u * sin + v * cos) for u in (0, width) for v in (0, height)])

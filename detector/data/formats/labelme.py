@@ -3,20 +3,19 @@
 import math
 from pathlib import Path
 
-from detector.data.annotations import Annotations
-from detector.data.formats.entries import AROUND, Entry, around, from_entries, naming_faults
+from detector.data.formats.entries import OUTLINE_NOTE, Entry, Instance, box_around, from_entries, record_errors
 from detector.data.formats.locate import files_in
 from detector.data.formats.parsing import read_json, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 
 
-def read_labelme(source: Source, reading: Reading) -> Annotations:
+def read_labelme(source: Source, reading: Reading) -> Parsed:
     entries = []
     for file in files_in(source.path, (".json",)):
         content = read_json(file, reading.config.encoding)
         if isinstance(content, dict) and "shapes" in content:
             reading.files_read.add(file)
-            with naming_faults(file):
+            with record_errors(file):
                 entries.append(_entry(file, content, reading))
     return from_entries(source, entries, reading)
 
@@ -29,7 +28,7 @@ def _entry(file: Path, content: dict, reading: Reading) -> Entry:
             reading.problems.add("points and lines, which have no box, left out", file.name)
             continue
         if kind != "rectangle":
-            reading.problems.add(AROUND, file.name)
+            reading.problems.add(OUTLINE_NOTE, file.name)
         if kind == "circle":
             (x, y), rim = ([to_number(value) for value in point] for point in points)
             radius = math.dist((x, y), rim)
@@ -39,5 +38,5 @@ def _entry(file: Path, content: dict, reading: Reading) -> Entry:
         owner = f"group {shape['group_id']}" if is_piece else f"shape {index}"
         outlines.setdefault(("" if shape["label"] is None else str(shape["label"]), owner), []).extend(points)
     size = [to_number(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
-    objects = [(label, around(points)) for (label, _), points in outlines.items()]
+    objects = [Instance(label, box_around(points)) for (label, _), points in outlines.items()]
     return Entry(file.stem, size, objects, other_name=str(content.get("imagePath") or ""))

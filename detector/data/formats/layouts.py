@@ -62,7 +62,7 @@ _MAX_DEPTH = 3
 
 
 def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
-    """What `data.<split>=path` means."""
+    """Find the annotations that `data.<split>=path` means."""
     if not path.exists():
         raise UserError(f"data.{split}: {path} does not exist.\nName an annotation file or an export's folder.")
     if sources := _sources_at(path, split, config):
@@ -81,7 +81,7 @@ def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
 
 
 def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source]:
-    """The val or test split that came with a training split."""
+    """Find the val or test split that came with a training split."""
     if train.format == "YOLO" and train.subset:
         place = split_place(train.path, split, config.encoding)
         if place and split == "val":
@@ -93,15 +93,15 @@ def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source
         subsets = {split_of(entry.subset) for entry in read_entries(train.path, Reading(config))}
         if "val" in subsets and subsets - {"val", "test"}:
             return [train._replace(subset=split)]
-    paths = twins(train.path, split)
+    paths = sibling_splits(train.path, split)
     if split_of(train.path.parent.name) == "train":
-        paths += twins(train.path.parent, split)
+        paths += sibling_splits(train.path.parent, split)
     labelled = [path for path in paths if path.suffix.lower() not in SUFFIXES or format_of(path)]
     return next(filter(None, (_sources_at(path, "val", config) for path in labelled)), [])
 
 
-def twins(path: Path, split: str) -> list[Path]:
-    """Existing paths that name the split where the last one, two or three parts of `path` say train."""
+def sibling_splits(path: Path, split: str) -> list[Path]:
+    """List the existing paths that have the split's name in place of "train" in the last three parts of `path`."""
     train = "train(ing)?" if split == "val" else "train(ing|val)?"  # trainval holds val already
     train_word = re.compile(f"(?<![a-z]){train}(?![a-z])", re.IGNORECASE)
     words = [spell(name) for name in SPLIT_NAMES[split] for spell in (str.lower, str.title, str.upper)]
@@ -110,7 +110,7 @@ def twins(path: Path, split: str) -> list[Path]:
 
 
 def image_folders(annotations: Path) -> list[Path]:
-    """The folders that may hold the images of an annotation file or folder, the likeliest first."""
+    """List the folders that may hold the images of an annotation file or folder, the likeliest first."""
     annotations = Path(os.path.abspath(annotations))  # noqa: PTH100 (resolve() would follow links)
     home = annotations if annotations.is_dir() else annotations.parent
     splits = []
@@ -164,7 +164,7 @@ def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth
             folders = list(children)
             folders = [child for child in folders if not split_of(child.name) or len(folders) == 1]
             sources = [found for child in folders for found in _sources_at(child, split, config, depth + 1, bare=False)]
-            return sources if len({source.format for source in sources}) == 1 else _only(sources, split)
+            return sources if len({source.format for source in sources}) == 1 else _at_most_one(sources, split)
         case "Pascal VOC" | "LabelMe":
             for place in places:
                 labels = voc.xml_files(place) if layout.holds == "Pascal VOC" else files_in(place, (".json",))
@@ -183,7 +183,7 @@ def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth
             )
     found = [file for file in files(".json", ".xml", *SUFFIXES) if format_of(file) == layout.holds]
     found = [file for file in found if file.name.startswith("instances")] or found  # COCO's captions lie beside them
-    return _only([Source(layout.holds, file, split) for file in found if fits(file.stem)], split)
+    return _at_most_one([Source(layout.holds, file, split) for file in found if fits(file.stem)], split)
 
 
 def _file_source(path: Path, split: str, config: DataConfig) -> list[Source]:
@@ -214,7 +214,7 @@ def _has_yolo_labels(place: Path, config: DataConfig) -> bool:
     return "YOLO" in map(format_of, filter(None, labels))
 
 
-def _only(sources: list[Source], split: str) -> list[Source]:
+def _at_most_one(sources: list[Source], split: str) -> list[Source]:
     if len(sources) > 1:
         several = ", or several as data.train=[A,B]" if split == "train" else ""
         raise UserError(

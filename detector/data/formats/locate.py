@@ -25,6 +25,7 @@ class FileFinder:
         self._listings: dict[str, dict[str, list[str]]] = {}
 
     def find(self, folder: Path, name: str) -> str | None:
+        """Return the path of the file that `name` means in the folder, if there is one."""
         written = os.path.join(folder, name)
         if os.path.isfile(written):
             return written
@@ -37,13 +38,13 @@ class FileFinder:
         return None
 
     def best_folder(self, folders: Sequence[Path], names: Sequence[str]) -> Path | None:
-        """The first of the folders that hold the most of a sample of the names."""
+        """Pick the folder that holds the most of a sample of the names. The first wins a tie."""
         sample = names[:: len(names) // 64 + 1]
         hits = [sum(self.find(folder, name) is not None for name in sample) for folder in folders]
         return folders[hits.index(max(hits))] if any(hits) else None
 
     def entry(self, folder: str, name: str) -> str | None:
-        """The folder's entry of that name, or else the only one that can be meant by it."""
+        """Return the folder's entry of that name, or else the only one that can be meant by it."""
         listing, key = self._listing(folder), _fold(name)
         matches = listing.get(key, [])
         if name in matches:
@@ -54,6 +55,7 @@ class FileFinder:
         return matches[0] if len(matches) == 1 else None
 
     def follow(self, path: str, parts: Sequence[str]) -> str | None:
+        """Walk down from `path`, matching each part as `entry` does."""
         for part in parts:
             entry = part if part == ".." else self.entry(path, part)
             if entry is None:
@@ -84,14 +86,14 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def folders_at(parent: Path, places: Sequence[str]) -> list[Path]:
-    """Those of the places below `parent` that are folders, in any letter case."""
+    """Return those of the places below `parent` that are folders, in any letter case."""
     finder = FileFinder(())
     found = [finder.follow(str(parent), path_parts(place)) for place in places]
     return [Path(folder) for folder in found if folder and os.path.isdir(folder)]
 
 
 def split_of(name: str) -> str | None:
-    """The split that a file or folder's name speaks of: train, val, trainval or test."""
+    """Return the split in a file or folder's name: train, val, trainval or test."""
     words = SPLIT_WORD.findall(name.lower())
     synonyms = {word: split for split, names in SPLIT_NAMES.items() for word in names}
     return synonyms.get(words[-1], words[-1]) if words else None
@@ -102,7 +104,7 @@ def path_parts(name: str) -> list[str]:
 
 
 def _names_in(folder: str | Path) -> list[str]:
-    """Sorted, without hidden files and what macOS adds to archives."""
+    """List a folder in order, without hidden files and what macOS adds to archives."""
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
     except OSError:
@@ -110,13 +112,14 @@ def _names_in(folder: str | Path) -> list[str]:
 
 
 def _may_hold_data(path: Path) -> bool:
-    """Whether it is a folder, but neither one that our commands wrote nor a link to one above it."""
+    """Tell whether it is a folder, but neither one that our commands wrote nor a link to one above it."""
     if not os.path.isdir(path) or any(os.path.isfile(path / name) for name in _OUTPUT_FILES):
         return False
     return not (path.is_symlink() and any(path.samefile(parent) for parent in path.absolute().parents))
 
 
 def _fold(name: str) -> str:
+    """Normalise a name's letter case, spaces and accents, for comparing."""
     # In an ASCII locale, a listing holds UTF-8 names as escaped bytes.
     name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()

@@ -39,13 +39,13 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def first_bytes(path: Path) -> bytes:
-    """The file's start without zeros and byte-order marks, so that ASCII patterns fit it in every encoding."""
+    """Read a file's start without zeros and byte-order marks, so that ASCII patterns match in every encoding."""
     with path.open("rb") as file:
         return file.read(16384).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
 def read_lines(path: Path, encoding: str | None, comment: str = "#") -> list[tuple[int, str]]:
-    """The lines that are neither blank nor start with the pattern `comment`, each with its number."""
+    """Read the lines that are neither blank nor start with the pattern `comment`, each with its number."""
     # Files that were joined with cat keep their byte-order marks; DOS editors end with Ctrl-Z.
     lines = [line.strip("\ufeff\x1a").strip() for line in read_text(path, encoding).splitlines()]
     return [(number, line) for number, line in enumerate(lines, 1) if line and not re.match(comment, line)]
@@ -64,7 +64,7 @@ def read_json(path: Path, encoding: str | None, schema: Any = Any) -> Any:
 
 
 def read_xml(path: Path, encoding: str | None) -> ElementTree.Element:
-    """The root element, with tags in lower case and without namespaces."""
+    """Parse XML, with tags in lower case and without namespaces."""
     try:
         root = ElementTree.fromstring(read_text(path, encoding).lstrip().rstrip("\0\x1a"))
     except ElementTree.ParseError as error:
@@ -93,7 +93,7 @@ def read_yaml(path: Path, encoding: str | None) -> Any:
 
 
 def to_number(value: object) -> float:
-    """A finite number, which may be written as text. Anything else is a ValueError."""
+    """Convert a number, which may be written as text. Raise ValueError for anything else, or if it is not finite."""
     if isinstance(value, str) and "," in value and _DECIMAL_COMMA.fullmatch(value.strip()):
         value = value.replace(",", ".")
     number = math.nan
@@ -106,7 +106,7 @@ def to_number(value: object) -> float:
 
 
 def id_key(value: object) -> Id | None:
-    """What 7, 7.0 and "7" have in common, or None for a value that is no id."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal. Return None for a value that is no id."""
     if isinstance(value, str):
         whole = _WHOLE_NUMBER.fullmatch(value.strip())
         return int(whole[1]) if whole else value.strip() or None
@@ -116,18 +116,19 @@ def id_key(value: object) -> Id | None:
 
 
 def distinct_ids(wanted: Sequence[Id]) -> Sequence[Id]:
-    """These ids, or numbers from 1 if two of them are alike."""
+    """Return these ids, or numbers from 1 if two of them are alike."""
     return wanted if len(set(map(id_key, wanted)) - {None}) == len(wanted) else range(1, len(wanted) + 1)
 
 
 def id_order(value: object) -> tuple[bool, Id | None]:
-    """A sort key: numbers by value, then text."""
+    """Return an id's sort key: numbers by value, then text."""
     key = id_key(value)
     return isinstance(key, str), key
 
 
 @contextmanager
 def naming_unreadable_paths() -> Iterator[None]:
+    """Turn an OSError into a user's error that names the path."""
     try:
         yield
     except OSError as error:
@@ -136,7 +137,7 @@ def naming_unreadable_paths() -> Iterator[None]:
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
-    """Parsed JSON has no cycles, yet the garbage collector would spend longer on it than the parser does."""
+    """Pause the garbage collector, which would spend longer on parsed JSON than the parser does."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,14 +1,13 @@
-"""What a reader is given."""
+"""What a reader is given, and what it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from detector.config.data import DataConfig
+from detector.data.annotations import Annotations
 from detector.data.problems import Problems
-
-ImageCheck = Literal["unused", "probed", "decoded"]  # how closely the image files are checked
 
 
 class Source(NamedTuple):
@@ -22,10 +21,9 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """How a source is read, and what was found amiss."""
+    """The settings for reading one source, and the record of what was read and repaired."""
 
     config: DataConfig
-    images: ImageCheck = "unused"
     images_key: str = "data.images"  # for messages
     named_folder: Path | None = None  # that key's value
     likely_folders: Sequence[Path] = ()  # where the images are looked for without it
@@ -36,3 +34,13 @@ class Reading:
     @property
     def image_folders(self) -> Sequence[Path]:
         return [self.named_folder] if self.named_folder else self.likely_folders
+
+
+class Parsed(NamedTuple):
+    """What a source says, before any image is opened."""
+
+    annotations: Annotations  # with the images' names as written
+    other_names: Sequence[str] = ()  # for each image a second name, tried if the first leads nowhere
+    normalised: bool = False  # the boxes are in fractions of their image's size
+    likely_folders: Sequence[Path] = ()  # where to look for the images, if the reader knows better than `Reading`
+    located: bool = False  # the names are paths already, because the labels were found from the images

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from detector.data.annotations import Annotations
-from detector.data.formats.entries import Box, Entry, from_entries, naming_faults, stem_of
+from detector.data.formats.entries import Box, Entry, Instance, from_entries, record_errors, stem_of
 from detector.data.formats.locate import FileFinder, files_in, split_of
 from detector.data.formats.parsing import read_text, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 from detector.errors import UserError
 
@@ -37,27 +36,29 @@ _BOXES = {
 _RETINANET = ["filename", "xmin", "ymin", "xmax", "ymax", "class"]  # the one usual table without a header
 
 
-def read_csv(source: Source, reading: Reading) -> Annotations:
+def read_csv(source: Source, reading: Reading) -> Parsed:
     entries = csv_entries(source.path, reading)
-    numbers = [abs(number) for entry in entries for _, box in entry.objects for number in box]
+    numbers = [abs(number) for entry in entries for one in entry.objects for number in one.box]
     fractions = 0 < max(numbers, default=0) <= 1
     if fractions:
         reading.problems.add("tables without a number over 1, read as fractions of the image", source.path.name)
-    return from_entries(source, entries + _images_without_rows(source.path, entries, reading), reading, fractions)
+    entries += _images_without_rows(source.path, entries, reading)
+    return from_entries(source, entries, reading)._replace(normalised=fractions)
 
 
 def csv_entries(path: Path, reading: Reading) -> list[Entry]:
+    """Read the images of all subsets."""
     header, rows = _header_and_rows(path, reading.config.encoding)
     form, box_columns = _box_columns(header)
-    image_column = _first(_IMAGE, header)
+    image_column = _find_column(_IMAGE, header)
     others = [name for name in header if name not in (image_column, *box_columns)]
-    class_column, subset_column = _first(_CLASS, others), _first(_SUBSET, others)
-    size_columns = _first("imageheight height", others), _first("imagewidth width", others)
+    class_column, subset_column = _find_column(_CLASS, others), _find_column(_SUBSET, others)
+    size_columns = _find_column("imageheight height", others), _find_column("imagewidth width", others)
     if not class_column:
         reading.problems.add("tables without a column 'class' or 'label', read as the one class 'object'", path.name)
     entries: dict[tuple[str, str], Entry] = {}
     for number, cells in rows:
-        with naming_faults(f"{path}, line {number}"):
+        with record_errors(f"{path}, line {number}"):
             if len(cells) > len(header) and any(cells[len(header) :]):
                 raise ValueError(f"it has {len(cells)} cells under {len(header)} columns")
             row = {name: cell for name, cell in zip(header, cells) if name and cell.lower() not in ("", "nan", "[]")}
@@ -66,7 +67,7 @@ def csv_entries(path: Path, reading: Reading) -> list[Entry]:
             size = [to_number(row.get(name, 0)) for name in size_columns]
             if any(name in row for name in box_columns):  # else the row marks an image without objects
                 box = _box(form, [row[name] for name in box_columns])
-                entry.objects.append((row[class_column] if class_column else "object", box))
+                entry.objects.append(Instance(row[class_column] if class_column else "object", box))
                 if abs(size[0] - box[3]) <= 1 and abs(size[1] - box[2]) <= 1:  # the box's size, not the image's
                     continue
             entry.size = size
@@ -80,7 +81,7 @@ def _header_and_rows(path: Path, encoding: str | None) -> tuple[list[str], list[
         rows = _rows(text, separator, path)
         for _, (number, cells) in zip(range(20), rows):
             header = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in cells]
-            if _first(_IMAGE, header) and _box_columns(header)[1]:
+            if _find_column(_IMAGE, header) and _box_columns(header)[1]:
                 return header, [row for row in rows if row[1] != cells]  # joined files repeat their header
             if len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES) and re.match(r"$|[^\d.-]", cells[5]):
                 return _RETINANET, [(number, cells), *rows]
@@ -100,11 +101,13 @@ def _rows(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str
         raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
 
 
-def _first(names: str, header: list[str]) -> str:
+def _find_column(names: str, header: list[str]) -> str:
+    """Return the first of the space-separated names that the header has, or an empty string."""
     return next((name for name in names.split() if name in header), "")
 
 
 def _box_columns(header: list[str]) -> tuple[str, list[str]]:
+    """Return how the table writes a box, and the columns that hold it."""
     for form, spellings in _BOXES.items():
         for columns in map(str.split, spellings):
             if set(columns) <= set(header):
@@ -124,7 +127,7 @@ def _box(form: str, cells: list[str]) -> Box:
 
 
 def _images_without_rows(path: Path, entries: list[Entry], reading: Reading) -> list[Entry]:
-    """The other images of the table's folder, as background. Not if that folder may serve another split too."""
+    """List the other images of the table's folder as background, unless that folder may serve another split too."""
     folder = FileFinder(IMAGE_SUFFIXES).best_folder(reading.image_folders, [entry.image for entry in entries])
     splits = {split_of(file.stem) for file in files_in(path.parent, SUFFIXES)}
     if not folder or any(entry.subset for entry in entries):

@@ -5,17 +5,24 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detector.data.annotations import Annotations
-from detector.data.formats.entries import ROTATED, Box, Entry, from_entries, rotation, upright
+from detector.data.formats.entries import (
+    ROTATED_NOTE,
+    Box,
+    Entry,
+    Instance,
+    box_around_rotated,
+    from_entries,
+    rotation_degrees,
+)
 from detector.data.formats.locate import FileFinder, files_in, folders_at, split_of
 from detector.data.formats.parsing import read_lines, read_xml, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems, some
 from detector.errors import UserError
 
 
-def read_voc(source: Source, reading: Reading) -> Annotations:
+def read_voc(source: Source, reading: Reading) -> Parsed:
     """Read a folder of XML, one XML file or a split list."""
     path = source.path
     if path.is_dir():
@@ -27,13 +34,13 @@ def read_voc(source: Source, reading: Reading) -> Annotations:
 
 
 def xml_files(folder: Path) -> list[Path]:
-    """The folder's XML files. Annotations/ and labels/ may keep them in subfolders that are no other splits."""
+    """List a folder's XML files. Annotations/ and labels/ may keep them in subfolders that are no other splits."""
     files = files_in(folder, (".xml",), recursive=folder.name.lower() in ("annotations", "labels"))
     return [file for file in files if file.parent == folder or not split_of(str(file.parent.relative_to(folder)))]
 
 
 def find_listed(path: Path, encoding: str | None) -> tuple[Path, list[tuple[int, str, str | None]]]:
-    """A split list's folder of XML, and each line's number, text and file."""
+    """Return a split list's folder of XML, and each line's number, text and XML file, if it has one."""
     finder = FileFinder((".xml",))
     folder = next((home for parent in path.parents[:3] for home in folders_at(parent, ["Annotations"])), path.parent)
 
@@ -77,7 +84,7 @@ def _entry(file: Path, folder: Path, reading: Reading) -> Entry:
             raise UserError(f"{where} has no <name>, so its class is unknown.")
         if _text(item, "difficult").lower() in ("1", "true"):
             reading.problems.add("objects marked difficult, trained on and scored like the rest", file.name)
-        entry.objects.append((_text(item, "name"), _box(item, where, reading.problems)))
+        entry.objects.append(Instance(_text(item, "name"), _box(item, where, reading.problems)))
     return entry
 
 
@@ -86,13 +93,13 @@ def _box(item: Element, where: str, problems: Problems) -> Box:
         x, y, width, height, angle = (
             _number(item, f"robndbox/{tag}", where) for tag in ("cx", "cy", "w", "h", "angle")
         )
-        problems.add(ROTATED, where)
-        return upright((x - width / 2, y - height / 2, width, height), math.degrees(angle))
+        problems.add(ROTATED_NOTE, where)
+        return box_around_rotated((x - width / 2, y - height / 2, width, height), math.degrees(angle))
     x0, y0, x1, y1 = (_number(item, f"bndbox/{tag}", where) for tag in ("xmin", "ymin", "xmax", "ymax"))
     box = x0, y0, x1 - x0, y1 - y0
     angles = [_text(entry, "value") for entry in item.iter("attribute") if _text(entry, "name") == "rotation"]
-    degrees = rotation(angles[0], where, problems) if angles else 0
-    return upright(box, degrees) if degrees else box
+    degrees = rotation_degrees(angles[0], where, problems) if angles else 0
+    return box_around_rotated(box, degrees) if degrees else box
 
 
 def _text(element: Element, tag: str) -> str:

@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detector.data.annotations import Annotations, Category, clean_name
+from detector.data.annotations import Category, clean_name
 from detector.data.formats import yolo_settings
-from detector.data.formats.entries import Box, Entry, around, pack
+from detector.data.formats.entries import Box, Entry, Instance, box_around, to_annotations
 from detector.data.formats.locate import FileFinder, files_in, folders_at
 from detector.data.formats.parsing import first_bytes, read_lines, to_number
-from detector.data.formats.source import Reading, Source
+from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.formats.yolo_settings import class_lists_in, numbered_names, read_settings
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems
-from detector.data.verify import check_against_images
 from detector.errors import UserError
 
 ROW_PATTERN = rb'(\A|\n)"?\d+(\.0*)?([ \t,;"]+[-+]?[\d.]+(e[-+]?\d+)?){4}'  # a class and four numbers
@@ -27,15 +26,13 @@ class _Row(NamedTuple):
     values: list[float]
 
 
-def read_yolo(source: Source, reading: Reading) -> Annotations:
-    """Read a split of a data.yaml, or a folder or list of images. The images are always opened, for their sizes."""
+def read_yolo(source: Source, reading: Reading) -> Parsed:
+    """Read a split of a data.yaml, or a folder or list of images."""
     encoding, problems = reading.config.encoding, reading.problems
     places, homes = _places(source, reading)
     images = list(dict.fromkeys(image for place in places for image in images_at(place, homes, encoding)))
-    entries, labels = (
-        [Entry(str(image)) for image in images],
-        list(label_files(images, reading.named_folder, source.path)),
-    )
+    entries = [Entry(str(image)) for image in images]
+    labels = list(label_files(images, reading.named_folder, source.path))
     rows = [row for entry, file in zip(entries, labels) if file for row in _rows(entry, file, encoding)]
     label_folders = sorted({file.parent for file in labels if file})
     reading.files_read.update(filter(None, labels))
@@ -51,8 +48,8 @@ def read_yolo(source: Source, reading: Reading) -> Annotations:
     for row in rows:
         if row.label not in names:
             raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.")
-        row.entry.objects.append((names[int(row.label)] or str(int(row.label)), _box(row, keypoints, problems)))
-    return check_against_images(pack(source.path, entries, categories), reading, fractions=True)
+        row.entry.objects.append(Instance(names[int(row.label)] or str(int(row.label)), _box(row, keypoints, problems)))
+    return Parsed(to_annotations(source.path, entries, categories), normalised=True, located=True)
 
 
 def holds_images(folder: Path) -> bool:
@@ -60,12 +57,12 @@ def holds_images(folder: Path) -> bool:
 
 
 def images_of(folder: Path) -> Path:
-    """The images that a folder of labels belongs to: with "images" in place of the last "labels", or else its own."""
-    return _mirror(folder, "labels", "images") or folder
+    """Return the image folder for a label folder: with "images" in place of the last "labels", or else itself."""
+    return _parallel_folder(folder, "labels", "images") or folder
 
 
 def images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path]:
-    """The images of a folder or a list. The names in a list start from its own folder or one of `homes`."""
+    """List the images of a folder or a list. The names in a list start from its own folder or one of `homes`."""
     if place.is_dir():
         return files_in(folders_at(place, ["images", "."])[0], IMAGE_SUFFIXES, recursive=True)
     finder, names = FileFinder(IMAGE_SUFFIXES), [line.strip("\"'") for _, line in read_lines(place, encoding)]
@@ -74,7 +71,7 @@ def images_at(place: Path, homes: list[Path], encoding: str | None) -> list[Path
 
 
 def label_files(images: list[Path], image_root: Path | None = None, label_root: Path = Path()) -> Iterator[Path | None]:
-    """With an `image_root`, an image's label is first looked for at the same place under `label_root`."""
+    """Find each image's label file. With an `image_root`, the same place under `label_root` is tried first."""
     finder = FileFinder(())
     homes = {folder: _label_folders(folder) for folder in {image.parent for image in images}}
     for folder, others in homes.items():
@@ -91,14 +88,15 @@ def label_files(images: list[Path], image_root: Path | None = None, label_root: 
 
 
 def _label_folders(folder: Path) -> list[Path]:
-    """With "labels" in place of the last "images"; else among the images, or in a "labels" beside them."""
-    if mirror := _mirror(folder, "images", "labels"):
+    """List where an image folder's labels may be: "labels" in place of the last "images", itself, or beside it."""
+    if mirror := _parallel_folder(folder, "images", "labels"):
         return [mirror, folder]
     beside = ["labels", folder.name.replace("images", "labels")]  # train_images has train_labels
     return [folder, *folders_at(folder, ["labels"]), *folders_at(folder.parent, beside)]
 
 
-def _mirror(folder: Path, name: str, other_name: str) -> Path | None:
+def _parallel_folder(folder: Path, name: str, other_name: str) -> Path | None:
+    """Return the folder's path with `other_name` in place of its last `name`, if that tree exists."""
     for above in (folder, *folder.parents):
         if above.name.lower() == name and (others := folders_at(above.parent, [other_name])):
             return others[0] / folder.relative_to(above)
@@ -106,7 +104,7 @@ def _mirror(folder: Path, name: str, other_name: str) -> Path | None:
 
 
 def _places(source: Source, reading: Reading) -> tuple[list[Path], list[Path]]:
-    """The split's image folders and lists, and the folders that a list's names may start from."""
+    """Return the split's image folders and lists, and the folders that a list's names may start from."""
     path, split = source.path, source.subset
     if reading.named_folder or not split:
         return [reading.named_folder or path], []
@@ -123,7 +121,7 @@ def _places(source: Source, reading: Reading) -> tuple[list[Path], list[Path]]:
 def _class_settings(
     source: Source, label_folders: list[Path], rows: list[_Row], reading: Reading
 ) -> tuple[Path, dict[str, Any]]:
-    """The file that names the classes, and its keys. Without one, the classes are named by number."""
+    """Return the file that names the classes, and its keys. Without one, the classes are named by number."""
     encoding, folder = reading.config.encoding, source.path if source.path.is_dir() else source.path.parent
     given = source.path if source.subset else source.settings
     if files := [given] if given else yolo_settings.class_files(folder, encoding, label_folders):
@@ -176,7 +174,7 @@ def _rows(entry: Entry, file: Path, encoding: str | None) -> list[_Row]:
 
 
 def _look_like_keypoints(rows: list[_Row]) -> bool:
-    """Whether all long rows go on after the box with the same number of `x y visibility`, which is 0, 1 or 2."""
+    """Tell whether all long rows go on after the box with equally many `x y visibility`, which is 0, 1 or 2."""
     tails = [row.values[4:] for row in rows if len(row.values) > 5]
     return len(set(map(len, tails))) == 1 and all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails)
 
@@ -189,7 +187,7 @@ def _box(row: _Row, keypoints: bool, problems: Problems) -> Box:
         problems.add("rows with a sixth number (a score or a track), read without it", row.where)
     elif len(values) >= 6 and len(values) % 2 == 0:
         problems.add("polygons, given the box around them (kpt_shape in data.yaml marks keypoints)", row.where)
-        return around(list(zip(values[::2], values[1::2])))
+        return box_around(list(zip(values[::2], values[1::2])))
     elif len(values) != 4:
         fault = f"a row is 'class cx cy w h' or a class and a polygon, but this has {len(values) + 1} numbers"
         raise UserError(f"{row.where}: {fault}.")

@@ -22,21 +22,21 @@ def is_class_list(path: Path) -> bool:
 
 
 def yaml_files_in(folder: Path, encoding: str | None) -> list[Path]:
-    """The folder's data.yaml, or else its YAML files that name classes."""
+    """Find the folder's data.yaml, or else its YAML files that name classes."""
     files = files_in(folder, (".yaml", ".yml"))
     usual = [file for file in files if file.stem in ("data", "dataset")]
     return usual or [file for file in files if re.search(r"^names\s*:", read_text(file, encoding), re.MULTILINE)]
 
 
 def darknet_files_in(folder: Path, encoding: str | None) -> list[Path]:
-    """The folder's obj.data files whose list of training images exists. Other programs write .data files too."""
+    """Find the folder's obj.data files whose training list exists. Other programs write .data files too."""
     files = [file for file in files_in(folder, (".data",)) if file.is_file()]
     named = [file for file in files if re.search(rb"(?im)^\s*train\s*=", first_bytes(file))]
     return [file for file in named if split_place(file, "train", encoding)]
 
 
 def class_files(folder: Path, encoding: str | None, label_folders: Sequence[Path] = ()) -> list[Path]:
-    """The files that may name the classes of a folder of images, the likeliest first."""
+    """List the files that may name the classes of a folder of images, the likeliest first."""
     files = []
     for home in (folder, folder / "labels", *folder.parents[:2], *label_folders):
         files += [*yaml_files_in(home, encoding), *class_lists_in(home)]
@@ -48,6 +48,7 @@ def class_lists_in(folder: Path) -> list[Path]:
 
 
 def read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
+    """Read a data.yaml, an obj.data or a class list as the keys of a data.yaml."""
     if is_class_list(path):
         return {"names": _listed_names(path, encoding)}
     settings: Any
@@ -66,13 +67,13 @@ def read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
 
 
 def split_place(path: Path, split: str, encoding: str | None) -> Path | None:
-    """The split's first image folder or list that exists. A data.yaml may name a folder that was never exported."""
+    """Find the split's first image folder or list that exists. A data.yaml may name one that was never exported."""
     homes, entries = split_entries(path, read_settings(path, encoding), split)
     return next(filter(None, (find_entry(homes, entry, Problems()) for entry in entries)), None)
 
 
 def split_entries(path: Path, settings: dict[str, Any], split: str) -> tuple[list[Path], list[str]]:
-    """The folders that a split's entries may start from, and those entries."""
+    """Return the folders that a split's entries may start from, and those entries."""
     value: Any = next((settings[name] for name in SPLIT_NAMES[split] if name in settings), [])
     texts = [settings.get("path", "."), *(value if isinstance(value, list) else [value])]
     if not all(isinstance(text, str) for text in texts):
@@ -82,7 +83,7 @@ def split_entries(path: Path, settings: dict[str, Any], split: str) -> tuple[lis
 
 
 def find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None:
-    """Where the entry says, or else its longest ending that lies beside the file."""
+    """Find a path of a data.yaml: as written, or else by its longest ending that lies beside the file."""
     parts = path_parts(entry)
     for home in homes:
         if (home / entry).exists():
@@ -98,7 +99,7 @@ def find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None
 
 
 def numbered_names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
-    """Each class number's name, which may be empty."""
+    """Map each class number to its name, which may be empty."""
     names, count = settings.get("names"), id_key(settings.get("nc"))
     if names is None and isinstance(count, int) and 0 < count <= MAX_CLASSES:
         names = [""] * count
