@@ -101,7 +101,7 @@ class Comparison:
 
     def default(self) -> None:
         """All tensors of `detector train` with no key set, at its largest batch: wide and tall images together."""
-        config = from_dict(RunConfig, default_recipe({}))
+        config = from_dict(RunConfig, default_recipe())
         as_from_coco = replace(config.model, norm="frozen_bn", head_norm="frozen_bn", frozen_stages=2)
         model = self._models(self.size, dcn=True)[1] if self.toy else FasterRCNN(as_from_coco, CLASSES)
         size = self.size if self.toy else (config.model.max_size, config.model.max_size)

@@ -5,9 +5,21 @@ from typing import TYPE_CHECKING, Any
 from detector.errors import UserError
 
 if TYPE_CHECKING:
-    from detector.api import build, draw, evaluate, export, from_torchvision, load, predict, save, train
+    from detector.api import FasterRCNN, build, draw, evaluate, export, from_torchvision, load, predict, save, train
 
-__all__ = ["UserError", "build", "draw", "evaluate", "export", "from_torchvision", "load", "predict", "save", "train"]
+__all__ = [
+    "FasterRCNN",
+    "UserError",
+    "build",
+    "draw",
+    "evaluate",
+    "export",
+    "from_torchvision",
+    "load",
+    "predict",
+    "save",
+    "train",
+]
 __version__ = "0.2.0"
 
 

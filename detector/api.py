@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import nn
 
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig, InferenceConfig
-from detector.config.keys import from_dict
-from detector.config.presets import TRAINING_GROUPS, default_recipe, read_preset, with_presets
+from detector.config.keys import Config
+from detector.config.layers import Resolved, resolve
+from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe
 from detector.deploy import command as deploy
-from detector.errors import UserError, advice_on_memory
+from detector.errors import UserError
 from detector.inference import evaluation
 from detector.inference.predictor import Predictor
 from detector.inference.sources import each_image, one_image
@@ -23,34 +25,37 @@ from detector.runtime import ranks
 from detector.training import run as training
 from detector.weights import torchvision_import
 from detector.weights.checkpoint import Checkpoint, load_weights
-from detector.weights.opening import open_detector, unwrapped
+from detector.weights.opening import load_into, open_detector, unwrapped
 from detector.weights.pretrained import initial_model
 
 PathLike = str | os.PathLike[str]
 
 
 def train(**keys: Any) -> training.Run:
-    """Train a detector. Takes the keys of `detector train`, as in `train(experiment="lite", data={"train": path})`."""
-    chosen = with_presets(keys, TRAINING_GROUPS)
-    return training.train(chosen, recipe={} if "experiment" in keys else default_recipe(chosen))
+    """Train a detector. Takes the keys of `detector train`, as in `train(experiment="lite", data={"train": path})`.
+
+    `model` may also be a detector that you have built, which is then trained in place.
+    """
+    model = _pop_model(keys, "model")
+    layers, names = keyword_layers(keys, TRAINING_GROUPS)
+    if model is None:
+        return training.train(with_recipe(layers, names))
+    layers = replace(layers, recipe_note=names.get("experiment") or "none")
+    return training.train(layers, own_model=unwrapped(model))
 
 
 def evaluate(**keys: Any) -> dict[str, Any]:
     """Score a detector or a results file, with the keys of `detector eval`. `checkpoint` may also be a model."""
-    model, chosen = _model_and_keys(keys, ("data",))
-    config = from_dict(EvalConfig, chosen)
-    if (model is None and config.checkpoint is None) == (config.detections is None):
-        raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
-    with ranks.joined(), advice_on_memory("data.val_batch_size"):
-        predictor = None if config.detections else Predictor.open(config, chosen.get("model", {}), model)
-        return evaluation.evaluate(config, predictor)
+    model, resolved = _resolve_with_model(EvalConfig, keys, groups=["data"])
+    with ranks.joined():
+        return evaluation.evaluate(resolved, model)
 
 
 def export(**keys: Any) -> Path:
     """Write a detector for deployment, with the keys of `detector export`. `checkpoint` may also be a model."""
-    model, chosen = _model_and_keys(keys, ())
-    config = from_dict(ExportConfig, chosen)
-    return deploy.export(config, *open_detector(model or config.checkpoint, chosen.get("model", {})))
+    model, resolved = _resolve_with_model(ExportConfig, keys)
+    source = resolved.config.checkpoint if model is None else model
+    return deploy.export(resolved.config, *open_detector(source, resolved.given_model_keys()))
 
 
 def predict(
@@ -61,8 +66,9 @@ def predict(
     `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
-    own_model, chosen = _model_and_keys({"checkpoint": model, "device": device, "precision": precision}, ())
-    predictor = Predictor.open(from_dict(InferenceConfig, chosen), keys, own_model)
+    all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
+    own_model, resolved = _resolve_with_model(InferenceConfig, all_keys)
+    predictor = Predictor.open(resolved, own_model)
     found = each_image(images, predictor.model.config.contrast, predictor.limits)
     return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in found]
 
@@ -83,9 +89,12 @@ def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **
     return initial_model(read_preset("model", name) | overrides, _checked_classes(classes), source)
 
 
-def load(path: PathLike, **overrides: Any) -> FasterRCNN:
-    """A stored detector, or a run's best, in eval mode and fp32 on the CPU. `overrides` are `model.*` keys."""
-    return open_detector(path, overrides)[0]
+def load(path: PathLike, *, model: nn.Module | None = None, **overrides: Any) -> FasterRCNN:
+    """Open a stored detector, or a run's best, in eval mode and fp32 on the CPU. `overrides` are `model.*` keys.
+
+    A file holds no code. If its model had layers of your own, build that again and pass it as `model` to be filled.
+    """
+    return open_detector(path, overrides)[0] if model is None else load_into(model, path, overrides)
 
 
 def save(model: nn.Module, path: PathLike) -> Path:
@@ -93,7 +102,7 @@ def save(model: nn.Module, path: PathLike) -> Path:
     checkpoint, file = Checkpoint.of(unwrapped(model)), Path(path).expanduser()
     if file.suffix in (".onnx", ".pt2"):
         raise UserError(f"{file}: graphs are written by detector.export(checkpoint=model, format='{file.suffix[1:]}').")
-    if checkpoint.config.backbone != "custom":
+    if checkpoint.config.backbone != "custom" and type(unwrapped(model)) is FasterRCNN:
         checkpoint.to_model("this model, whose layers were changed,")  # raises if `load` could not open the file
     checkpoint.save(file)
     return file
@@ -108,10 +117,17 @@ def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> 
     return ours.train(model.training)
 
 
-def _model_and_keys(keys: dict[str, Any], groups: Sequence[str]) -> tuple[nn.Module | None, dict[str, Any]]:
-    """Takes `checkpoint` out of the keys if it is a model and not a path."""
-    model = keys.pop("checkpoint") if isinstance(keys.get("checkpoint"), nn.Module) else None
-    return model, with_presets(keys, groups)
+def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:
+    """Take `key` out of the keys if its value is a model."""
+    return keys.pop(key) if isinstance(keys.get(key), nn.Module) else None
+
+
+def _resolve_with_model(
+    schema: type[Config], keys: dict[str, Any], groups: Sequence[str] = ()
+) -> tuple[nn.Module | None, Resolved[Config]]:
+    """Resolve the keys, and return `checkpoint` apart if it is a model."""
+    model = _pop_model(keys, "checkpoint")
+    return model, resolve(schema, keyword_layers(keys, groups)[0])
 
 
 def _checked_classes(classes: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ import yaml
 from detector.cli.help import COMMANDS as DECLARED
 from detector.cli.overrides import Composer
 from detector.config.keys import declared_keys, meaning
-from detector.config.presets import with_presets
+from detector.config.presets import keyword_layers
 from detector.config.training import RunConfig
 from detector.runtime.paths import shipped_folder
 
@@ -105,7 +105,8 @@ def test_python_reads_the_presets_as_hydra_does(model):
         arguments = [f"experiment={experiment}", "data.root=coco", "model.min_size=77"]
         arguments += [f"model={model}"] if model else []
         keys = {"experiment": experiment, "data.root": "coco", "model": {"preset": model, "min_size": 77}}
-        assert with_presets(keys, ("experiment", "model", "data")) == composer.jobs(arguments, False)[0][0]
+        in_python, _ = keyword_layers(keys, ("experiment", "model", "data"))
+        assert in_python.given == composer.jobs(arguments, False)[0].layers.given
 
 
 @pytest.mark.parametrize(
@@ -126,23 +127,6 @@ def test_help_lists_only_the_keys_that_a_command_uses(run, command, listed, left
 def test_every_key_says_what_it_means():
     hints = {key: hint for command in DECLARED.values() for key, hint in declared_keys(command.schema).items()}
     assert len(hints) > 80 and not [key for key, hint in hints.items() if not meaning(hint)]
-
-
-@pytest.mark.parametrize(
-    "arguments, version",
-    [
-        ("", 2),
-        ("train.epochs=3 data.workers=0", 2),
-        ("weights=coco", 1),
-        ("model=r50_fpn", 1),
-        ("model.min_size=600", 1),
-        ("experiment=demo", 1),
-        ("--config-name train", 1),
-    ],
-)
-def test_finetune_is_the_default_unless_the_model_or_its_start_is_named(run, arguments, version):
-    config = config_of(run, *arguments.split())
-    assert (config["model"]["version"], config["autofit"]) == (version, version == 2)
 
 
 def test_a_model_goes_over_the_experiments(run):

@@ -7,18 +7,16 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-import detector
 from detector.cli.help import COMMANDS, command_parser, options_parser
-from detector.cli.overrides import Composer
+from detector.cli.overrides import Composer, Job
 from detector.cli.signals import stop_on_signals
 from detector.cli.spinning import stop_spinning_on_shared_cores
-from detector.config.keys import from_dict, overlay, to_dict
-from detector.config.presets import default_recipe
+from detector.config.layers import Layers, Resolved, resolve
+from detector.config.presets import with_recipe
 from detector.config.training import RunConfig
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime.log import log
@@ -66,51 +64,66 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
     schema = COMMANDS[command].schema
     composer = Composer(schema, command, options.config_dir, options.config_name)
     jobs = composer.jobs(options.overrides, options.multirun)
-    names_experiment = any(re.match(r"[+~]*experiment\b", override) for override in options.overrides)
-    takes_default = schema is RunConfig and not (names_experiment or options.config_name or options.config_dir)
-    recipes = [default_recipe(chosen) if takes_default else {} for chosen, _ in jobs]
     # All of a sweep is checked before its first job.
-    configs: list[Any] = [from_dict(schema, overlay(recipe, chosen)) for recipe, (chosen, _) in zip(recipes, jobs)]
+    configs: list[Resolved[Any]] = [resolve(schema, _layers_of(job, composer)) for job in jobs]
     if options.cfg:
-        print(yaml.safe_dump_all(map(to_dict, configs), sort_keys=False, allow_unicode=True), end="")
+        from detector.cli.preview import config_as_yaml
+
+        print("---\n".join(map(config_as_yaml, configs)), end="")
         return
 
     from detector.runtime import ranks
 
     with ranks.joined():
         sweep = options.multirun and command != "doctor"
-        default_parent = ranks.on_first(lambda: output_folder(None)) if sweep and not configs[0].output else None
-        for number, (recipe, (chosen, swept)) in enumerate(zip(recipes, jobs)):
+        needs_parent = sweep and not configs[0].config.output
+        default_parent = ranks.on_first(lambda: output_folder(None)) if needs_parent else None
+        for number, (job, resolved) in enumerate(zip(jobs, configs)):
             if sweep:
-                name = re.sub(r"[^\w=.-]+", "_", "-".join([str(number), *swept]))[:100]
-                chosen = {**chosen, "output": str(Path(chosen.get("output") or default_parent or "", name))}
-                log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(swept)}")
-            _run(command, from_dict(schema, overlay(recipe, chosen)), chosen, recipe)
+                name = re.sub(r"[^\w=.-]+", "_", "-".join([str(number), *job.swept]))[:100]
+                output = Path(resolved.config.output or default_parent or "", name)
+                resolved = resolved.with_layers(user={**resolved.layers.user, "output": output})
+                log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(job.swept)}")
+            _run(command, resolved)
 
 
-def _run(command: str, config: Any, chosen: dict[str, Any], recipe: dict[str, Any]) -> None:
-    """`chosen` holds only the keys that were set, which go over a run's or a checkpoint's own."""
+def _layers_of(job: Job, composer: Composer) -> Layers:
+    if composer.schema is not RunConfig:
+        return job.layers
+    if composer.starts_from_own_file and "experiment" not in job.preset_names:
+        return replace(job.layers, recipe_note=f"{composer.name.removesuffix('.yaml')}.yaml")
+    return with_recipe(job.layers, job.preset_names)
+
+
+def _run(command: str, resolved: Resolved[Any]) -> None:
     if command == "train":
         from detector.training.run import train
 
         with stop_on_signals() as stop:
-            train(chosen, stop, recipe)
+            train(resolved.layers, stop)
     elif command == "eval":
-        detector.evaluate(**chosen)
+        from detector.inference.evaluation import evaluate
+
+        evaluate(resolved)
     elif command == "export":
-        detector.export(**chosen)
+        from detector.deploy.command import export
+        from detector.weights.opening import open_detector
+
+        export(resolved.config, *open_detector(resolved.config.checkpoint, resolved.given_model_keys()))
     elif command == "predict":
         from detector.inference.prediction import predict_files
 
         with stop_on_signals():
-            predict_files(config, chosen.get("model", {}))
+            predict_files(resolved)
     elif command == "check-data":
-        from detector.reports.data_check import check_data
+        from detector.data.check import check_data
+        from detector.reports.data_check import write_data_report
+        from detector.training.resume import preview_config
 
-        print(check_data(config))
+        print(write_data_report(check_data(preview_config(resolved.layers))))
     else:
         from detector.ops.doctor import run_doctor
         from detector.runtime.devices import select_device
 
-        if not run_doctor(select_device(config.device)):
+        if not run_doctor(select_device(resolved.config.device)):
             sys.exit(1)

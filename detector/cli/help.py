@@ -40,7 +40,7 @@ _GEOMETRY = (
     "model.max_detections",
     "model.tile",
 )
-_TRAINING: tuple[str, ...] = ("train.*", "augment.*", "weights", "autofit", "precision", "device", "resume", "compile*")
+_TRAINING: tuple[str, ...] = ("train.*", "augment.*", "weights", "precision", "device", "resume", "compile*")
 _TRAINING += ("deterministic", "cuda_graph")
 COMMANDS = {
     "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", TRAINING_GROUPS),

@@ -1,7 +1,7 @@
-"""From a command line to the keys that it sets, through Hydra.
+"""Reading a command line into layers of keys, through Hydra.
 
-Defaults live in the config dataclasses and the YAML files hold only choices. What Hydra composes is therefore
-exactly what the user chose, which is what a resumed run or a checkpoint's own values have to give way to.
+Defaults live in the config dataclasses and the YAML files hold only choices, so Hydra composes exactly what the user
+chose. Its keys are then sorted by where they were written: in a shipped preset, in the user's files, or on the line.
 """
 
 import itertools
@@ -10,23 +10,34 @@ import re
 import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from msgspec import inspect
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detector.config.keys import alternatives, declared_keys, to_dict, unknown_key
-from detector.config.presets import require_all_set
+from detector.config.keys import alternatives, declared_keys, flatten, to_dict, unknown_key
+from detector.config.layers import Layers
+from detector.config.presets import PresetNames
 from detector.errors import UserError
 from detector.runtime.files import require_known_format
 from detector.runtime.paths import shipped_folder
+
+
+@dataclass(frozen=True)
+class Job:
+    layers: Layers
+    preset_names: PresetNames
+    swept: list[str]  # the overrides that tell it from the sweep's other jobs
 
 
 class Composer:
@@ -38,20 +49,23 @@ class Composer:
         # Hydra looks for the file to start from in the first folder only.
         self.folders.sort(key=lambda folder: not (folder / f"{self.name.removesuffix('.yaml')}.yaml").is_file())
         self.hints = declared_keys(schema)
+        self.starts_from_own_file = bool(config_name) or self.folders[0] != shipped_folder("configs")
 
-    def jobs(self, arguments: Sequence[str], sweep: bool) -> list[tuple[dict[str, Any], list[str]]]:
-        """For each job its nested keys, and the swept overrides that tell it from the others."""
+    def jobs(self, arguments: Sequence[str], sweep: bool) -> list[Job]:
         options = [self._overrides(argument, sweep) for argument in arguments]
         swept = [i for i, choices in enumerate(options) if len(choices) > 1]
-        return [(self._compose(job), [job[i].lstrip("+") for i in swept]) for job in itertools.product(*options)]
+        return [
+            Job(self._compose(overrides), self._preset_names(overrides), [overrides[i].lstrip("+") for i in swept])
+            for overrides in itertools.product(*options)
+        ]
 
     def choices(self, group: str) -> list[str]:
         return sorted({path.stem for folder in self.folders for path in (folder / group).glob("*.yaml")})
 
     def _overrides(self, argument: str, sweep: bool) -> list[str]:
-        """One argument in Hydra's grammar: once, or once for each value that it sweeps."""
+        """Rewrite one argument in Hydra's grammar, once for each value that it sweeps."""
         name, equals, value = argument.partition("=")
-        key = name.lstrip("+~")
+        key = _key_of(argument)
         choices = self.choices(key) if re.fullmatch(r"[\w/]+", key) else []
         if not choices and key not in self.hints:
             raise (
@@ -78,23 +92,54 @@ class Composer:
             return [f"++{key}={value}" for value in values]
         if unknown := [value for value in values if value not in (*choices, "null")]:
             raise UserError(f"There is no {key} '{unknown[0]}'. Choose from {', '.join(choices)}.")
-        return [f"{name}={value}" for value in values]
+        # Hydra has no null for a group, but an empty list of experiments means the same.
+        return ["experiment=[]" if (key, value) == ("experiment", "null") else f"{name}={value}" for value in values]
 
-    def _compose(self, overrides: Sequence[str]) -> dict[str, Any]:
-        others = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
-        own = [override for override in overrides if _lists_names(*override.partition("=")[::2])]
-        overrides = [override for override in overrides if override not in own]
+    def _preset_names(self, overrides: Sequence[str]) -> PresetNames:
+        names: dict[str, str | None] = {}
+        for override in overrides:
+            if _key_of(override) not in self.hints:
+                value = override.partition("=")[2]
+                names[_key_of(override)] = None if override.startswith("~") or value == "[]" else value
+        return names
+
+    def _compose(self, overrides: Sequence[str]) -> Layers:
+        search_path = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+        name_lists = [override for override in overrides if _lists_names(*override.partition("=")[::2])]
+        for_hydra = [*search_path, *(override for override in overrides if override not in name_lists)]
         with _short_errors("Cannot compose the config"):
             with hydra.initialize_config_dir(str(self.folders[0]), version_base=None):
-                composed = hydra.compose(self.name, [*others, *overrides])
-            chosen = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
-            if "format_version" in chosen:  # a run's own config.yaml
-                require_known_format(chosen.pop("format_version"), self.folders[0] / self.name)
-            for key, _, value in (override.partition("=") for override in own):
-                chosen.setdefault("data", {})[key.removeprefix("data.")] = _parse_names(value)
-            require_all_set(chosen)
+                composed = hydra.compose(self.name, for_hydra)
+                in_files = self._keys_in_own_files(for_hydra)
+            values = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
+            if "format_version" in values:  # a run's own config.yaml
+                require_known_format(values.pop("format_version"), self.folders[0] / self.name)
+            for key, _, value in (override.partition("=") for override in name_lists):
+                values.setdefault("data", {})[key.removeprefix("data.")] = _parse_names(value)
             # Interpolations may name keys that have their default value.
-            return _resolved(chosen, OmegaConf.merge(to_dict(self.schema()), chosen))
+            keys = flatten(_interpolated(values, OmegaConf.merge(to_dict(self.schema()), values)))
+        on_line = set(map(_key_of, overrides))
+        return Layers(
+            presets={key: value for key, value in keys.items() if key not in on_line | in_files},
+            files={key: value for key, value in keys.items() if key in in_files - on_line},
+            user={key: value for key, value in keys.items() if key in on_line},
+        )
+
+    def _keys_in_own_files(self, overrides: list[str]) -> set[str]:
+        """Return the keys that are written in those of the composed files which are not shipped."""
+        loader = GlobalHydra.instance().config_loader()
+        keys: set[str] = set()
+        for entry in loader.compute_defaults_list(self.name, overrides, RunMode.RUN).defaults:
+            name = f"{(entry.config_path or '').removesuffix('.yaml')}.yaml"
+            folder = next((folder for folder in self.folders if (folder / name).is_file()), None)
+            if folder and folder != shipped_folder("configs"):
+                written = yaml.safe_load((folder / name).read_bytes()) or {}
+                keys.update(flatten(written, f"{entry.package}." if entry.package else ""))
+        return keys
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
 
 
 def _lists_names(key: str, value: str) -> bool:
@@ -104,28 +149,29 @@ def _lists_names(key: str, value: str) -> bool:
 
 
 def _parse_names(value: str) -> Any:
-    """As YAML in which every name stays text. Hydra's {old:new}, without the space, is a key with no value there."""
+    """Parse as YAML in which every name stays text. Hydra's {old:new} has no space, so YAML reads it as one key."""
     names = yaml.load(value, yaml.BaseLoader)
     if isinstance(names, dict):
         return dict((old, new) if new else old.rpartition(":")[::2] for old, new in names.items())
     return names
 
 
-def _resolved(chosen: dict[str, Any], full: Any) -> dict[str, Any]:
-    resolved: dict[str, Any] = {}
-    for key, value in chosen.items():
-        if isinstance(value, dict) and isinstance(full[key], DictConfig):
-            resolved[key] = _resolved(value, full[key])
-        elif _only_looks_interpolated(value):
-            resolved[key] = value
+def _interpolated(values: dict[str, Any], full: Any) -> dict[str, Any]:
+    """Replace each ${key} by its value in the `full` config."""
+    result: dict[str, Any] = {}
+    for key, value in values.items():
+        if value == "???" or _only_looks_interpolated(value):
+            result[key] = value
+        elif isinstance(value, dict) and isinstance(full[key], DictConfig):
+            result[key] = _interpolated(value, full[key])
         else:
             item = full[key]
-            resolved[key] = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
-    return resolved
+            result[key] = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
+    return result
 
 
 def _quoted(text: str) -> str:
-    """Paths hold commas, brackets and letters that Hydra's grammar does not, and may look like numbers."""
+    """Quote a path for Hydra, whose grammar lacks many of its letters and might take it for a number."""
     if text in ("null", ""):
         return "null"
     if _only_looks_interpolated(text):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from detector.config.keys import Count, Fraction, means, overlay
+from detector.config.keys import Count, Fraction, means
 from detector.errors import UserError
 
 Name = str | int  # YAML reads a class called 7 as a number
@@ -43,8 +43,10 @@ class DataConfig:
 
 
 def with_old_defaults(stored_run: Any) -> Any:
-    """A run's stored keys. One from before `data.holdout` existed goes on with the split that it had."""
-    return overlay({"data": {"holdout": "seed"}}, stored_run) if isinstance(stored_run, Mapping) else stored_run
+    """Add `data.holdout` to a run's config from before that key existed, so that the run keeps its split."""
+    if not isinstance(stored_run, Mapping) or not isinstance(stored_run.get("data", {}), Mapping):
+        return stored_run  # `from_dict` says what is wrong with it
+    return {**stored_run, "data": {"holdout": "seed", **stored_run.get("data", {})}}
 
 
 @dataclass(frozen=True)

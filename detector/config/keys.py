@@ -1,10 +1,11 @@
-"""From plain values to the config dataclasses, with errors that name the key.
+"""Converting plain values to the config dataclasses and back, with errors that name the key.
 
 A key is declared once, as `name: Annotated[type with its bounds, means("...")] = default`.
 """
 
 import dataclasses
 import difflib
+import functools
 import math
 import os
 import typing
@@ -22,6 +23,8 @@ Count = Annotated[int, Meta(ge=1, le=10**9)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 NotNegative = Annotated[float, Meta(ge=0)]
 
+_MAPPING_KEYS = ("data.rename",)  # their value is a mapping, but no group of keys
+
 
 def means(description: str) -> Meta:
     return Meta(description=description)
@@ -31,7 +34,7 @@ def from_dict(cls: type[Config], values: object, prefix: str = "") -> Config:
     """Build the dataclass `cls`, refusing unknown keys and wrong values. Keys left out take their defaults."""
     if not isinstance(values, Mapping):
         raise UserError(f"{prefix.rstrip('.') or 'The config'} must be a group of keys, not {values!r}.")
-    hints = typing.get_type_hints(cls, include_extras=True)
+    hints = _annotations(cls)
     for name in values:
         if name not in hints:
             raise unknown_key(f"{prefix}{name}", declared_keys(cls, prefix))
@@ -46,7 +49,7 @@ def to_dict(config: Any) -> dict[str, Any]:
 def declared_keys(cls: Any, prefix: str = "") -> dict[str, Any]:
     """Every dotted key under the dataclass `cls`, with its annotation."""
     keys: dict[str, Any] = {}
-    for name, hint in typing.get_type_hints(cls, include_extras=True).items():
+    for name, hint in _annotations(cls).items():
         keys |= declared_keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else {prefix + name: hint}
     return keys
 
@@ -61,7 +64,7 @@ def alternatives(hint: Any) -> list[inspect.Type]:
 
 
 def as_typed(value: object) -> str:
-    """A value as it is written on the command line."""
+    """Write a value as on the command line."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(as_typed, value))}]"
     if value is None or isinstance(value, bool):
@@ -69,21 +72,28 @@ def as_typed(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def as_overrides(keys: Mapping[str, Any]) -> list[str]:
+    """Write dotted keys as on the command line."""
+    return [f"{key}={as_typed(value)}" for key, value in keys.items()]
+
+
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones."""
+    """Turn nested keys into dotted ones."""
     flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        is_group = isinstance(value, Mapping) and key not in _MAPPING_KEYS
+        flat |= flatten(value, f"{key}.") if is_group else {key: value}
     return flat
 
 
-def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `base` with the nested `changes` laid over it."""
-    merged = dict(base)
-    for key, value in changes.items():
-        both_nest = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = overlay(base[key], value) if both_nest else value
-    return merged
+def nest(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested ones."""
+    nested: dict[str, Any] = {}
+    for key, value in keys.items():
+        group, _, name = key.rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[name] = value
+    return nested
 
 
 def unknown_key(key: str, known: Iterable[str]) -> UserError:
@@ -92,6 +102,11 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
     close = same_ending or difflib.get_close_matches(key, known, n=1)
     hint = f"Did you mean '{close[0]}'?" if close else "--help lists the keys."
     return UserError(f"Unknown key '{key}'. {hint}")
+
+
+@functools.cache
+def _annotations(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
 
 
 def _convert(value: Any, hint: Any, key: str) -> Any:

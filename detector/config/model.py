@@ -64,7 +64,7 @@ class ModelConfig:
     tile_overlap: Annotated[float, Meta(ge=0, le=0.9), means("the least share by which tiles overlap")] = 0.25
     image_mean: Annotated[Means, means("subtracted from RGB in 0..1")] = (0.485, 0.456, 0.406)
     image_std: Annotated[Deviations, means("then divides it")] = (0.229, 0.224, 0.225)
-    contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: stretch in a new run")] = None
+    contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: the weights', or stretch")] = None
     score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
     nms_iou: Annotated[Fraction, means("a detection goes if it overlaps a better one by more")] = 0.5
     agnostic_nms: Annotated[bool, means("also if the better one is of another class")] = False

@@ -1,49 +1,65 @@
-"""The shipped presets under a caller's own keys, for Python. Hydra gives the same for a command line.
+"""The shipped presets and the default recipe, as layers of keys.
 
-Hydra itself cannot serve here: it is one global object, which the caller's own program may hold.
+Python's keywords are read here without Hydra, which is one global object that the caller's own program may hold.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from detector.config.keys import flatten, overlay
+from detector.config.keys import flatten, from_dict, nest, to_dict
+from detector.config.layers import Layers
+from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.runtime.paths import shipped_folder
 
 TRAINING_GROUPS = ("experiment", "model", "data")
+DEFAULT_RECIPE = "finetune"
+# With another value than the default recipe's, its pretrained weights would not be used or would not fit.
+_ARCHITECTURE_KEYS = (
+    "weights",
+    "model.backbone",
+    "model.stem_channels",
+    "model.version",
+    "model.fpn_channels",
+    "model.head_channels",
+    "model.roi_size",
+)
+
+PresetNames = Mapping[str, str | None]  # by group, like {"model": "tiny"}
 
 
-def with_presets(keys: Mapping[str, Any], groups: Sequence[str]) -> dict[str, Any]:
-    """`keys`, nested or dotted, over the presets that they name as `model="tiny"` or `model={"preset": "tiny"}`."""
-    own: dict[str, Any] = {}
-    for key, value in keys.items():
-        group, dot, name = key.partition(".")
-        if key in groups and isinstance(value, str | None):
-            value = {"preset": value}
-        own = overlay(own, {group: {name: value} if dot else value})
+def keyword_layers(keywords: Mapping[str, Any], groups: Sequence[str]) -> tuple[Layers, PresetNames]:
+    """Read nested or dotted keywords, which name a preset as `model="tiny"` or `model={"preset": "tiny"}`."""
+    user = flatten(keywords)
     names = {}
     for group in groups:
-        if isinstance(own.get(group), Mapping):
-            others = dict(own.pop(group))
-            names[group] = others.pop("preset", None)
-            own |= {group: others} if others else {}
-
-    experiment = names.pop("experiment", None)
-    chosen, its_presets = _experiment(experiment) if experiment else ({}, {})
-    for group, name in (its_presets | {group: name for group, name in names.items() if name}).items():
-        chosen = overlay({group: read_preset(group, name)}, chosen)
-    chosen = overlay(chosen, own)
-    require_all_set(chosen)
-    return chosen
+        if group in user and isinstance(user[group], str | None):
+            names[group] = user.pop(group)
+        if f"{group}.preset" in user:
+            names[group] = user.pop(f"{group}.preset")
+    return Layers(presets=_preset_keys(names), user=user), names
 
 
-def default_recipe(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """What a new run takes under `chosen` if it names no experiment. Weights or a model key also say what they want."""
-    return (
-        {} if "weights" in chosen or chosen.get("model") else with_presets({"experiment": "finetune"}, TRAINING_GROUPS)
-    )
+def with_recipe(layers: Layers, names: PresetNames) -> Layers:
+    """Add the default recipe, unless the user chose an experiment, a model preset, weights or an architecture."""
+    if "experiment" in names:
+        return replace(layers, recipe_note=names["experiment"] or "none")
+    recipe = flatten(default_recipe())
+    recipe_values = flatten(to_dict(from_dict(RunConfig, nest(recipe))))
+    given = layers.given
+    changed = [key for key in _ARCHITECTURE_KEYS if key in given and given[key] != recipe_values[key]]
+    if names.get("model") or changed:
+        cause = "model" if names.get("model") else changed[0]
+        return replace(layers, recipe_note=f"none, since {cause}= is set. experiment={DEFAULT_RECIPE} adds the default")
+    return replace(layers, recipe=recipe, recipe_note=f"{DEFAULT_RECIPE} (the default)")
+
+
+def default_recipe() -> dict[str, Any]:
+    """Return the default recipe's keys, nested."""
+    return nest(_preset_keys({"experiment": DEFAULT_RECIPE}))
 
 
 def read_preset(group: str, name: str) -> dict[str, Any]:
@@ -54,15 +70,18 @@ def read_preset(group: str, name: str) -> dict[str, Any]:
     return yaml.safe_load(files[name].read_bytes())
 
 
-def require_all_set(chosen: Mapping[str, Any]) -> None:
-    """A preset writes ??? for what the user has to give."""
-    for key, value in flatten(chosen).items():
-        if isinstance(value, str) and value == "???":
-            raise UserError(f"{key} is not set. Add {key}=VALUE.")
+def _preset_keys(names: PresetNames) -> dict[str, Any]:
+    """Compose the presets as Hydra does: an experiment's own keys go over those of the model and the data."""
+    named = {group: name for group, name in names.items() if name}
+    experiment_keys, presets = _read_experiment(named.pop("experiment")) if "experiment" in named else ({}, {})
+    keys: dict[str, Any] = {}
+    for group, name in (presets | named).items():
+        keys |= flatten(read_preset(group, name), f"{group}.")
+    return keys | experiment_keys
 
 
-def _experiment(name: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """An experiment's keys, and the presets that it picks in the other groups."""
+def _read_experiment(name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return an experiment's keys, and the presets that it picks in the other groups."""
     keys = read_preset("experiment", name)
     inherited: dict[str, Any] = {}
     presets: dict[str, str] = {}
@@ -70,5 +89,5 @@ def _experiment(name: str) -> tuple[dict[str, Any], dict[str, str]]:
         if isinstance(entry, dict):
             presets |= {group.removeprefix("override /"): preset for group, preset in entry.items()}
         elif entry != "_self_":
-            inherited, presets = _experiment(entry)
-    return overlay(inherited, keys), presets
+            inherited, presets = _read_experiment(entry)
+    return inherited | flatten(keys), presets

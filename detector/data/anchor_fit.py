@@ -48,32 +48,32 @@ class Geometry:
         return self.best_ious(box_sides, image_sides) >= 0.5
 
 
-def sample_sides(split: Annotations, tile: int | None, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """The heights and widths [B, 2] of some boxes, and those of the images or tiles that they are seen in."""
+def sample_sides(split: Annotations, tile: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the heights and widths [B, 2] of some boxes, and those of the images or tiles that they are seen in."""
     boxes, _, usable = split.all_targets()
-    chosen = random.permutation(np.flatnonzero(usable))[:_SAMPLE]
-    box_sides = (boxes[chosen, 2:] - boxes[chosen, :2])[:, ::-1].astype(float)
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(usable))[:_SAMPLE]
+    box_sides = (boxes[sample, 2:] - boxes[sample, :2])[:, ::-1].astype(float)
     if tile:
         return box_sides, box_sides.max(1, keepdims=True).clip(min=tile).repeat(2, 1)
-    return box_sides, split.sizes[split.box_images()[chosen]]
+    return box_sides, split.sizes[split.box_images()[sample]]
 
 
-def suggest(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> Geometry:
-    """A geometry that suits the boxes. What would gain little is left as it is."""
+def better_input_size(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> tuple[int, int] | None:
+    """Return a `min_size` and `max_size` that suit the boxes, or None if a change would gain little."""
     small = np.quantile(np.sqrt(current.resized(box_sides, image_sides).prod(1)), 0.1)
     full_scale = 1 / np.median(current.resized(np.ones_like(box_sides), image_sides))
     # Enlarge until nine boxes in ten are big enough, but not past the images' own resolution, where no detail is left.
     growth = min(SMALL_BOX / small, full_scale, LARGEST_INPUT / current.max_size)
     shrinkage = max(2 * SMALL_BOX / small, full_scale)  # blowing up images whose boxes are large only costs time
-    factor = growth if growth > 1.15 else shrinkage if shrinkage < 0.7 else 1
-    if factor != 1:
-        min_size, max_size = (max(1, round(side * factor / 32)) * 32 for side in (current.min_size, current.max_size))
-        current = replace(current, min_size=min_size, max_size=max_size)
-    return best_anchors(current, box_sides, image_sides)
+    if growth <= 1.15 and shrinkage >= 0.7:
+        return None
+    factor = growth if growth > 1.15 else shrinkage
+    min_size, max_size = (max(1, round(side * factor / 32)) * 32 for side in (current.min_size, current.max_size))
+    return min_size, max_size
 
 
 def best_anchors(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarray) -> Geometry:
-    """The number of ratios stays, so that a pretrained RPN still fits."""
+    """Choose the anchors that match the boxes best. The number of ratios stays, so that a pretrained RPN fits."""
     count, levels = len(current.anchor_ratios), range(len(current.anchor_sizes))
     low, high = np.quantile(np.log2(box_sides[:, 0] / box_sides[:, 1]), [0.1, 0.9])
     steps = np.linspace(-1, 1, count) if count > 1 else np.zeros(1)

@@ -1,32 +1,65 @@
-"""Choosing tiles, anchors and caps from the training boxes."""
+"""Choosing tiles, anchors and caps from the boxes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from detector.batch import round_up
+from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_sides
 from detector.data.annotations import Annotations
+from detector.data.splits import Splits
 
-_TINY_BOX = 10  # pixels after resizing; tiles pay if a quarter of the boxes are smaller
+_TINY_BOX = 10  # pixels after resizing; tiles help if a quarter of the boxes are smaller
 _FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and a pretrained RPN knows its own
+_DETECTIONS_PER_BOX = 1.5
 _PROPOSALS_PER_BOX = 5
 _LARGEST_CAP = 10_000
 
 
-def fit_keys(train: Annotations, config: ModelConfig, fixed: Collection[str]) -> dict[str, Any]:
-    """The `model.*` keys that should change for this set. Those in `fixed` stay as they are."""
-    fitted = config
-    for choose in (_tiles, _anchors, _caps):
-        fitted = replace(fitted, **{key: value for key, value in choose(train, fitted).items() if key not in fixed})
-    return {key: value for key, value in vars(fitted).items() if value != getattr(config, key)}
+def with_autofit(resolved: Resolved[RunConfig], splits: Splits) -> Resolved[RunConfig]:
+    """Add autofit's layer, if the config asks for it. It leaves alone what the user, a preset or a stored run set."""
+    if not resolved.config.autofit:
+        return resolved
+    fixed = {*resolved.layers.stored, *resolved.layers.given}
+    return resolved.with_layers(autofit=fit_keys(splits, resolved.config, fixed))
+
+
+def fit_keys(splits: Splits, config: RunConfig, fixed: Collection[str] = ()) -> dict[str, Any]:
+    """Return the keys that should change for this data, other than those in `fixed`. Each choice sees the earlier."""
+    model = config.model
+
+    def adopt(keys: dict[str, Any]) -> ModelConfig:
+        return replace(model, **{key: value for key, value in keys.items() if f"model.{key}" not in fixed})
+
+    model = adopt(_choose_tiles(splits.train, model))
+    model = adopt(_choose_anchors(splits.train, model))
+    model = adopt(_choose_caps([splits.train, splits.val], model))
+    return {f"model.{key}": value for key, value in vars(model).items() if value != getattr(config.model, key)}
+
+
+def crowding_warning(splits: Sequence[Annotations], config: ModelConfig) -> str | None:
+    """Say which of the model's caps are too low for the most crowded image, if any are."""
+    per_image, per_input = _object_counts(splits, config)
+    # Many proposals are duplicates or background.
+    crowded = (per_image > config.max_detections) | (per_input > config.test_proposals // 2)
+    if not crowded.any():
+        return None
+    caps = {key: cap for key, cap in _choose_caps(splits, config).items() if not key.startswith("train_")}
+    keys = [f"model.{key}={cap}" for key, cap in caps.items() if cap > getattr(config, key)]
+    advice = f"Set {' '.join(keys)}." if keys else "Raise model.max_detections and model.test_proposals."
+    return (
+        f"Images with more objects than the model's caps allow for: {crowded.sum():,} (the most has "
+        f"{per_image.max():,}). That makes recall and AP come out too low. {advice}"
+    )
 
 
 def anchor_warning(train: Annotations, config: ModelConfig) -> str | None:
-    matched = Geometry.of(config).matched(*_sides(train, config)).mean()
+    matched = Geometry.of(config).matched(*sample_sides(train, config.tile)).mean()
     if matched >= _FEW_MATCHED:
         return None
     return (
@@ -35,9 +68,9 @@ def anchor_warning(train: Annotations, config: ModelConfig) -> str | None:
     )
 
 
-def _tiles(train: Annotations, config: ModelConfig) -> dict[str, Any]:
-    """Only where resizing loses detail that the small boxes need."""
-    box_sides, image_sides = _sides(train, config)
+def _choose_tiles(train: Annotations, config: ModelConfig) -> dict[str, Any]:
+    """Choose tiles only where resizing loses detail that the small boxes need."""
+    box_sides, image_sides = sample_sides(train, config.tile)
     geometry = Geometry.of(config)
     small = np.quantile(np.sqrt(geometry.resized(box_sides, image_sides).prod(1)), 0.25)
     scale = np.median(geometry.resized(np.ones_like(box_sides), image_sides))
@@ -47,8 +80,8 @@ def _tiles(train: Annotations, config: ModelConfig) -> dict[str, Any]:
     return {"tile": round_up(round(min(config.min_size, config.max_size) / wanted_scale))}
 
 
-def _anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
-    geometry, sides = Geometry.of(config), _sides(train, config)
+def _choose_anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
+    geometry, sides = Geometry.of(config), sample_sides(train, config.tile)
     if geometry.matched(*sides).mean() >= _FEW_MATCHED:
         return {}
     best = best_anchors(geometry, *sides)
@@ -58,15 +91,19 @@ def _anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
     return {"anchor_sizes": sizes, "anchor_ratios": best.anchor_ratios}
 
 
-def _caps(train: Annotations, config: ModelConfig) -> dict[str, Any]:
-    """Room for the most crowded image. No cap is lowered."""
-    counts = np.bincount(train.box_images()[train.all_targets()[2]], minlength=len(train))
-    # Objects cluster, so a tile may hold several times its share.
-    seen = counts * np.minimum(1, 4 * config.tile**2 / train.sizes.prod(1)) if config.tile else counts
-    proposals = ["train_candidates", "train_proposals", "test_candidates", "test_proposals"]
-    needed = {"max_detections": 1.5 * counts.max()} | dict.fromkeys(proposals, _PROPOSALS_PER_BOX * seen.max())
+def _choose_caps(splits: Sequence[Annotations], config: ModelConfig) -> dict[str, Any]:
+    """Make room for the most crowded image. No cap is lowered."""
+    per_image, per_input = _object_counts(splits, config)
+    proposal_keys = ["train_candidates", "train_proposals", "test_candidates", "test_proposals"]
+    needed = {"max_detections": _DETECTIONS_PER_BOX * per_image.max()}
+    needed |= dict.fromkeys(proposal_keys, _PROPOSALS_PER_BOX * per_input.max())
     return {key: max(getattr(config, key), min(_LARGEST_CAP, round_up(int(n), 100))) for key, n in needed.items()}
 
 
-def _sides(train: Annotations, config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
-    return sample_sides(train, config.tile, np.random.default_rng(0))
+def _object_counts(splits: Sequence[Annotations], config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Count each image's objects, and the most of them that one input of the model may hold."""
+    counts = np.concatenate([np.bincount(one.box_images()[~one.crowds], minlength=len(one)) for one in splits])
+    if not config.tile:
+        return counts, counts
+    areas = np.concatenate([one.sizes.prod(1) for one in splits]).clip(min=1)
+    return counts, counts * np.minimum(1, 4 * config.tile**2 / areas)  # objects cluster: several times a tile's share

@@ -5,13 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from detector.config.data import DataConfig
 from detector.config.inference import EvalConfig
+from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations
+from detector.data.autofit import crowding_warning
 from detector.data.classes import is_background
 from detector.data.splits import load_val
-from detector.data.verify import crowding_warning
-from detector.errors import UserError
+from detector.errors import UserError, advice_on_memory
 from detector.inference.analysis import analyse
 from detector.inference.detections import read_results
 from detector.inference.matching import Matches
@@ -27,12 +31,21 @@ from detector.runtime.paths import output_folder
 from detector.weights.torchvision_import import numbered_classes
 
 
-def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
-    """The metrics of the predictor, or else of `config.detections`. There are none for a split without boxes."""
+@advice_on_memory("data.val_batch_size")
+def evaluate(resolved: Resolved[EvalConfig], own_model: nn.Module | None = None) -> dict[str, Any]:
+    """Score a checkpoint, the caller's model or a results file. A split without boxes has no metrics."""
+    given = resolved.config
+    if (own_model is None and given.checkpoint is None) == (given.detections is None):
+        raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
+    predictor = None if given.detections else Predictor.open(resolved, own_model)
+    resolved, seed = with_run_data(resolved)
+    config = resolved.config
+    if taken := [f"data.{key}={value}" for key, value in vars(config.data).items() if value != vars(given.data)[key]]:
+        log.info(f"From the run's config.yaml: {' '.join(taken)}")
     if config.output and Path(config.output, "last.pt").expanduser().exists():
         raise UserError(f"output: {config.output} is a run's folder, whose metrics.json would be lost. Choose another.")
     model = predictor.model.config if predictor else config.model
-    val = _read_val(config, predictor.model.classes if predictor else None, model)
+    val = _read_val(config.data, seed, predictor.model.classes if predictor else None, model)
     if predictor is None:
         detections = read_results(Path(config.detections or ""), val, config.numbering)
         val = _with_images(val, config)
@@ -46,12 +59,11 @@ def evaluate(config: EvalConfig, predictor: Predictor | None) -> dict[str, Any]:
     return ranks.on_first(lambda: write_report(val, *score_and_match(val, detections, model.max_detections), folder))
 
 
-def _read_val(config: EvalConfig, classes: list[str] | None, model: ModelConfig) -> Annotations:
-    data, seed = with_run_data(config.data, config.checkpoint)
+def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig) -> Annotations:
     if classes and classes == numbered_classes(len(classes)):
         classes = _names_for_numbers(load_val(data, None, seed)[0], classes)
     val, problems = load_val(data, classes, seed)
-    for problem in filter(None, [*problems, crowding_warning(val, model)]):
+    for problem in filter(None, [*problems, crowding_warning([val], model)]):
         log.info(problem)
     return replace(val, contrast=model.contrast or "stretch")
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.batch import Batch
-from detector.config.keys import from_dict, to_dict
-from detector.config.model import ModelConfig
+from detector.config.layers import override_model
 from detector.errors import UserError
 from detector.inference.sources import as_bytes
 from detector.model.faster_rcnn import FasterRCNN
@@ -29,7 +28,7 @@ class OnnxDetector(nn.Module):
         self._session, metadata = _open(path)
         header = parse_header(metadata, path)
         self.classes, self.category_ids = list(header.classes), list(header.category_ids)
-        self.config = from_dict(ModelConfig, to_dict(header.model) | dict(keys), "model.")
+        self.config = override_model(header.model, keys)
         for key in keys:
             stored, wanted = getattr(header.model, key), getattr(self.config, key)
             if not (key in _OUTSIDE_THE_GRAPH or wanted == stored or (key == "score_threshold" and wanted > stored)):

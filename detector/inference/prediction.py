@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from detector.config.inference import PredictConfig
+from detector.config.layers import Resolved
 from detector.data.images import Limits, Reduced, read_reduced
 from detector.errors import UserError, advice_on_memory
 from detector.inference.detections import coco_boxes
@@ -32,10 +33,11 @@ _LONGEST_NAME = 255  # bytes
 _SECONDS_BETWEEN_WRITES = 60  # what `kill -9` can cost
 
 
-def predict_files(config: PredictConfig, model_keys: Mapping[str, Any]) -> None:
+def predict_files(resolved: Resolved[PredictConfig]) -> None:
     """Whatever ends this early, detections.json holds the images that were finished."""
+    config, model_keys = resolved.config, resolved.given_model_keys()
     root, paths = _find_images(config)
-    predictor = Predictor.open(config, model_keys)
+    predictor = Predictor.open(resolved)
     model, folder = predictor.model, output_folder(config.output)
     names = [path.relative_to(root).as_posix() for path in paths]
     image_ids, pictures = _image_ids(paths), _picture_names(names)

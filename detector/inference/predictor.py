@@ -13,6 +13,7 @@ from torch import nn
 
 from detector.config.data import DataConfig
 from detector.config.inference import InferenceConfig
+from detector.config.layers import Resolved
 from detector.data.annotations import Annotations
 from detector.data.images import Limits, Reduced
 from detector.data.loader import same_shape_groups
@@ -37,13 +38,18 @@ class Predictor:
     make_room: Callable[[], bool] = lambda: False  # frees memory if it can, once there is none left
 
     @staticmethod
-    def open(config: InferenceConfig, model_keys: Mapping[str, Any], own_model: nn.Module | None = None) -> "Predictor":
-        """A stored detector goes to `config.device`. A caller's own model stays where it is."""
-        if own_model is None and (path := Path(config.checkpoint or "").expanduser()).suffix == ".onnx":
+    def open(resolved: Resolved[Any], own_model: nn.Module | None = None) -> "Predictor":
+        """Open `checkpoint` on the config's device, or take the caller's own model where it is."""
+        config: InferenceConfig = resolved.config
+        model, run_precision = open_model(
+            config.checkpoint if own_model is None else own_model, resolved.given_model_keys()
+        )
+        if isinstance(model, OnnxDetector):
             if config.device not in ("auto", "cpu") or config.precision not in (None, "fp32"):
-                raise UserError(f"{path} runs on the CPU in its own precision. Leave out device= and precision=.")
-            return Predictor(OnnxDetector(path, model_keys), torch.device("cpu"), "fp32")
-        model, run_precision = open_detector(config.checkpoint if own_model is None else own_model, model_keys)
+                raise UserError(
+                    f"{config.checkpoint} runs on the CPU in its own precision. Leave out device= and precision=."
+                )
+            return Predictor(model, torch.device("cpu"), "fp32")
         device = next(model.parameters()).device
         if own_model is None:
             device = select_device(config.device)
@@ -102,6 +108,13 @@ class Predictor:
             partial(_read_images, split, self.limits), groups, data.workers, pin=self.device.type == "cuda"
         ) as batches:
             yield zip(track(groups, title, visible=ranks.index() == 0), batches)
+
+
+def open_model(source: nn.Module | str | None, keys: Mapping[str, Any]) -> tuple[Detector, str]:
+    """Like `open_detector`, but an ONNX export serves too."""
+    if isinstance(source, str) and source.endswith(".onnx"):
+        return OnnxDetector(Path(source).expanduser(), keys), "fp32"
+    return open_detector(source, keys)
 
 
 @contextmanager

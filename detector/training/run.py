@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from detector.config.keys import as_typed
+from detector.config.keys import flatten
+from detector.config.layers import Layers
 from detector.config.training import RunConfig
-from detector.data.autofit import anchor_warning, fit_keys
+from detector.data.autofit import anchor_warning, crowding_warning
 from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
 from detector.data.tiles import Tiling
-from detector.data.verify import crowding_warning
 from detector.errors import UserError, advice_on_memory
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
@@ -28,13 +28,12 @@ from detector.runtime.stop import Stop
 from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
 from detector.training.graphed_step import make_stepper
 from detector.training.loop import run_to_the_end
-from detector.training.resume import Start, find_start
+from detector.training.resume import OWN_WEIGHTS, Start, find_start, with_absolute_paths, with_own_model
+from detector.training.starting_model import build_model, in_class_order, prepare_own_model
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
 from detector.training.validation import adopt_val
-from detector.weights.checkpoint import Checkpoint
-from detector.weights.pretrained import best_weights_for, initial_model
 
 
 @dataclass(frozen=True)
@@ -45,30 +44,28 @@ class Run:
 
 
 @advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size", "model.recompute=true")
-def train(chosen: Mapping[str, Any], stop: Stop | None = None, recipe: Mapping[str, Any] | None = None) -> Run:
-    """Train a detector. `chosen` holds the keys that the user set, nested as in RunConfig.
-
-    `recipe` holds keys that go under these in a new run, and that a resumed one ignores.
-    """
-    with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as until_the_end:
-        run = _set_up(chosen, recipe or {}, until_the_end)
+def train(keys: Layers | Mapping[str, Any], stop: Stop | None = None, own_model: FasterRCNN | None = None) -> Run:
+    """Train a detector: the one that the keys describe, or else `own_model`. A mapping holds only the user's keys."""
+    layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys))
+    if own_model is not None:
+        layers = with_own_model(layers, own_model.config)
+    with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
+        run = _set_up(layers, own_model, cleanup)
         run_to_the_end(run, stop or Stop())
     return Run(run.folder, run.folder / BEST, run.history.metrics)
 
 
-def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end: ExitStack) -> RunState:
+def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) -> RunState:
+    """Check the keys, the data and the weights, and make all that the loop needs. `cleanup` ends with the run."""
     stopwatch = Stopwatch()
-    start = ranks.on_first(lambda: find_start(chosen, recipe))
-    config = start.config
-    if config.train.batch_size % ranks.count():
-        raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
-    if config.weights == "auto":
-        config = replace(config, weights=best_weights_for(config.model))
-    device = _borrow_device(config, until_the_end)
+    start = ranks.on_first(lambda: find_start(layers))
+    config = with_absolute_paths(start.resolved.config)
+    ranks.on_first(lambda: _refuse_early(config, start, own_model))
+    device = _borrow_device(config, cleanup)
 
     def claim_folder() -> Path:
-        folder = output_folder(config.output)
-        until_the_end.enter_context(locked(folder))
+        folder = start.origin if start.in_place else output_folder(config.output)
+        cleanup.enter_context(locked(folder))
         if not start.in_place:
             require_free(folder)
         return folder
@@ -76,17 +73,18 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
     # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
     generate_in = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
     splits = _read_data(config, generate_in)
-    model = ranks.on_first(lambda: _starting_model(start, config, splits))
-    config = replace(config, model=model.config)
-    splits = splits.with_contrast(model.config.contrast)
-    unmatched = None if config.autofit else anchor_warning(splits.train, model.config)
-    for warning in (unmatched, crowding_warning(splits.val, model.config)):
-        if warning:
-            log.info(warning)
+    if own_model is None:
+        resolved, model = ranks.on_first(lambda: build_model(start, splits))
+    else:
+        resolved, model, splits = start.resolved, own_model, in_class_order(splits, own_model.classes)
+        prepare_own_model(own_model, start, splits)
+    config = with_absolute_paths(resolved.config)
+    splits = splits.with_contrast(config.model.contrast)
+    _warn_of_misfits(splits, config)
     ensure_kernels_checked(device)
 
     stepper, history = make_stepper(model, config, device), History()
-    until_the_end.callback(stepper.close)
+    cleanup.callback(stepper.close)
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
     batches = _batches(splits, config)
@@ -99,25 +97,39 @@ def _set_up(chosen: Mapping[str, Any], recipe: Mapping[str, Any], until_the_end:
     if (last := start.checkpoint) and not start.in_place:
         ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
     ranks.on_first(lambda: write_config(folder, config))
+    log.info(f"Recipe  {resolved.layers.recipe_note}")
     log.info(_describe(stepper, splits, folder, total))
-    if recipe and device.type == "cpu" and not stepper.steps:
+    if resolved.layers.recipe and device.type == "cpu" and not stepper.steps:
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
     run = RunState(stepper, history, batches, splits.val, total, folder, stopwatch)
     adopt_val(run, start.names_other_val)
     return run
 
 
-def _borrow_device(config: RunConfig, until_the_end: ExitStack) -> torch.device:
+def _refuse_early(config: RunConfig, start: Start, own_model: FasterRCNN | None) -> None:
+    """Raise for the mistakes that show before any data is read."""
+    if config.output and not start.in_place:
+        require_free(Path(config.output).expanduser())
+    if config.train.batch_size % ranks.count():
+        raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
+    if config.weights == OWN_WEIGHTS and own_model is None:
+        raise UserError(
+            "This run trains a model that was built in Python, and its files hold no code.\n"
+            "Build the model again, and pass it as in detector.train(model=model, resume=RUN)."
+        )
+
+
+def _borrow_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
     """Select the device. The caller gets back its current GPU, its random state and its warning filters."""
     if torch.cuda.is_initialized():
-        until_the_end.callback(torch.cuda.set_device, torch.cuda.current_device())
+        cleanup.callback(torch.cuda.set_device, torch.cuda.current_device())
     device = select_device(config.device)
     require_precision(device, config.precision)
-    until_the_end.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"))
+    cleanup.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda"))
     if config.deterministic:
-        until_the_end.enter_context(deterministic_algorithms(True))
+        cleanup.enter_context(deterministic_algorithms(True))
     if torch.distributed.is_initialized():
-        until_the_end.enter_context(warnings.catch_warnings())
+        cleanup.enter_context(warnings.catch_warnings())
         # They differ only along the unit axes of 1x1 kernels, where a stride means nothing.
         warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     return device
@@ -134,26 +146,10 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
     return splits
 
 
-def _starting_model(start: Start, config: RunConfig, splits: Splits) -> FasterRCNN:
-    classes = list(splits.train.classes)
-    if start.checkpoint is None:
-        torch.default_generator.manual_seed(config.seed)
-        model = initial_model(start.chosen_model, classes, config.weights)
-        model.category_ids = [category.id for category in splits.train.categories]
-        return _fitted(model, splits, start) if config.autofit else model
-    if classes != start.checkpoint.classes:
-        raise UserError(
-            f"resume: the run's classes are {start.checkpoint.classes}, but data.train has {classes}.\n"
-            "To fine-tune on other classes, start a new run with weights= set to its last.pt."
-        )
-    return start.checkpoint.to_model(start.origin / LAST, start.chosen_model)
-
-
-def _fitted(model: FasterRCNN, splits: Splits, start: Start) -> FasterRCNN:
-    keys = fit_keys(splits.train, model.config, fixed=start.chosen_model)
-    choice = " ".join(f"model.{key}={as_typed(value)}" for key, value in keys.items())
-    log.info(f"Autofit {choice or 'changes no anchors, tiles or caps'}")
-    return Checkpoint.of(model).to_model("the starting weights", keys) if keys else model
+def _warn_of_misfits(splits: Splits, config: RunConfig) -> None:
+    unmatched = None if config.autofit else anchor_warning(splits.train, config.model)
+    for warning in filter(None, [unmatched, crowding_warning([splits.train, splits.val], config.model)]):
+        log.info(warning)
 
 
 def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
@@ -177,7 +173,8 @@ def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str
     config, model = stepper.config, stepper.model
     parameters = sum(parameter.numel() for parameter in model.parameters())
     name = model.config.backbone + (f" with DCNv{model.config.dcn_version}" if model.config.dcn_stages else "")
-    origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {config.weights or 'scratch'}"
+    weights = "its own weights" if config.weights == OWN_WEIGHTS else config.weights or "scratch"
+    origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {weights}"
     where = f"{ranks.count()} x {stepper.device.type}" if ranks.count() > 1 else str(stepper.device)
     return (
         f"Model   {name}, {parameters / 1e6:.1f}M parameters, {origin}, {config.precision} on {where}\n"

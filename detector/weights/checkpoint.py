@@ -4,8 +4,8 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from detector.config.common import Precision
 from detector.config.keys import from_dict, to_dict
+from detector.config.layers import override_model
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
@@ -74,24 +75,20 @@ class Checkpoint:
             partial.write_bytes(self.to_bytes(path.suffix))
 
     def to_model(self, source: object, overrides: Mapping[str, Any] | None = None) -> FasterRCNN:
-        """In eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
+        """Build the model, in eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
+        keys, backbone = take_backbone(overrides or {})
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = make_detector({**to_dict(self.config), **(overrides or {})}, self.classes)
+            model = FasterRCNN(override_model(self.config, keys), self.classes, backbone)
         model.category_ids = list(self.category_ids)
         load_weights(model, self.weights, source)
         return model.eval()
 
 
-def make_detector(keys: Mapping[str, Any], classes: Sequence[str]) -> FasterRCNN:
-    """From `model.*` keys, of which `backbone` may be a module."""
-    return FasterRCNN(model_config(keys), classes, _own_backbone(keys))
-
-
-def model_config(keys: Mapping[str, Any]) -> ModelConfig:
-    if _own_backbone(keys) is not None:
-        keys = {**keys, "backbone": "custom", "dcn_stages": []}
-    config = from_dict(ModelConfig, keys, "model.")
-    return replace(config, dcn_stages=()) if config.from_timm and "dcn_stages" not in keys else config
+def take_backbone(keys: Mapping[str, Any]) -> tuple[dict[str, Any], nn.Module | None]:
+    """If `backbone` among the `model.*` keys is a module, return it apart, and the keys that stand for it."""
+    if isinstance(keys.get("backbone"), nn.Module):
+        return {**keys, "backbone": "custom", "dcn_stages": []}, keys["backbone"]
+    return dict(keys), None
 
 
 def weights_file(path: Path) -> Path:
@@ -131,7 +128,7 @@ def read_file(path: Path) -> Checkpoint | Weights:
 
 
 def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
-    """Strictly, with a short error."""
+    """Load the weights strictly, or raise a short error that says what does not fit."""
     own = _without_wrappers(module.state_dict())
     shared = [(name, weights[name], tensor) for name, tensor in own.items() if name in weights]
     faults = {
@@ -151,12 +148,9 @@ def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
     lines = [f"  {len(names)} {fault}: {'; '.join(names[:2])}" for fault, names in faults.items() if names]
     if lines:
         title = f"The weights in {source} do not fit the model."
-        raise UserError("\n".join([title, *lines, "Check model= and model.*."]))
+        advice = "Check model= and model.*. A model with layers of your own is passed as model=, in Python."
+        raise UserError("\n".join([title, *lines, advice]))
     module.load_state_dict({name: weights.get(_plain_name(name), own) for name, own in module.state_dict().items()})
-
-
-def _own_backbone(keys: Mapping[str, Any]) -> nn.Module | None:
-    return keys["backbone"] if isinstance(keys.get("backbone"), nn.Module) else None
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""From what `checkpoint=` names, a file or a caller's own model, to a detector."""
+"""Opening the detector that `checkpoint=` names: a file, a run's folder or the caller's own model."""
 
 import copy
 import os
@@ -8,47 +8,62 @@ from typing import Any
 
 from torch import nn
 
-from detector.config.keys import from_dict, to_dict
-from detector.config.model import DETECTION_KEYS, ModelConfig
+from detector.config.layers import override_model
+from detector.config.model import DETECTION_KEYS
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.weights import torchvision_import
-from detector.weights.checkpoint import Checkpoint, read_file, weights_file
+from detector.weights.checkpoint import Checkpoint, load_weights, read_file, weights_file
 
 
 def open_detector(source: nn.Module | str | os.PathLike[str] | None, keys: Mapping[str, Any]) -> tuple[FasterRCNN, str]:
-    """The detector with the `model.*` keys laid over its own, and the precision that it was trained in."""
+    """Return the detector with the `model.*` keys laid over its own, and the precision that it was trained in."""
     if source is None:
         raise UserError("checkpoint is not set. Name a run's folder or a file, like checkpoint=outputs/RUN.")
     if isinstance(source, nn.Module):
         return _with_keys(unwrapped(source), keys), "fp32"
     path = weights_file(Path(source))
-    content = read_file(path)
-    if not isinstance(content, Checkpoint):
-        if not torchvision_import.is_torchvision_detector(content):
-            raise UserError(f"{path} holds bare weights, not a whole detector. Start training from it with weights=.")
-        content = torchvision_import.from_state_dict(content, path)
-    model = content.to_model(path, keys)
-    if broken := [name for name, tensor in model.state_dict().items() if not tensor.isfinite().all()]:
-        raise UserError(
-            f"{path} holds NaN or infinite weights, first in {broken[0]}.\n"
-            "Its training diverged, or the file is damaged. Use an earlier checkpoint."
-        )
-    return model, content.precision
+    checkpoint = _read_detector(path)
+    return checkpoint.to_model(path, keys), checkpoint.precision
+
+
+def load_into(model: nn.Module, source: str | os.PathLike[str], keys: Mapping[str, Any]) -> FasterRCNN:
+    """Give a model that the caller has built a file's weights, classes and detection keys, and return it."""
+    path, model = weights_file(Path(source)), unwrapped(model)
+    checkpoint = _read_detector(path)
+    stored_keys = {key: getattr(checkpoint.config, key) for key in DETECTION_KEYS}
+    config = _with_keys(model, stored_keys | dict(keys)).config
+    load_weights(model, checkpoint.weights, path)
+    model.config, model.classes, model.category_ids = config, checkpoint.classes, checkpoint.category_ids
+    return model.eval()
 
 
 def unwrapped(model: nn.Module) -> FasterRCNN:
-    """The detector inside DistributedDataParallel, torch.compile and the like."""
+    """Return the detector inside DistributedDataParallel, torch.compile and the like."""
     for module in model.modules() if isinstance(model, nn.Module) else []:
         if isinstance(module, FasterRCNN):
             return module
     raise UserError(f"A {type(model).__name__} is not our detector. detector.from_torchvision converts torchvision's.")
 
 
+def _read_detector(path: Path) -> Checkpoint:
+    content = read_file(path)
+    if not isinstance(content, Checkpoint):
+        if not torchvision_import.is_torchvision_detector(content):
+            raise UserError(f"{path} holds bare weights, not a whole detector. Start training from it with weights=.")
+        content = torchvision_import.from_state_dict(content, path)
+    if broken := [name for name, tensor in content.weights.items() if not tensor.isfinite().all()]:
+        raise UserError(
+            f"{path} holds NaN or infinite weights, first in {broken[0]}.\n"
+            "Its training diverged, or the file is damaged. Use an earlier checkpoint."
+        )
+    return content
+
+
 def _with_keys(model: FasterRCNN, keys: Mapping[str, Any]) -> FasterRCNN:
-    """A copy that shares the model's layers."""
+    """Return a copy with these `model.*` keys that shares the model's layers."""
     twin = copy.copy(model)
-    twin.config = from_dict(ModelConfig, to_dict(model.config) | dict(keys), "model.")
+    twin.config = override_model(model.config, keys)
     for key in keys:
         if key not in DETECTION_KEYS:
             raise UserError(f"model.{key} is part of the layers. Set it in detector.load or detector.build.")

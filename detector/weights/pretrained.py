@@ -1,78 +1,121 @@
-"""Where training starts: turning the `weights` key into an initialised model."""
+"""Where training starts: the weights that `weights=` names, the keys that come with them, and loading them."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torchvision
 
 from detector.config.keys import to_dict
+from detector.config.layers import Layers, Resolved, model_layer, resolve
 from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.timm_backbone import timm_card, timm_features
 from detector.weights import download
-from detector.weights.checkpoint import (
-    Checkpoint,
-    load_weights,
-    make_detector,
-    model_config,
-    read_file,
-    weights_file,
-)
+from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file, take_backbone, weights_file
 from detector.weights.torchvision_import import COCO_WEIGHTS, from_state_dict, is_torchvision_detector
 from detector.weights.transfer import with_new_offsets, with_new_rows, with_new_stages
 
-# What a detector's weights were trained with, and go on with unless the user sets these keys.
-_CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std"]
+# What a detector's weights were trained with. These carry over to any model that starts from them.
+_CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
 _CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio"]
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
-def initial_model(chosen: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
-    """`chosen` holds only the `model.*` keys that the user, or the preset they named, has set."""
-    config = model_config(chosen)
-    chosen = {"contrast": "stretch"} | {key: value for key, value in chosen.items() if value is not None}
-    weights = best_weights_for(config) if weights == "auto" else weights
-    if weights is None:
-        if "frozen_bn" in (config.norm, config.head_norm):
-            raise UserError("frozen_bn needs pretrained statistics. Set weights=imagenet, or model.norm=gn.")
-        return make_detector(_defaults(config, pretrained=False) | chosen, classes)
+@dataclass(frozen=True)
+class StartingWeights:
+    name: str | None  # as `weights=` gives it; None: from scratch
+    path: Path = Path()
+    content: Checkpoint | Weights = field(default_factory=dict)  # a whole detector, or bare tensors
+    from_torchvision: bool = False
 
-    path = _locate(weights, config)
-    source = read_file(path)
-    if not isinstance(source, Checkpoint) and is_torchvision_detector(source):
-        source, chosen = from_state_dict(source, path), {"backbone": config.backbone} | chosen
-    if isinstance(source, Checkpoint):
-        stored = to_dict(source.config)
-        # If no model was named, it is the checkpoint's.
-        inherited = {key: stored[key] for key in _CONVENTIONS} if "backbone" in chosen else stored
-        model = make_detector(inherited | chosen, classes)
-        load_weights(model, with_new_stages(model, with_new_offsets(model, with_new_rows(model, source))), weights)
-        return model
+    @staticmethod
+    def read(name: str | None, config: ModelConfig) -> "StartingWeights":
+        """Read the weights, after downloading them if need be."""
+        if name is None:
+            if "frozen_bn" in (config.norm, config.head_norm):
+                raise UserError("frozen_bn needs pretrained statistics. Set weights=imagenet, or model.norm=gn.")
+            return StartingWeights(None)
+        path = _locate(name, config)
+        content = read_file(path)
+        if not isinstance(content, Checkpoint) and is_torchvision_detector(content):
+            return StartingWeights(name, path, from_state_dict(content, path), from_torchvision=True)
+        return StartingWeights(name, path, content)
 
-    pretrained = config.from_timm or any(name.endswith("running_var") for name in source)
-    model = make_detector(_defaults(config, pretrained) | chosen, classes)
-    if any(name.startswith("box_head.") for name in source):  # our own model's state dict
-        load_weights(model, with_new_stages(model, with_new_offsets(model, source)), weights)
-    elif config.from_timm:
-        load_weights(model.backbone.body, timm_features(config.backbone, path).state_dict(), weights)
-    else:
-        state = {name: tensor for name, tensor in source.items() if not name.startswith("fc.")}
-        load_weights(model.backbone, with_new_offsets(model.backbone, state), weights)
+    def model_keys(self, config: ModelConfig, backbone_is_named: bool) -> dict[str, Any]:
+        """Return the `model.*` keys that these weights bring. One of our files brings all, unless a model is named."""
+        if not isinstance(self.content, Checkpoint):
+            has_statistics = any(name.endswith("running_var") for name in self.content)
+            pretrained = has_statistics or (config.from_timm and self.name is not None)
+            return _keys_for_new_heads(config, pretrained) | {"contrast": "stretch"}
+        keys = to_dict(self.content.config)
+        keys["contrast"] = "stretch" if self.from_torchvision else keys["contrast"] or "fixed"  # 0.1 stored none
+        return {key: keys[key] for key in _CONVENTIONS} if backbone_is_named or self.from_torchvision else keys
+
+    def load_into(self, model: FasterRCNN) -> None:
+        content, config = self.content, model.config
+        if self.name is None:
+            return
+        if isinstance(content, Checkpoint):
+            state = with_new_stages(model, with_new_offsets(model, with_new_rows(model, content)))
+            load_weights(model, state, self.name)
+        elif any(name.startswith("box_head.") for name in content):  # our own model's state dict
+            load_weights(model, with_new_stages(model, with_new_offsets(model, content)), self.name)
+        elif config.from_timm:
+            load_weights(model.backbone.body, timm_features(config.backbone, self.path).state_dict(), self.name)
+        else:
+            state = {name: tensor for name, tensor in content.items() if not name.startswith("fc.")}
+            load_weights(model.backbone, with_new_offsets(model.backbone, state), self.name)
+
+
+def with_weights(resolved: Resolved[RunConfig]) -> tuple[Resolved[RunConfig], StartingWeights]:
+    """Read the starting weights, and add the layer of keys that they bring."""
+    weights = StartingWeights.read(_weights_name(resolved.config), resolved.config.model)
+    keys = weights.model_keys(resolved.config.model, backbone_is_named="model.backbone" in resolved.layers.given)
+    return resolved.with_layers(weights=_implied_keys(resolved.config) | model_layer(keys)), weights
+
+
+def with_local_weights(resolved: Resolved[RunConfig]) -> Resolved[RunConfig]:
+    """Like `with_weights`, for a command that only looks at the config, and so downloads nothing."""
+    if needs_download(resolved.config):
+        return resolved.with_layers(weights=_implied_keys(resolved.config))
+    return with_weights(resolved)[0]
+
+
+def needs_download(config: RunConfig) -> bool:
+    name = _weights_name(config)
+    return name is not None and not weights_file(Path(name)).is_file()
+
+
+def initial_model(keys: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
+    """Build a model from `model.*` keys, of which `backbone` may be a module, and load the weights into it."""
+    keys, backbone = take_backbone(keys)
+    resolved, start = with_weights(resolve(RunConfig, Layers(user={"weights": weights, **model_layer(keys)})))
+    model = FasterRCNN(resolved.config.model, classes, backbone)
+    start.load_into(model)
     return model
 
 
-def best_weights_for(config: ModelConfig) -> str | None:
-    """What `weights=auto` means."""
-    if _fits_coco(config):
+def _weights_name(config: RunConfig) -> str | None:
+    """Return `weights`, where auto is the first of coco, imagenet and null that fits the model."""
+    if config.weights != "auto":
+        return config.weights
+    if _fits_coco(config.model):
         return "coco"
-    return "imagenet" if _imagenet_name(config) else None
+    return "imagenet" if _imagenet_name(config.model) else None
 
 
-def _defaults(config: ModelConfig, pretrained: bool) -> dict[str, Any]:
-    """The keys that depend on the backbone and on whether it has weights, where the heads are new."""
+def _implied_keys(config: RunConfig) -> dict[str, Any]:
+    """Return the keys that follow from the config alone. timm's backbones have no deformable stages."""
+    return {"weights": _weights_name(config)} | ({"model.dcn_stages": []} if config.model.from_timm else {})
+
+
+def _keys_for_new_heads(config: ModelConfig, pretrained: bool) -> dict[str, Any]:
+    """Return the keys that depend on the backbone, and on whether it is pretrained."""
     keys: dict[str, Any] = {"norm": "gn", "frozen_stages": 0}
     if config.from_timm:
         card = timm_card(config.backbone)

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detector.config.data import DataConfig
-from detector.config.model import ModelConfig
+from detector.config.layers import Layers, resolve
 from detector.config.training import RunConfig
-from detector.data.anchor_fit import Geometry, suggest
+from detector.data.anchor_fit import Geometry, best_anchors, better_input_size
+from detector.data.check import check_data
 from detector.errors import UserError
-from detector.reports.data_check import check_data
+from detector.reports.data_check import write_data_report
 
 USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
 
 
-def check(path, **keys):
-    data = DataConfig(train=str(path), val=str(path))
-    return check_data(RunConfig(data=data, model=ModelConfig(**vars(USUAL), **keys), output=str(path.parent / "out")))
+def check(path, val=None, max_detections=100):
+    keys = {"data.train": path, "data.val": val or path, "model.max_detections": max_detections}
+    return write_data_report(check_data(resolve(RunConfig, Layers(user=keys | {"output": path.parent / "out"}))))
 
 
 def test_the_report(coco, load_coco, tmp_path):
@@ -50,8 +50,9 @@ def boxes(low, high, ratio, image):
     return sizes * [ratio**0.5, ratio**-0.5], np.tile(image, (500, 1))
 
 
-def test_anchors_that_suit_are_left_alone():
-    assert suggest(USUAL, *boxes(32, 500, 1, (800, 1200))) == USUAL
+def test_sizes_and_anchors_that_suit_are_left_alone():
+    sides = boxes(32, 500, 1, (800, 1200))
+    assert best_anchors(USUAL, *sides) == USUAL and better_input_size(USUAL, *sides) is None
 
 
 @pytest.mark.parametrize(
@@ -59,22 +60,24 @@ def test_anchors_that_suit_are_left_alone():
     [
         (boxes(10, 40, 1, (800, 1200)), "anchor_sizes", (12, 24, 48, 96, 192)),
         (boxes(40, 200, 8, (800, 1200)), "anchor_ratios", (4, 8, 16)),
-        (boxes(20, 60, 1, (3000, 4000)), "min_size", 1216),
-        (boxes(40, 100, 1, (128, 128)), "min_size", 128),
     ],
 )
-def test_suggestions_cover_the_boxes(sides, key, expected):
-    better = suggest(USUAL, *sides)
+def test_the_best_anchors_cover_the_boxes(sides, key, expected):
+    better = best_anchors(USUAL, *sides)
     assert getattr(better, key) == expected
     assert (better.best_ious(*sides) >= 0.5).mean() > 0.9
+
+
+def test_the_input_grows_for_small_boxes_and_shrinks_for_small_images():
+    assert better_input_size(USUAL, *boxes(20, 60, 1, (3000, 4000)))[0] == 1216
+    assert better_input_size(USUAL, *boxes(40, 100, 1, (128, 128)))[0] == 128
 
 
 def test_duplicates_and_thin_classes(coco, load_coco, write, tmp_path):
     load_coco(coco), write("val.json", coco | {"annotations": coco["annotations"][:1]})
     twin = coco["annotations"][0] | {"bbox": [10, 10, 30, 20.2]}
     coco["annotations"] += [twin | {"id": 4}, twin | {"id": 5, "category_id": 2}]
-    data = DataConfig(train=str(write("set.json", coco)), val=str(tmp_path / "val.json"))
-    text = check_data(RunConfig(data=data, output=str(tmp_path / "out")))
+    text = check(write("set.json", coco), tmp_path / "val.json")
     assert "the same class (IoU 0.95 or more), kept: 1 (a.jpg)" in text
     assert "another class (IoU 0.95 or more), kept: 1 (a.jpg)" in text
     assert "too few to learn well: cat (2), dog (3)" in text and "not scored: dog" in text

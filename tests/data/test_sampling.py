@@ -9,11 +9,13 @@ import torch
 
 from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
 from detector.data.annotations import Category, collect
 from detector.data.augment import augment
 from detector.data.autofit import anchor_warning, fit_keys
 from detector.data.loader import TrainingBatches
 from detector.data.repeats import draw_in_proportion, repeat_factors
+from detector.data.splits import Splits
 from detector.data.tiles import Tiling
 
 LITE = ModelConfig(min_size=320, max_size=533)
@@ -32,6 +34,11 @@ def annotations(images, size=(480, 640)):
         boxes=[[0, 0, row[2], row[2]] for row in rows],
         box_categories=[row[1] for row in rows],
     )
+
+
+def fitted(split, fixed=()):
+    keys = fit_keys(Splits(split, split, []), RunConfig(model=LITE), [f"model.{key}" for key in fixed])
+    return {key.removeprefix("model."): value for key, value in keys.items()}
 
 
 def painted(size, *boxes):
@@ -110,14 +117,14 @@ def test_an_epoch_of_tiles_sees_as_many_pixels_as_the_images_have():
 )
 def test_autofit_changes_what_the_boxes_need(images, size, changed):
     split = annotations(images, size)
-    keys = fit_keys(split, LITE, fixed=[])
+    keys = fitted(split)
     assert keys.keys() == changed
     assert bool(anchor_warning(split, LITE)) == ("anchor_sizes" in changed)
     assert anchor_warning(split, replace(LITE, **keys)) is None
-    assert not fit_keys(split, LITE, fixed=changed).keys() & changed
+    assert not fitted(split, fixed=changed).keys() & changed
 
 
 def test_autofit_leaves_the_coarse_levels_their_anchors_and_all_to_a_set_that_half_fits():
     few, half = ([[(0, 12)] * small + [(0, 64)]] * 4 for small in (3, 1))
-    assert fit_keys(annotations(few, (320, 320)), LITE, fixed=[]) == {"anchor_sizes": (12, 36, 108, 256, 512)}
-    assert fit_keys(annotations(half, (320, 320)), LITE, fixed=[]) == {}
+    assert fitted(annotations(few, (320, 320))) == {"anchor_sizes": (12, 36, 108, 256, 512)}
+    assert fitted(annotations(half, (320, 320))) == {}

@@ -12,8 +12,8 @@ from pycocotools.cocoeval import COCOeval
 
 from detector.config.data import DataConfig
 from detector.config.model import ModelConfig
+from detector.data.autofit import crowding_warning
 from detector.data.splits import load_val
-from detector.data.verify import crowding_warning
 from detector.errors import UserError
 from detector.inference import scoring
 from detector.inference.detections import Detections, read_results
@@ -140,10 +140,10 @@ def test_a_detection_on_an_image_without_boxes_is_false(read):
 def test_the_cap_can_be_raised(read):
     file = content([(5, 0, [i % 12 * 25, i // 12 * 25, 20, 20]) for i in range(120)])
     annotations = read(file)
-    assert "model.max_detections=200" in crowding_warning(annotations, ModelConfig())
-    assert crowding_warning(annotations, ModelConfig(max_detections=120)) is None
-    advice = crowding_warning(annotations, ModelConfig(max_detections=200, test_proposals=100, test_candidates=100))
-    assert advice.endswith("Set model.test_proposals=2000 model.test_candidates=2000.")
+    assert "model.max_detections=200" in crowding_warning([annotations], ModelConfig())
+    assert crowding_warning([annotations], ModelConfig(max_detections=120)) is None
+    advice = crowding_warning([annotations], ModelConfig(max_detections=200, test_proposals=100, test_candidates=100))
+    assert advice.endswith("Set model.test_candidates=600 model.test_proposals=600.")
     assert score(annotations, perfect(file)).metrics["AR100"] == pytest.approx(100 / 120)
     raised = score(annotations, perfect(file), 200).metrics
     assert (raised["AP"], raised["AR100"], raised["AR10"]) == pytest.approx((1, 1, 10 / 120))

@@ -70,7 +70,7 @@ def test_autofit_prints_and_stores_its_choice_and_yields_to_the_user(run, quick,
 def test_the_default_recipe_holds_for_new_runs_alone_and_its_floor_yields_to_epochs(run, quick, shapes, monkeypatch):
     model = {"backbone": "resnet10", "stem_channels": 2, "fpn_channels": 4, "head_channels": 4, "min_size": 32}
     recipe = {"model": model | {"test_proposals": 5, "roi_samples": 8}, "train": {"min_steps": 3}}
-    monkeypatch.setattr("detector.cli.commands.default_recipe", lambda chosen: {} if "model" in chosen else recipe)
+    monkeypatch.setattr("detector.config.presets.default_recipe", lambda: recipe)
     keys = ["train", f"data.train={shapes / 'train.json'}", "data.workers=0", "device=cpu", "train.batch_size=16"]
     recipe["train"]["epochs"] = 1
     printed = run(*keys, "output=floor")
