@@ -17,6 +17,7 @@ struct RoiPoolArgs {
   i64 bins_y;
   i64 bins_x;
   f64 scale;
+  i64 mmcv_bins;  // the box is not rounded before it is cut into bins
 };
 
 struct Span { int begin, end; };
@@ -34,12 +35,24 @@ INLINE Span bin_span(A from, A to, A scale, int bin, i64 bins, i64 size) {
           clamp(first + int(ceil(A(bin + 1) * bin_size)), 0, int(size))};
 }
 
+// The far corner's pixel belongs to the box, and an inverted box is empty.
+INLINE Span mmcv_bin_span(A from, A to, A scale, int bin, i64 bins, i64 size) {
+  A start = from * scale, length = (to + 1) * scale - start, bin_size = length / A(bins);
+  if (!(length > 0) || length - length != 0) return {0, 0};
+  auto clip = [&](A edge) { return lesser(int(clamp<A>(edge, 0, FAR)), int(size)); };
+  return {clip(floor(A(bin) * bin_size + start)), clip(ceil(A(bin + 1) * bin_size + start))};
+}
+
 INLINE Bin read_bin(const RoiPoolArgs& a, i64 index) {
   i64 bins = a.bins_y * a.bins_x;
   const A* row = a.rois + 5 * (index / bins);
   if (!(row[0] >= 0 && row[0] < A(a.batch))) return {};
-  return {bin_span(row[2], row[4], a.scale, index % bins / a.bins_x, a.bins_y, a.height),
-          bin_span(row[1], row[3], a.scale, index % a.bins_x, a.bins_x, a.width),
+  auto span = [&](A from, A to, int bin, i64 count, i64 size) {
+    if (a.mmcv_bins) return mmcv_bin_span(from, to, a.scale, bin, count, size);
+    return bin_span(from, to, a.scale, bin, count, size);
+  };
+  return {span(row[2], row[4], index % bins / a.bins_x, a.bins_y, a.height),
+          span(row[1], row[3], index % a.bins_x, a.bins_x, a.width),
           i64(row[0]) * a.height * a.width * a.channels};
 }
 

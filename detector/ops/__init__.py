@@ -2,8 +2,22 @@
 
 from detector.ops.deform_conv import deform_conv2d
 from detector.ops.deform_modules import DCN, DeformConv2d
+from detector.ops.deform_roi_pool import deform_roi_pool
 from detector.ops.nms import batched_nms, nms
 from detector.ops.roi_align import RoIAlign, roi_align
 from detector.ops.roi_pool import RoIPool, roi_pool
+from detector.ops.soft_nms import soft_nms
 
-__all__ = ["DCN", "DeformConv2d", "RoIAlign", "RoIPool", "batched_nms", "deform_conv2d", "nms", "roi_align", "roi_pool"]
+__all__ = [
+    "DCN",
+    "DeformConv2d",
+    "RoIAlign",
+    "RoIPool",
+    "batched_nms",
+    "deform_conv2d",
+    "deform_roi_pool",
+    "nms",
+    "roi_align",
+    "roi_pool",
+    "soft_nms",
+]

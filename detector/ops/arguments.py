@@ -11,6 +11,7 @@ from detector.ops.backend.sources import DTYPES
 from detector.ops.tensors import wide_dtype
 
 Pair = int | tuple[int, int] | list[int]  # one number for both axes, or (y, x). TorchScript knows no Sequence
+_MAX_LEVELS = 8  # as in roi_align.h and deform_roi_pool.h
 
 
 @torch.jit.ignore
@@ -54,6 +55,20 @@ def check_map(op: str, input: Tensor) -> None:
     check_shape(op, "input", input, "B", "C", "H", "W")
     if not 0 < input.shape[2] * input.shape[3] < 2**31:
         raise ValueError(f"{op}: a map must have between 1 and 2^31 pixels, but input has shape {list(input.shape)}")
+
+
+def check_pyramid(op: str, maps: list[Tensor], scales: list[float], rois: Tensor, levels: Tensor | None) -> None:
+    """The maps share device, dtype, B and C, since a kernel reads every map as it reads the first."""
+    if not 1 <= len(maps) == len(scales) <= _MAX_LEVELS:
+        raise ValueError(f"{op}: need 1 to {_MAX_LEVELS} maps and as many scales, not {len(maps)} and {len(scales)}")
+    check_shape(op, "rois", rois, "K", 5)
+    check_shape(op, "levels", levels, rois.shape[0])
+    for index, level in enumerate(maps):
+        check_map(op, level)
+        check_shape(op, f"maps[{index}]", level, *maps[0].shape[:2], "H", "W")
+        check_device(op, map=level, rois=rois, levels=levels)
+        if level.dtype != maps[0].dtype:
+            raise TypeError(f"{op}: the maps must share a dtype, but found {maps[0].dtype} and {level.dtype}")
 
 
 @torch.jit.ignore

@@ -38,7 +38,7 @@ def run_doctor(device: torch.device) -> bool:
             agrees, finding = _check(op, dtype, device)
             passed &= agrees
             finding = f"{'ok' if agrees else 'FAILED':<8}{finding}"
-        log.info(f"{op:<14}{DTYPES[dtype]:<6}{finding}")
+        log.info(f"{op:<17}{DTYPES[dtype]:<6}{finding}")
     if not passed:
         log.info("\nSome kernels fail their check on this device. Do not train on it, and report this output.")
     elif absent:

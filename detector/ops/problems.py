@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from detector.ops import deform_conv2d, reference, roi_pool, winograd
+from detector.ops import deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms, winograd
 from detector.ops.bias_act import bias_act, plain_bias_act
+from detector.ops.deform_roi_pool import pyramid_deform_roi_pool
 from detector.ops.fold import FrozenNorm, Layer, fold, plain_fold
 from detector.ops.group_norm import group_norm
 from detector.ops.match import match_boxes
 from detector.ops.nms import keep_mask
 from detector.ops.roi_align import pyramid_roi_align
+from detector.ops.roi_pool import mmcv_roi_pool
 from detector.ops.stem import stem
 
 # CUDA has one build of a kernel for counts that allow 16-byte loads, and one for the rest.
@@ -52,13 +54,37 @@ def _roi_align(generator: Generator) -> Iterator[Problem]:
 
 
 def _roi_pool(generator: Generator) -> Iterator[Problem]:
-    for channels in _CHANNELS:
+    def plain(mmcv_bins: bool, input: Tensor, rois: Tensor) -> Tensor:
+        return reference.roi_pool(input, rois, (3, 4), 0.25, mmcv_bins)[0]
+
+    for channels, mmcv_bins in zip(_CHANNELS, (False, True)):
         yield Problem(
-            partial(roi_pool, output_size=(3, 4), spatial_scale=0.25),
-            lambda input, rois: reference.roi_pool(input, rois, (3, 4), 0.25)[0],
+            partial(mmcv_roi_pool if mmcv_bins else roi_pool, output_size=(3, 4), spatial_scale=0.25),
+            partial(plain, mmcv_bins),
             [torch.randn(2, channels, 24, 25, generator=generator)],
             [_rois(generator)],
         )
+
+
+def _deform_roi_pool(generator: Generator) -> Iterator[Problem]:
+    def on_pyramid(op: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        fine, coarse, offset, mask, rois, levels = tensors
+        return op([fine, coarse], [0.25, 0.125], rois, levels, offset, mask, (3, 4), -1, 0.1)
+
+    plain = partial(reference.pyramid_deform_roi_pool, dcnv2_sampling=False, cells=1)
+    ours, oracle = (partial(on_pyramid, op) for op in (pyramid_deform_roi_pool, plain))
+    shapes = (2, _CHANNELS[0], 24, 25), (2, _CHANNELS[0], 12, 13), (8, 2, 3, 4), (8, 1, 3, 4)
+    yield Problem(ours, oracle, _normal(generator, *shapes), [_rois(generator)[:8], torch.arange(8) // 4])
+
+    def position_sensitive(input: Tensor, offset: Tensor, rois: Tensor) -> Tensor:
+        return deform_roi_pool(input, rois, offset, (3, 4), 0.25, 3, 0.1, sampling="dcnv2", group_size=2)
+
+    def plain_position_sensitive(input: Tensor, offset: Tensor, rois: Tensor) -> Tensor:
+        by_cell = input.unflatten(1, (-1, 4)).transpose(1, 2).flatten(1, 2)
+        return reference.pyramid_deform_roi_pool([by_cell], [0.25], rois, None, offset, None, (3, 4), 3, 0.1, True, 2)
+
+    shapes = (2, 8 * _CHANNELS[1], 24, 25), (8, 4, 3, 4)  # two offset groups
+    yield Problem(position_sensitive, plain_position_sensitive, _normal(generator, *shapes), [_rois(generator)[:8]])
 
 
 def _deform_conv(generator: Generator) -> Iterator[Problem]:
@@ -77,6 +103,20 @@ def _nms(generator: Generator) -> Iterator[Problem]:
     yield Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])
     ours, oracle = (partial(op, threshold=0.5, limit=600) for op in (keep_mask, reference.keep_mask))
     yield Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])  # CUDA sweeps each group by itself
+
+
+def _soft_nms(generator: Generator) -> Iterator[Problem]:
+    def ours(method: str, boxes: Tensor, scores: Tensor) -> Tensor:
+        kept, lowered = soft_nms(boxes, scores, 0.3, 0.5, 0.05, method)
+        return torch.zeros_like(scores).index_copy(0, kept, lowered)
+
+    def plain(method: str, boxes: Tensor, scores: Tensor) -> Tensor:
+        order, lowered = reference.soft_nms(boxes.detach(), scores, 0.3, 0.5, 0.05, method)
+        return lowered * torch.isin(torch.arange(len(scores)), order)
+
+    for method in reference.SOFT_NMS_METHODS:
+        boxes, scores = _boxes(generator, 100), torch.rand(100, generator=generator)
+        yield Problem(partial(ours, method), partial(plain, method), [boxes], [scores])
 
 
 def _match(generator: Generator) -> Iterator[Problem]:
@@ -140,6 +180,7 @@ def _normal(generator: Generator, *shapes: Sequence[int]) -> list[Tensor]:
 
 PROBLEMS = {
     "deform_conv": _deform_conv,
+    "deform_roi_pool": _deform_roi_pool,
     "bias_act": _bias_act,
     "fold": _fold,
     "group_norm": _group_norm,
@@ -147,6 +188,7 @@ PROBLEMS = {
     "nms": _nms,
     "roi_align": _roi_align,
     "roi_pool": _roi_pool,
+    "soft_nms": _soft_nms,
     "stem": _stem,
     "winograd": _winograd,
 }

@@ -13,6 +13,7 @@ from torch.nn import functional
 from detector.ops.tensors import channels_last, wide_dtype
 
 BACKGROUND, IGNORED = -1, -2  # as in match.h
+SOFT_NMS_METHODS = "naive", "linear", "gaussian"  # as in soft_nms.h
 _FAR = 2**29  # as in numeric.h
 
 
@@ -72,19 +73,100 @@ def _axis_taps(starts: Tensor, bin_sizes: Tensor, bins: int, samples: int, size:
     return pixels.where(inside, -1), weights
 
 
-def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
+def pyramid_deform_roi_pool(
+    maps: list[Tensor],
+    scales: Sequence[float],
+    rois: Tensor,
+    levels: Tensor | None,
+    offset: Tensor | None,
+    mask: Tensor | None,
+    bins: Sequence[int],
+    sampling_ratio: int,
+    gamma: float,
+    dcnv2_sampling: bool,
+    cells: int,
+) -> Tensor:
+    groups = 1 if offset is None else offset.shape[1] // 2
+    group_channels = maps[0].shape[1] // (cells**2 * groups)
+    items = len(rois), *bins, groups
+    # Both as [K, bins_y, bins_x, G, ...], the shifts as (dy, dx).
+    shifts = rois.new_zeros(*items, 2) if offset is None else offset.movedim(1, 3).unflatten(3, (groups, 2)).flip(4)
+    factors = rois.new_ones(*items, 1) if mask is None else mask.movedim(1, 3)[..., None]
+    shifts, factors = shifts.to(rois.dtype), factors.to(rois.dtype)
+    bin_y, bin_x, group = torch.meshgrid(*(torch.arange(n, device=rois.device) for n in items[1:]), indexing="ij")
+    cell = bin_y * cells // bins[0] * cells + bin_x * cells // bins[1]
+    corners = rois[:, [2, 1, 4, 3]]
+    if dcnv2_sampling:
+        corners = _round_half_away(corners) + rois.new_tensor([0, 0, 1, 1])
+
+    pooled = rois.new_zeros(*items, group_channels) + (shifts[:0].sum() + factors[:0].sum())  # a gradient without RoIs
+    for level, (features, scale) in enumerate(zip(maps, scales)):
+        batch, _, height, width = features.shape
+        rows = _pixel_rows(features).unflatten(1, (cells**2 * groups, group_channels)).flatten(0, 1)
+        pooled = pooled + rows[-1]
+        starts, ends = (corners * scale - 0.5).split(2, 1)
+        chosen = (rois[:, 0] >= 0) & (rois[:, 0] < batch) & (ends - starts).isfinite().all(1) & (group_channels > 0)
+        if levels is not None:
+            chosen &= levels == level
+        lengths = (ends - starts).clamp(min=0.1) if dcnv2_sampling else ends - starts
+        bin_sizes = lengths / rois.new_tensor(bins)
+        grids = torch.full_like(starts, sampling_ratio) if sampling_ratio > 0 else bin_sizes.ceil().clamp(0, _FAR)
+        for grid in {tuple(grid) for grid in grids[chosen].tolist()}:
+            index = (chosen & (grids == grids.new_tensor(grid)).all(1)).nonzero()[:, 0]
+            start, length, bin_size = (one[index].view(-1, 1, 1, 1, 2) for one in (starts, lengths, bin_sizes))
+            origins = start + torch.stack([bin_y, bin_x], 3) * bin_size + gamma * length * shifts[index]
+            y, y_weights = _moved_taps(origins[..., :1], bin_size[..., :1], int(grid[0]), height, dcnv2_sampling)
+            x, x_weights = _moved_taps(origins[..., 1:], bin_size[..., 1:], int(grid[1]), width, dcnv2_sampling)
+            y, x = y[..., :, None], x[..., None, :]  # together [k, bins_y, bins_x, G, taps_y, taps_x]
+            pixels = (rois[index, 0].long().view(-1, 1, 1, 1, 1, 1) * height + y) * width + x
+            taps = pixels * (cells**2 * groups) + (cell * groups + group)[..., None, None]
+            taps = taps.where((y >= 0) & (x >= 0), len(rows) - 1).flatten(4).flatten(0, 3)
+            weights = (y_weights[..., :, None] * x_weights[..., None, :]).reshape(taps.shape)
+            means = functional.embedding_bag(taps, rows, per_sample_weights=weights, mode="sum")
+            zero_or_nan = (0 * shifts[index].detach()).sum(4, keepdim=True)
+            pooled = pooled.index_add(0, index, means.view(-1, *pooled.shape[1:]) * factors[index] + zero_or_nan)
+    return channels_last(pooled.flatten(3).permute(0, 3, 1, 2).to(maps[0].dtype))
+
+
+def _moved_taps(origins: Tensor, bin_sizes: Tensor, samples: int, size: int, dcnv2: bool) -> tuple[Tensor, Tensor]:
+    """Pixels (-1 off the map) and weights along one axis, both [..., taps], of bins that begin at [..., 1] origins."""
+    steps = bin_sizes / max(samples, 1)
+    if samples > 2 * size + 8 and (steps > 0.5).all():  # a huge box: begin at the map
+        first = ((-1 - origins.detach()) / steps - 1).nan_to_num().clamp(0, _FAR).long()
+        numbers = first + torch.arange(2 * size + 8, device=origins.device)
+    else:
+        numbers = torch.arange(max(samples, 1), device=origins.device)
+    phase, margin = (0, 0.5) if dcnv2 else (0.5, 1)
+    positions = origins + (numbers.to(origins.dtype) + phase) * steps
+    inside = (positions >= -margin) & (positions <= size - 1 + margin) & (numbers < samples)
+    positions = positions.where(inside & (positions >= 0), 0).clamp(max=size - 1)
+    low = positions.long()
+    high = (positions.ceil().long() if dcnv2 else low + 1).clamp(max=size - 1)
+    fractions = (positions - low).where(high > low, 0)
+    divisor = inside.sum(-1, keepdim=True).clamp(min=1) if dcnv2 else max(samples, 1)
+    pixels = torch.cat([low.where(inside, -1), high.where(inside, -1)], -1)
+    return pixels, torch.cat([1 - fractions, fractions], -1) / divisor
+
+
+def _round_half_away(values: Tensor) -> Tensor:
+    """Round as C does. `Tensor.round` rounds halves to even."""
+    return values.trunc() + (values.frac() * 2).trunc()
+
+
+def roi_pool(
+    input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, mmcv_bins: bool = False
+) -> tuple[Tensor, Tensor]:
     """The maxima, and the pixel of its image that each comes from, or -1."""
     batch, channels, height, width = input.shape
     rows = _pixel_rows(input)
     pixels = torch.arange(len(rows) - 1, device=input.device).view(batch, height, width)
     winners = pixels.new_full((len(rois), *bins, channels), len(rows) - 1)
-    scaled = rois[:, 1:].cpu() * scale
-    corners = (scaled.trunc() + (scaled.frac() * 2).trunc()).nan_to_num().clamp(-_FAR, _FAR).long()  # halves round away
-    for k, (roi, (x1, y1, x2, y2)) in enumerate(zip(rois.tolist(), corners.tolist())):
-        if not (all(map(math.isfinite, roi)) and 0 <= roi[0] < batch):
+    bin_spans = _mmcv_bin_spans if mmcv_bins else _bin_spans
+    for k, roi in enumerate(rois.cpu()):
+        if not (roi.isfinite().all() and 0 <= roi[0] < batch):
             continue
-        x_spans = _bin_spans(x1, x2, bins[1], width, rois.dtype)
-        for bin_y, y_span in enumerate(_bin_spans(y1, y2, bins[0], height, rois.dtype)):
+        x_spans = bin_spans(roi[1::2], scale, bins[1], width)
+        for bin_y, y_span in enumerate(bin_spans(roi[2::2], scale, bins[0], height)):
             for bin_x, x_span in enumerate(x_spans):
                 window = pixels[int(roi[0]), y_span, x_span].flatten()
                 if len(window):
@@ -94,9 +176,23 @@ def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> 
     return pooled.permute(0, 3, 1, 2), winners.permute(0, 3, 1, 2)
 
 
-def _bin_spans(first: int, last: int, bins: int, size: int, dtype: torch.dtype) -> list[slice]:
-    edges = torch.arange(bins + 1, dtype=dtype) * (torch.tensor(max(last - first + 1, 1), dtype=dtype) / bins)
-    begins, ends = ((first + rounded.long()).clamp(0, size).tolist() for rounded in (edges.floor(), edges.ceil()))
+def _bin_spans(sides: Tensor, scale: float, bins: int, size: int) -> list[slice]:
+    """The pixels of each bin along one axis, between a box's two sides."""
+    first, last = _round_half_away(sides * scale).nan_to_num().clamp(-_FAR, _FAR).long().tolist()
+    edges = torch.arange(bins + 1, dtype=sides.dtype) * (sides.new_tensor(max(last - first + 1, 1)) / bins)
+    return _spans_between(first + edges.double(), size)
+
+
+def _mmcv_bin_spans(sides: Tensor, scale: float, bins: int, size: int) -> list[slice]:
+    start = sides[0] * scale
+    length = (sides[1] + 1) * scale - start
+    if not 0 < length < math.inf:
+        return []
+    return _spans_between(torch.arange(bins + 1, dtype=sides.dtype) * (length / bins) + start, size)
+
+
+def _spans_between(edges: Tensor, size: int) -> list[slice]:
+    begins, ends = (rounded.clamp(0, size).long().tolist() for rounded in (edges.floor(), edges.ceil()))
     return [slice(begin, end) for begin, end in zip(begins, ends[1:])]
 
 
@@ -163,6 +259,28 @@ def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresh
             overlapping = _iou(boxes[:, i, None], boxes[:, i + 1 :]).double() > threshold
             keep[:, i + 1 :] &= ~(overlapping & keep[:, i, None] & (groups[:, i + 1 :] == groups[:, i, None]))
     return (keep & (keep.cumsum(1) <= limit)).to(device)
+
+
+def soft_nms(
+    boxes: Tensor, scores: Tensor, threshold: float, sigma: float, min_score: float, method: str
+) -> tuple[Tensor, Tensor]:
+    """The kept boxes in the order in which they are taken, then -1; and the scores, lowered for those boxes."""
+    order, lowered = torch.full_like(scores, -1, dtype=torch.int64), scores.to(wide_dtype(boxes.dtype), copy=True)
+    candidates, current = torch.arange(len(scores), device=scores.device), lowered.clone()
+    for step in range(len(scores)):
+        if len(candidates) == 0:
+            break
+        best = current.argmax()
+        taken = candidates[best]
+        order[step], lowered[taken] = taken, current[best]
+        overlaps = _iou(boxes[taken], boxes[candidates])
+        if method == "gaussian":
+            current = current * torch.exp(-(overlaps * overlaps) / sigma).where(overlaps > 0, 1)
+        else:
+            current = current * torch.where(overlaps >= threshold, 1 - overlaps if method == "linear" else 0, 1)
+        stays = ~(current < min_score) & (candidates != taken)
+        candidates, current = candidates[stays], current[stays]
+    return order, lowered
 
 
 def match_boxes(boxes: Tensor, gt_boxes: Tensor, gt_valid: Tensor, low: float, high: float, rescue: bool) -> Tensor:

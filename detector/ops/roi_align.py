@@ -9,13 +9,12 @@ import torchvision
 from torch import Tensor
 
 from detector.ops import reference
-from detector.ops.arguments import Pair, check_device, check_map, check_shape, checked_rois, pair
+from detector.ops.arguments import Pair, check_pyramid, checked_rois, pair
 from detector.ops.backend.cuda import BLOCK, TEAM
 from detector.ops.backend.launch import launch, widest_pack
 from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import cast, channels_last, empty_channels_last, in_layout_of, wide_dtype
 
-_MAX_LEVELS = 8  # as in roi_align.h
 _PATCH_HEIGHT, _PATCH_WIDTH, _ROUNDS = 4, 8, 4  # as in roi_align.cu
 
 
@@ -59,17 +58,7 @@ def pyramid_roi_align(
     aligned: bool,
 ) -> Tensor:
     """Pool RoI k from `maps[levels[k]]`. The up to eight maps share dtype, B and C. The result is channels-last."""
-    op = "roi_align"
-    if not 1 <= len(maps) == len(scales) <= _MAX_LEVELS:
-        raise ValueError(f"{op}: need 1 to {_MAX_LEVELS} maps and as many scales, not {len(maps)} and {len(scales)}")
-    check_shape(op, "rois", rois, "K", 5)
-    check_shape(op, "levels", levels, rois.shape[0])
-    for index, level in enumerate(maps):  # the kernel reads every map as it reads the first
-        check_map(op, level)
-        check_shape(op, f"maps[{index}]", level, *maps[0].shape[:2], "H", "W")
-        check_device(op, map=level, rois=rois, levels=levels)
-        if level.dtype != maps[0].dtype:
-            raise TypeError(f"{op}: the maps must share a dtype, but found {maps[0].dtype} and {level.dtype}")
+    check_pyramid("roi_align", maps, scales, rois, levels)
     rois, levels = rois.to(wide_dtype(maps[0].dtype)), cast(levels, torch.int64)
     return _operator(maps, scales, rois, levels, bins, sampling_ratio, aligned)
 

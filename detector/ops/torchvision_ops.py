@@ -38,7 +38,11 @@ def roi_align(
     return channels_last(pooled.to(maps[0].dtype))
 
 
-def roi_pool(input: Tensor, rois: Tensor, bins: Sequence[int], scale: float) -> tuple[Tensor, Tensor]:
+def roi_pool(
+    input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, mmcv_bins: bool = False
+) -> tuple[Tensor, Tensor]:
+    if mmcv_bins:
+        return reference.roi_pool(input, rois, bins, scale, mmcv_bins)
     index = _live_rois(input, rois)
     if not (_is_ordinary(input, rois[index, 1:] * scale) and input.isfinite().all()):  # its maximum skips a NaN
         return reference.roi_pool(input, rois, bins, scale)

@@ -30,7 +30,9 @@ class Calls(nn.Module):
         features = ops.deform_conv2d(features, offset, self.weight, padding=1)
         boxes, scores = rois[:, 1:], rois[:, 1]
         pooled = ops.roi_align(features, rois, 2, aligned=True) + ops.roi_pool(features, [boxes], (2, 2), 0.5)
-        return pooled[torch.cat([ops.nms(boxes, scores, 0.1), ops.batched_nms(boxes, scores, rois[:, 0], 0.1)])]
+        pooled = pooled + ops.deform_roi_pool(features, rois, pooled[:, :2], 2, sampling="dcnv2")
+        kept = torch.cat([ops.nms(boxes, scores, 0.1), ops.batched_nms(boxes, scores, rois[:, 0], 0.1)])
+        return pooled[torch.cat([kept, ops.soft_nms(boxes, scores)[0]])]
 
 
 MODULES = {
@@ -101,6 +103,8 @@ def test_numpy_scalars_pass_for_numbers(device):
             ops.RoIAlign((whole(2), whole(3)), real(0.5), whole(-1), flag(False))(features, rois),
             ops.roi_pool(features, rois, np.array([2, 3]), spatial_scale=real(0.5)),
             ops.deform_conv2d(features, offset, weight, None, whole(1), (whole(1), whole(1)), whole(1)),
+            ops.deform_roi_pool(features, rois, None, whole(2), real(0.5), whole(2), real(0.25), group_size=whole(2)),
+            ops.soft_nms(boxes[0], boxes[1, :, 0], real(0.25), real(0.5), real(0.125)),
             ops.DCN(whole(4), whole(4), whole(3), whole(2), whole(1), whole(1), whole(2))(features),
             ops.nms(boxes[0], boxes[1, :, 0], real(0.25)),
             ops.batched_nms(boxes[0], boxes[1, :, 0], torch.arange(30) % 2, iou_threshold=real(0.25)),
@@ -154,7 +158,7 @@ def test_export_sees_plain_layers(dtype):
 def test_export_sees_our_ops_with_or_without_kernels(device):
     graph = torch.export.export(Calls(), inputs("features offset rois", 0)).graph
     ours = {str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("detector.")}
-    assert ours == {"deform_conv2d", "roi_align", "roi_pool", "nms"}
+    assert ours == {"deform_conv2d", "deform_roi_pool", "roi_align", "roi_pool", "nms", "soft_nms"}
 
 
 def test_compiled_half_layers_are_still_widened():

@@ -19,6 +19,9 @@ WIDE_ACCESSES = {
     "deform_conv_forward": (4, 1),
     "deform_conv_backward": (5, 1),
     "deform_conv_backward_exact": (5, 1),
+    "deform_roi_pool_forward": (1, 1),
+    "deform_roi_pool_backward": (2, 0),
+    "deform_roi_pool_backward_exact": (2, 0),
     "bias_act_forward": (3, 1),
     "fold_forward": (1, 1),
     "fold_backward": (1, 1),
@@ -103,7 +106,7 @@ def test_iou_has_an_exact_division_and_no_fused_multiply_add(op):
     assert not re.search(r"\b(fma\S*|mad\S*|mul)\.f32|\.ftz", ptx)  # the assembler may fuse a `mul` without `.rn`
 
 
-@pytest.mark.parametrize("op", ["deform_conv", "roi_pool"])
+@pytest.mark.parametrize("op", ["deform_conv", "deform_roi_pool", "roi_pool"])
 def test_atomics_of_half_kernels_are_fp32(op):
     ptx = kernels_in_ptx(op, torch.float16, 8)[f"{op}_backward"]
     assert set(re.findall(r"\b(?:atom|red)\.\S*?(add\.\w+|cas\.\w+)", ptx)) == {"add.f32"}

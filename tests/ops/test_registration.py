@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from detector.ops import deform_conv2d, dispatch, roi_pool
+from detector.ops import deform_conv2d, deform_roi_pool, dispatch, roi_pool
 from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import on, random_boxes, random_rois, wide
 
@@ -27,7 +27,15 @@ def calls(op, device, dtype):
         yield f"{op}_backward", (grad, (2, 8, 6, 7, 2, 8, 3, 4), [1.0, 0.5], rois, levels, 2, True)
     elif op == "roi_pool":
         yield op, (features(2, 8, 6, 7), rois, (2, 3), 1.0)
+        yield op, (features(2, 8, 6, 7), rois, (2, 3), 1.0, True)
         yield f"{op}_backward", (grad, (2, 8, 6, 7), torch.ones_like(grad, dtype=torch.int32), rois, 1.0)
+    elif op == "deform_roi_pool":
+        maps, offset, mask = [features(2, 8, 6, 7), features(2, 8, 3, 4)], features(3, 4, 2, 3), features(3, 2, 2, 3)
+        settings = (2, 3), 2, 0.1, False, 1
+        yield op, (maps, [1.0, 0.5], rois, levels, offset, mask, *settings)
+        pyramid = [x.detach() for x in maps], [1.0, 0.5], rois, levels
+        yield f"{op}_backward", (grad, True, *pyramid, offset.detach(), mask.detach(), *settings)
+        yield f"{op}_backward", (grad, False, *pyramid, offset.detach(), None, *settings)
     elif op == "deform_conv2d":
         tensors = features(3, 4, 2, 5), features(3, 18, 2, 3), features(8, 4, 3, 3)
         mask = features(3, 9, 2, 3)
@@ -40,7 +48,7 @@ def calls(op, device, dtype):
         yield op, (boxes[0], boxes, valid, 0.3, 0.7, True)
 
 
-OPS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_conv2d", "nms", "match_boxes"])
+OPS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_roi_pool", "deform_conv2d", "nms", "match_boxes"])
 
 
 @OPS
@@ -93,6 +101,22 @@ def test_gradcheck_roi_pool(device):
     torch.manual_seed(0)
     rois = random_rois(3, 1, 4).to(device)
     gradcheck(lambda x: roi_pool(x, rois, (2, 1)), device, (1, 2, 3, 4))
+
+
+@pytest.mark.parametrize("sampling", ["mmcv", "dcnv2"])
+def test_gradcheck_deform_roi_pool(device, sampling):
+    torch.manual_seed(0)
+    rois = torch.tensor([[0, -0.8, -0.7, 3.2, 2.1], [0, 0.3, 0.4, 4.7, 3.9]], device=device)  # over every edge
+
+    def pool(features, offset, mask):
+        return deform_roi_pool(features, rois, offset, (2, 1), 1, 3, 0.1, mask, sampling)
+
+    gradcheck(pool, device, (1, 2, 3, 4), (2, 2, 2, 1), (2, 1, 2, 1))
+
+
+def test_the_rules_of_soft_nms():
+    arguments = random_boxes(9), torch.rand(9), 0.3, 0.5, 0.1, "linear"
+    torch.library.opcheck(torch.ops.detector.soft_nms.default, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 def test_gradcheck_deform_conv2d(device):
