@@ -62,7 +62,8 @@ def load(reader: str, path: Path) -> tuple[float, str]:
         loaded = load_splits(DataConfig(train=str(path)), seed=0)
     seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
     kernel, peak = after.ru_stime - before.ru_stime, after.ru_maxrss / 2**10
-    return seconds, f"{reader}: {seconds:.1f} s ({kernel:.1f} s in the kernel), peak {peak:,.0f} MiB{kept}"
+    cpu = after.ru_utime - before.ru_utime + kernel
+    return cpu, f"{reader}: {seconds:.1f} s, CPU {cpu:.1f} s ({kernel:.1f} in the kernel), peak {peak:,.0f} MiB{kept}"
 
 
 def in_new_process(function, *arguments):

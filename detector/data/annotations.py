@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from detector.data.images import Limits, Reduced, read_reduced
 from detector.errors import UserError
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 Id = int | str
 
@@ -167,7 +167,7 @@ def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
 
 def clean_name(name: str) -> str:
     """One printable spelling for names that look the same: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\ufffd", " ".join(name.split())))
+    return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\ufffd", " ".join(name.replace("\ufeff", "").split())))
 
 
 def corners(xywh: np.ndarray) -> np.ndarray:

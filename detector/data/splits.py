@@ -11,10 +11,11 @@ from detector.config.data import DataConfig
 from detector.data.annotations import Annotations
 from detector.data.classes import choose_classes, match_classes, merge
 from detector.data.formats.entries import stem_of
-from detector.data.formats.known import LABEL_SUFFIXES, READERS, format_of
 from detector.data.formats.layouts import find_own_split, find_sources, image_folders, sibling_splits
 from detector.data.formats.locate import files_in
 from detector.data.formats.parsing import naming_unreadable_paths
+from detector.data.formats.readers import READERS
+from detector.data.formats.sniff import LABEL_SUFFIXES, format_of
 from detector.data.formats.source import Reading, Source
 from detector.data.holdout import hold_out
 from detector.data.images import IMAGE_SUFFIXES

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from detector.data.annotations import Id, clean_name
+from detector.data.formats.label_index import CLASS_LIST, INDEX_NAME, LabelIndex, label_name, write_index
 from detector.errors import UserError
 from detector.runtime.files import write_json, write_text
+
+_FILE_PER_IMAGE = {"yolo": "YOLO", "voc": "Pascal VOC"}
 
 
 class Labelled(NamedTuple):
@@ -19,12 +22,20 @@ class Labelled(NamedTuple):
 
 
 def require_room(format: str, names: Sequence[str], folder: Path) -> None:
-    """Before any work: no label file may replace another, which someone may have corrected."""
+    """Check before any work that no label file would replace another, which someone may have corrected."""
     if folder.is_dir() and any(folder.iterdir()):
         raise UserError(f"{folder} already holds labels, which would be lost. Choose another output=.")
-    owners = {"classes": "the list of classes"} if format == "yolo" else {}
-    for name in names if format != "coco" else []:
-        owner = owners.setdefault(str(PurePosixPath(name).with_suffix("")).casefold(), name)
+    if format not in _FILE_PER_IMAGE:
+        return
+    subfolders = {str(parent).casefold(): f"{parent}/" for name in names for parent in PurePosixPath(name).parents}
+    own_files = {INDEX_NAME: "the index"} | ({CLASS_LIST: "the list of classes"} if format == "yolo" else {})
+    if taken := own_files.keys() & subfolders.keys():
+        raise UserError(
+            f"labels={format}: the folder {min(taken)} has a label file's name. Rename it, or set labels=coco."
+        )
+    owners = subfolders | own_files
+    for name in names:
+        owner = owners.setdefault(label_name(name, _FILE_PER_IMAGE[format]).casefold(), name)
         if owner != name:
             raise UserError(f"labels={format}: {name} and {owner} would share a file. Rename one, or set labels=coco.")
 
@@ -33,12 +44,15 @@ def write_labels(format: str, images: Sequence[Labelled], classes: list[str], id
     if format == "coco":
         write_json(folder / "annotations.json", _coco(images, classes, ids))
         return
-    names = list(map(clean_name, classes))  # one line each, and only letters that XML can hold
+    # One line each, never an empty one, and only letters that XML can hold.
+    names = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
+    index = LabelIndex(_FILE_PER_IMAGE[format], names, [image.name for image in images])
+    write_index(folder, index)
     if format == "yolo":
-        write_text(folder / "classes.txt", "".join(f"{name}\n" for name in names))
+        write_text(folder / CLASS_LIST, "".join(f"{name}\n" for name in names))
     for image in images:
-        suffix, text = (".txt", _yolo(image)) if format == "yolo" else (".xml", _voc(image, names))
-        write_text((folder / image.name).with_suffix(suffix), text)
+        text = _yolo(image) if format == "yolo" else _voc(image, names)
+        write_text(folder / label_name(image.name, index.format), text)
 
 
 def _coco(images: Sequence[Labelled], classes: list[str], ids: list[Id]) -> dict[str, Any]:

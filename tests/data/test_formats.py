@@ -170,10 +170,7 @@ def test_crowds_and_other_rules_are_counted(coco, load_coco, seen, clean):
         ("a.csv", "file,x1,y1,x2,y2\na.png,1,5,2,3,4", "line 2 is malformed: it has 6 cells under 5"),
         ("a.csv", "picture,xmin\na.png,1", "without a known header"),
         ("a.xml", cvat('<track id="0" label="cat"/>'), "CVAT for video"),
-        ("a.json", [{"image": "a.png", "annotations": [{"coordinates": {}}]}], "CreateML"),
-        ("a.json", {"a.png12": {"regions": [{"shape_attributes": {}}]}}, "VGG Image Annotator"),
         ("ann/a.png.json", {"objects": [{"classTitle": "cat"}]}, "Supervisely"),
-        ("labels/a.txt", "Car 0.00 0 -1.5 10 20 50 60 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5", "KITTI"),
         ("labelTxt/a.txt", "10 20 50 20 50 60 10 60 plane 0", "DOTA"),
         ("annotations/a.txt", "10,20,40,40,1,4,0,0", "VisDrone"),
         ("a.json", {"shapes": [shape("rectangle", [[1, 2], [3, 4]], None)]}, "an object of a has an empty name"),
@@ -181,7 +178,7 @@ def test_crowds_and_other_rules_are_counted(coco, load_coco, seen, clean):
         ("train/_annotations.csv", "", "without a known header"),
         ("train.tfrecord", "", "TFRecord"),
     ],
-    ids=range(18),
+    ids=range(15),
 )
 def test_a_fault_or_a_foreign_format_is_named(write, load, name, content, message):
     write(name, content)

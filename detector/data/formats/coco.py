@@ -134,7 +134,7 @@ def _parse(path: Path, config: DataConfig, problems: Problems) -> Annotations:
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
             f"{path} is not a COCO annotation file: it has no 'images' list.\n"
-            "Export the set as COCO, Pascal VOC or YOLO. A list of results goes in detections=."
+            "Nor is it in another format of docs/data.md. A list of results goes in detections=."
         )
     images, rows, categories = (
         Records(path, name, content.get(name) or [], problems) for name in ("images", "annotations", "categories")

@@ -12,6 +12,7 @@ from detector.data.formats.entries import (
     box_around,
     box_around_rotated,
     from_entries,
+    numbers_at,
     record_errors,
 )
 from detector.data.formats.parsing import read_xml, to_number
@@ -48,18 +49,15 @@ def cvat_entries(path: Path, reading: Reading) -> list[Entry]:
 
 
 def _box(shape: Element, image: str, reading: Reading) -> Box:
-    def numbers(*keys: str) -> list[float]:
-        return [to_number(shape.attrib[key]) for key in keys]
-
     degrees = to_number(shape.get("rotation") or 0)
     if shape.tag != "box" or degrees:
         reading.problems.add(ROTATED_NOTE if shape.tag == "box" else OUTLINE_NOTE, image)
     if shape.tag == "polygon":
         return box_around([point.split(",") for point in shape.attrib["points"].split(";")])
     if shape.tag == "mask":
-        return numbers("left", "top", "width", "height")
+        return numbers_at(shape.attrib, "left", "top", "width", "height")
     if shape.tag == "ellipse":
-        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        x, y, rx, ry = numbers_at(shape.attrib, "cx", "cy", "rx", "ry")
         return box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
-    x0, y0, x1, y1 = numbers("xtl", "ytl", "xbr", "ybr")
+    x0, y0, x1, y1 = numbers_at(shape.attrib, "xtl", "ytl", "xbr", "ybr")
     return box_around_rotated((x0, y0, x1 - x0, y1 - y0), degrees)

@@ -1,11 +1,13 @@
 """What the formats without ids have in common: a list of images, each with its named boxes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from detector.data.annotations import Annotations, Category, clean_name, collect
 from detector.data.formats.locate import split_of
@@ -26,6 +28,7 @@ class Instance(NamedTuple):
 
     name: str  # of its class
     box: Box
+    crowd: bool = False
 
 
 @dataclass
@@ -39,14 +42,14 @@ class Entry:
     subset: str = ""  # the split, in a file that holds several
 
 
-def from_entries(source: Source, entries: list[Entry], reading: Reading) -> Parsed:
-    """Pack the entries of the source's split. Classes are numbered from 1, in the order of their names."""
+def from_entries(source: Source, entries: list[Entry], reading: Reading, classes: Sequence[str] = ()) -> Parsed:
+    """Pack the entries of the source's split. Classes count from 1: first `classes`, then the others by name."""
     entries = _of_subset(entries, source.subset, reading)
     names = sorted({clean_name(one.name) for entry in entries for one in entry.objects})
     if "" in names:
         image = next(entry.image for entry in entries for one in entry.objects if not clean_name(one.name))
         raise UserError(f"{source.path}: an object of {image} has an empty name, so its class is unknown.")
-    categories = [Category(number, name) for number, name in enumerate(names, 1)]
+    categories = [Category(number, name) for number, name in enumerate(dict.fromkeys([*classes, *names]), 1)]
     other_names = [entry.other_name for entry in entries]
     return Parsed(to_annotations(source.path, entries, categories), other_names if any(other_names) else ())
 
@@ -64,6 +67,7 @@ def to_annotations(path: Path, entries: Sequence[Entry], categories: Sequence[Ca
         box_images=[index for index, entry in enumerate(entries) for _ in entry.objects],
         boxes=[one.box for one in objects],
         box_categories=[positions[clean_name(one.name)] for one in objects],
+        crowds=np.array([one.crowd for one in objects], bool),
     )
 
 
@@ -82,8 +86,17 @@ def record_errors(where: object) -> Iterator[None]:
         raise
     except KeyError as error:
         raise UserError(f"{where} has no {error}.") from error
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
         raise UserError(f"{where} is malformed: {error}.") from error
+
+
+def class_name(value: object) -> str:
+    """Return a JSON value as a class's name, which is empty for null."""
+    return "" if value is None else str(value)
+
+
+def numbers_at(record: Mapping[str, Any], *keys: str) -> Sequence[float]:
+    return [to_number(record[key]) for key in keys]
 
 
 def box_around(points: Sequence[Sequence[object]]) -> Box:

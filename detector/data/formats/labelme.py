@@ -3,21 +3,35 @@
 import math
 from pathlib import Path
 
-from detector.data.formats.entries import OUTLINE_NOTE, Entry, Instance, box_around, from_entries, record_errors
+from detector.data.formats.entries import (
+    OUTLINE_NOTE,
+    Entry,
+    Instance,
+    box_around,
+    class_name,
+    from_entries,
+    record_errors,
+)
 from detector.data.formats.locate import files_in
 from detector.data.formats.parsing import read_json, to_number
+from detector.data.formats.sniff import files_holding
 from detector.data.formats.source import Parsed, Reading, Source
 
 
 def read_labelme(source: Source, reading: Reading) -> Parsed:
     entries = []
-    for file in files_in(source.path, (".json",)):
+    for file in label_files(source.path):
         content = read_json(file, reading.config.encoding)
         if isinstance(content, dict) and "shapes" in content:
             reading.files_read.add(file)
             with record_errors(file):
                 entries.append(_entry(file, content, reading))
     return from_entries(source, entries, reading)
+
+
+def label_files(folder: Path) -> list[Path]:
+    """List the folder's JSON files, or else the LabelMe files that were saved with another suffix."""
+    return files_in(folder, (".json",)) or files_holding(folder, "LabelMe")
 
 
 def _entry(file: Path, content: dict, reading: Reading) -> Entry:
@@ -36,7 +50,7 @@ def _entry(file: Path, content: dict, reading: Reading) -> Entry:
         # Polygons of one class and group are the visible pieces of one object.
         is_piece = kind == "polygon" and shape.get("group_id") is not None
         owner = f"group {shape['group_id']}" if is_piece else f"shape {index}"
-        outlines.setdefault(("" if shape["label"] is None else str(shape["label"]), owner), []).extend(points)
+        outlines.setdefault((class_name(shape["label"]), owner), []).extend(points)
     size = [to_number(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
     objects = [Instance(label, box_around(points)) for (label, _), points in outlines.items()]
     return Entry(file.stem, size, objects, other_name=str(content.get("imagePath") or ""))

@@ -6,21 +6,29 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from detector.config.data import DataConfig
-from detector.data.formats import voc, yolo
+from detector.data.formats import createml, kitti, labelme, voc, yolo
 from detector.data.formats.cvat import cvat_entries
-from detector.data.formats.known import LABEL_SUFFIXES, READERS, format_of
+from detector.data.formats.edge_impulse import edge_impulse_entries
+from detector.data.formats.label_index import labelled_images, read_index
 from detector.data.formats.locate import SPLIT_NAMES, SPLIT_WORD, files_in, folders_at, folders_in, split_of
+from detector.data.formats.parsing import first_bytes
+from detector.data.formats.readers import READERS
+from detector.data.formats.refusal import refusal
+from detector.data.formats.sniff import TABLE_SUFFIXES, TEXT_SUFFIXES, files_holding, format_of
 from detector.data.formats.source import Reading, Source
-from detector.data.formats.table import SUFFIXES, csv_entries
+from detector.data.formats.split_lists import find_listed
+from detector.data.formats.table import csv_entries
 from detector.data.formats.yolo_settings import class_files, darknet_files_in, is_class_list, split_place, yaml_files_in
 from detector.data.problems import some
 from detector.errors import UserError
 
 
 class Layout(NamedTuple):
-    holds: str  # a format, or what `_sources` knows besides
+    """One way in which an export's folder may be laid out."""
+
+    holds: str  # a format, or one of the cases of `_match_layout`
     places: tuple[str, ...]  # folders within the export, in any letter case
-    named: Literal["split", "stand-in", "any"] = "any"  # what the file or folder's name must speak of
+    named: Literal["split", "fallback", "any"] = "any"  # the split that the file or folder's name must say
     in_old_runs: bool = True  # False: under data.holdout=seed such a split is passed over, as those runs did
 
 
@@ -29,11 +37,12 @@ _IMAGE_SETS = ("ImageSets/Main", "ImageSets")
 
 # The first row that a folder fits decides how it is read.
 LAYOUTS = (
+    Layout("index", (".",)),  # labels that predict wrote
     Layout("data.yaml", (".",)),
     Layout("obj.data", (".",), in_old_runs=False),  # darknet
-    Layout("VOC list", _IMAGE_SETS, "split"),
-    Layout("VOC list", _IMAGE_SETS, "stand-in"),
-    Layout("other VOC list", _IMAGE_SETS, "split", in_old_runs=False),  # Train.txt; cat_train.txt names every image
+    Layout("split list", _IMAGE_SETS, "split"),
+    Layout("split list", _IMAGE_SETS, "fallback"),
+    Layout("other split list", _IMAGE_SETS, "split", in_old_runs=False),  # Train.txt; cat_train.txt names every image
     Layout("COCO", (".", "annotations"), "split"),  # annotations/instances_train2017.json
     Layout("folder", _USUAL, "split"),  # train/, which is looked up in this table in turn
     Layout("list", (".",), "split", in_old_runs=False),  # train.txt, beside XML files or YOLO labels
@@ -48,16 +57,27 @@ LAYOUTS = (
     Layout("LabelMe", _USUAL),
     Layout("Label Studio", _USUAL, "split"),
     Layout("Label Studio", _USUAL),
-    Layout("folder", _USUAL, "stand-in"),
+    Layout("folder", _USUAL, "fallback"),
+    Layout("SageMaker", ("manifests/output", "output")),  # a job's folder, whose other manifests are drafts
     Layout("all folders", (".",)),  # one for each class or batch, or the only one in an unpacked archive
+    Layout("KITTI", (".", *kitti.LABEL_FOLDERS)),
+    Layout("CreateML files", _USUAL),  # one for each image
+    Layout("any file", _USUAL, "split"),  # the other formats of one file, and those above under another suffix
+    Layout("any file", _USUAL),
     Layout("unlabelled YOLO", (".",)),
 )
 IMAGE_FOLDERS = ("{split}", "{split}/images", "images/{split}", "{split}_images", "JPEGImages/{split}")
 SHARED_IMAGE_FOLDERS = ("images", "JPEGImages", "img", "imgs", "data", ".", "images/{folder}")
+KITTI_IMAGE_FOLDERS = ("image_2", "training/image_2")
 
-_STAND_INS = {"train": "trainval", "val": "test"}
+_FALLBACK_SPLITS = {"train": "trainval", "val": "test"}  # used where an export lacks the split itself
 _DEFAULT_FORMATS = {".json": "COCO", ".xml": "Pascal VOC", ".csv": "CSV", ".tsv": "CSV"}  # their readers name the fault
-_WITH_SUBSETS = {"CVAT": cvat_entries, "CSV": csv_entries}
+_WITH_SUBSETS = {"CVAT": cvat_entries, "CSV": csv_entries, "Edge Impulse": edge_impulse_entries}
+_FILE_PER_IMAGE = ("Pascal VOC", "YOLO", "LabelMe", "KITTI")
+# Where subfolders hold one of these and a format that is not among them, the other is read.
+_SECOND_CHOICES = ("CreateML", "VIA", "KITTI", "Edge Impulse", "SageMaker", "Labelbox")
+# Of several files in one folder. COCO's captions lie beside its instances, and a job's input beside its output.
+_MAIN_FILES = ("instances", "info.labels", "output.manifest")
 _MAX_DEPTH = 3
 
 
@@ -70,14 +90,7 @@ def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
     beside = Path(f"{path}.json")  # val.json for the images in val/
     if path.is_dir() and beside.is_file() and (sources := _sources_at(beside, split, config)):
         return sources
-    fault = f"holds no annotations for {split}" if path.is_dir() else "is not in a known format"
-    for file in files_in(path, LABEL_SUFFIXES, recursive=True) if path.is_dir() else [path]:
-        if (format := format_of(file)) and format not in READERS:
-            path, fault = file, f"is in the format {format}, which is not read"
-            break
-        if format == "YOLO" and split == "train":
-            fault = f"holds YOLO labels, such as {file}, but their images are neither beside them nor in images/"
-    raise UserError(f"data.{split}: {path} {fault}.\nName an unpacked export in one of {', '.join(READERS)}.")
+    raise refusal(path, split)
 
 
 def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source]:
@@ -96,7 +109,7 @@ def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source
     paths = sibling_splits(train.path, split)
     if split_of(train.path.parent.name) == "train":
         paths += sibling_splits(train.path.parent, split)
-    labelled = [path for path in paths if path.suffix.lower() not in SUFFIXES or format_of(path)]
+    labelled = [path for path in paths if path.suffix.lower() not in TABLE_SUFFIXES or format_of(path)]
     return next(filter(None, (_sources_at(path, "val", config) for path in labelled)), [])
 
 
@@ -118,26 +131,28 @@ def image_folders(annotations: Path) -> list[Path]:
         if word := SPLIT_WORD.search(name):
             splits += [name, word[0], *SPLIT_NAMES.get(split_of(name) or "", ())]
     places = [folder.format(split=split) for split in splits for folder in IMAGE_FOLDERS]
-    places += [folder.format(folder=home.name) for folder in SHARED_IMAGE_FOLDERS]
+    places += [folder.format(folder=home.name) for folder in SHARED_IMAGE_FOLDERS + KITTI_IMAGE_FOLDERS]
     found = [folder for start in (home, *home.parents[:2]) for folder in folders_at(start, places)]
     return list(dict.fromkeys([home, *found]))
 
 
-def _sources_at(path: Path, split: str, config: DataConfig, depth: int = 0, bare: bool = True) -> list[Source]:
-    """`bare` allows a folder of images without any label."""
+def _sources_at(
+    path: Path, split: str, config: DataConfig, depth: int = 0, allow_unlabelled: bool = True
+) -> list[Source]:
+    """Find the annotations in a file or folder. `allow_unlabelled` accepts images that have only a class list."""
     if not path.is_dir():
         return _file_source(path, split, config)
     if depth > _MAX_DEPTH:
         return []
-    layouts = [row for row in LAYOUTS if bare or row.holds != "unlabelled YOLO"]
+    layouts = [row for row in LAYOUTS if allow_unlabelled or row.holds != "unlabelled YOLO"]
     layouts = [row for row in layouts if row.in_old_runs or config.holdout != "seed"]
-    return next(filter(None, (_sources(path, layout, split, config, depth) for layout in layouts)), [])
+    return next(filter(None, (_match_layout(path, layout, split, config, depth) for layout in layouts)), [])
 
 
-def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth: int) -> list[Source]:
-    """What one row of the table finds in a folder."""
+def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, depth: int) -> list[Source]:
+    """Find what one row of `LAYOUTS` describes in a folder."""
     places = folders_at(folder, layout.places)
-    wanted = split if layout.named == "split" else _STAND_INS[split]
+    wanted = split if layout.named == "split" else _FALLBACK_SPLITS[split]
 
     def fits(name: str) -> bool:
         return split_of(name) != "train" if layout.named == "any" else split_of(name) == wanted
@@ -147,15 +162,19 @@ def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth
 
     children = (child for place in places for child in folders_in(place) if fits(child.name))
     match layout.holds:
+        case "index":
+            index = read_index(folder)
+            has_labels = index and labelled_images(folder, index, Reading(config))
+            return [Source(index.format, folder)] if index and has_labels else []
         case "data.yaml":
             return [Source("YOLO", file, split) for file in yaml_files_in(folder, config.encoding)[:1]]
         case "obj.data":
             return [Source("YOLO", file, split) for file in darknet_files_in(folder, config.encoding)[:1]]
-        case "VOC list":
+        case "split list":
             names = SPLIT_NAMES.get(wanted, (wanted,))
-            return [Source("Pascal VOC", file) for file in files(".txt") if file.stem in names][:1]
-        case "other VOC list":
-            return [Source("Pascal VOC", file) for file in files(".txt") if fits(file.stem)][:1]
+            return [_split_list(file) for file in files(".txt") if file.stem in names][:1]
+        case "other split list":
+            return [_split_list(file) for file in files(".txt") if fits(file.stem)][:1]
         case "list":
             return next(filter(None, (_list_source(file, config) for file in files(".txt") if fits(file.stem))), [])
         case "folder":
@@ -163,50 +182,87 @@ def _sources(folder: Path, layout: Layout, split: str, config: DataConfig, depth
         case "all folders":
             folders = list(children)
             folders = [child for child in folders if not split_of(child.name) or len(folders) == 1]
-            sources = [found for child in folders for found in _sources_at(child, split, config, depth + 1, bare=False)]
+            sources = [
+                found
+                for child in folders
+                for found in _sources_at(child, split, config, depth + 1, allow_unlabelled=False)
+            ]
+            sources = [source for source in sources if source.format not in _SECOND_CHOICES] or sources
             return sources if len({source.format for source in sources}) == 1 else _at_most_one(sources, split)
         case "Pascal VOC" | "LabelMe":
             for place in places:
-                labels = voc.xml_files(place) if layout.holds == "Pascal VOC" else files_in(place, (".json",))
+                labels = voc.xml_files(place) if layout.holds == "Pascal VOC" else labelme.label_files(place)
                 if layout.holds in map(format_of, labels):
                     return [Source(layout.holds, place)]
             return []
+        case "KITTI":
+            return [Source("KITTI", place) for place in places if kitti.holds_labels(place)][:1]
+        case "CreateML files":
+            return [Source("CreateML", place) for place in places if _has_createml_per_image(place, config)][:1]
         case "YOLO":
             has_labels = yolo.holds_images(folder) and _has_yolo_labels(folder, config)
             return [Source("YOLO", folder)] if has_labels else []
         case "YOLO labels":
             apart = (config.images or config.val_images) and (folder / "classes.txt").is_file()
-            return [Source("YOLO", folder)] if apart and not files(".json", ".xml", *SUFFIXES) else []
+            return [Source("YOLO", folder)] if apart and not files(".json", ".xml", *TABLE_SUFFIXES) else []
         case "unlabelled YOLO":
             return (
                 [Source("YOLO", folder)] if yolo.holds_images(folder) and class_files(folder, config.encoding) else []
             )
-    found = [file for file in files(".json", ".xml", *SUFFIXES) if format_of(file) == layout.holds]
-    found = [file for file in found if file.name.startswith("instances")] or found  # COCO's captions lie beside them
-    return _at_most_one([Source(layout.holds, file, split) for file in found if fits(file.stem)], split)
+        case "any file":
+            candidates, formats = files(*TEXT_SUFFIXES), set(READERS) - set(_FILE_PER_IMAGE)
+        case _:
+            candidates, formats = files(".json", ".xml", ".manifest", *TABLE_SUFFIXES), {layout.holds}
+    found = [Source(format, file, split) for file in candidates if (format := format_of(file)) and format in formats]
+    found = [source for source in found if source.path.name.startswith(_MAIN_FILES)] or found
+    return _at_most_one([source for source in found if fits(source.path.stem)], split)
 
 
 def _file_source(path: Path, split: str, config: DataConfig) -> list[Source]:
-    suffix = path.suffix.lower()
-    format = format_of(path) or _DEFAULT_FORMATS.get(suffix)
-    if suffix in (".yaml", ".yml", ".data"):
+    """Find the annotations that one file holds or stands for. Its content decides, and only then its suffix."""
+    suffix, format = path.suffix.lower(), format_of(path)
+    if suffix in (".yaml", ".yml", ".data") and format not in READERS:
         return [Source("YOLO", path, split)]
-    if format == "LabelMe":  # one image's labels stand for their folder
+    # One image's labels stand for their folder.
+    if format in ("LabelMe", "KITTI"):
+        return [Source(format, path.parent)]
+    if format == "CreateML" and createml.is_file_of_one_image(path, config.encoding):
         return [Source(format, path.parent)]
     if format == "YOLO" or (is_class_list(path) and not format):
+        if (index := read_index(path.parent)) and index.format == "YOLO":
+            return [Source("YOLO", path.parent)]
         return [Source("YOLO", yolo.images_of(path.parent), settings=None if format else path)]
     if suffix == ".txt" and not format:
-        return _list_source(path, config) or [Source("Pascal VOC", path)]
+        in_image_sets = any(parent.name.lower() == "imagesets" for parent in path.parents[:2])
+        return _list_source(path, config) or ([_split_list(path)] if in_image_sets else [])
+    format = format or _DEFAULT_FORMATS.get(suffix)
     return [Source(format, path, split)] if format in READERS else []
 
 
+def _split_list(path: Path) -> Source:
+    """Read a list in ImageSets/ as Pascal VOC's, unless the set has KITTI labels in place of XML files."""
+    is_kitti = not files_in(voc.label_folder(path), (".xml",), recursive=True) and kitti.label_folder(path)
+    return Source("KITTI" if is_kitti else "Pascal VOC", path)
+
+
 def _list_source(path: Path, config: DataConfig) -> list[Source]:
-    """A list of images, in the format of the labels that they have."""
-    if format_of(path):
+    """Take a text file as a list of images, if they have labels, in the format of those labels."""
+    if format_of(path) or first_bytes(path).startswith((b"{", b"<")):
         return []
-    if any(file for *_, file in voc.find_listed(path, config.encoding)[1]):
+
+    def names_labels(folder: Path | None, suffix: str) -> bool:
+        return bool(folder and any(file for *_, file in find_listed(path, folder, suffix, config.encoding)))
+
+    if names_labels(voc.label_folder(path), ".xml"):
         return [Source("Pascal VOC", path)]
-    return [Source("YOLO", path)] if _has_yolo_labels(path, config) else []
+    if _has_yolo_labels(path, config):
+        return [Source("YOLO", path)]
+    return [Source("KITTI", path)] if names_labels(kitti.label_folder(path), ".txt") else []
+
+
+def _has_createml_per_image(folder: Path, config: DataConfig) -> bool:
+    files = files_holding(folder, "CreateML")
+    return bool(files) and any(createml.is_file_of_one_image(file, config.encoding) for file in files[:10])
 
 
 def _has_yolo_labels(place: Path, config: DataConfig) -> bool:

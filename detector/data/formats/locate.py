@@ -1,6 +1,6 @@
 """Finding the files that an export names, after it was moved from another machine."""
 
-# ruff: noqa: PTH112, PTH113, PTH118, PTH208
+# ruff: noqa: PTH112, PTH113, PTH118
 # os.path is several times faster than pathlib over 100,000 names.
 
 import os
@@ -66,23 +66,26 @@ class FileFinder:
     def _listing(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._listings:
             self._listings[folder] = {}
-            for name in _names_in(folder):
-                self._listings[folder].setdefault(_fold(name), []).append(name)
+            for entry in _entries_in(folder):
+                self._listings[folder].setdefault(_fold(entry.name), []).append(entry.name)
         return self._listings[folder]
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...], recursive: bool = False) -> list[Path]:
+    """List the folder's files with these suffixes, in order. A subfolder may be named like a file."""
     files = []
-    for name in _names_in(folder):
-        if name.lower().endswith(suffixes):
-            files.append(folder / name)
-        elif recursive and _may_hold_data(folder / name):
-            files += files_in(folder / name, suffixes, recursive)
+    for entry in _entries_in(folder):
+        # DirEntry.is_dir() needs no call to the system, but raises at a link that loops.
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
+            if entry.name.lower().endswith(suffixes):
+                files.append(folder / entry.name)
+        elif recursive and _may_hold_data(folder / entry.name):
+            files += files_in(folder / entry.name, suffixes, recursive)
     return files
 
 
 def folders_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _names_in(folder) if _may_hold_data(folder / name)]
+    return [folder / entry.name for entry in _entries_in(folder) if _may_hold_data(folder / entry.name)]
 
 
 def folders_at(parent: Path, places: Sequence[str]) -> list[Path]:
@@ -103,10 +106,11 @@ def path_parts(name: str) -> list[str]:
     return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
-def _names_in(folder: str | Path) -> list[str]:
+def _entries_in(folder: str | Path) -> list[os.DirEntry[str]]:
     """List a folder in order, without hidden files and what macOS adds to archives."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX")))
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX"))]
+        return sorted(entries, key=lambda entry: entry.name)
     except OSError:
         return []
 

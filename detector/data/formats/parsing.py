@@ -20,6 +20,7 @@ from detector.errors import UserError
 
 MAX_NUMBER = 1e15  # products of two stay finite in fp32
 
+_RECORD_START = re.compile(r"[^\s\ufeff\x1a\0]")
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,100})(\.0*)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))([eE][-+]?[0-9]+)?")  # 1,234 is ambiguous
 
@@ -34,6 +35,8 @@ def read_text(path: Path, encoding: str | None) -> str:
     decoded = UnicodeDammit(data, user_encodings=[encoding] if encoding else usual)
     allowed = [decoded.detector.sniffed_encoding, *map(str.lower, decoded.detector.user_encodings)]
     if decoded.contains_replacement_characters or decoded.original_encoding not in allowed:
+        if stand_in := stand_in_for_data(data[:100]):
+            raise UserError(f"{path} is {stand_in}.")
         raise UserError(f"{path} is not {encoding or ' or '.join(usual)} text. Set data.encoding, or save it as UTF-8.")
     return str(decoded.unicode_markup)
 
@@ -44,11 +47,13 @@ def first_bytes(path: Path) -> bytes:
         return file.read(16384).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
 
 
-def read_lines(path: Path, encoding: str | None, comment: str = "#") -> list[tuple[int, str]]:
-    """Read the lines that are neither blank nor start with the pattern `comment`, each with its number."""
+def read_lines(path: Path, encoding: str | None, comment: str | None = "#") -> list[tuple[int, str]]:
+    """Read the lines that are neither blank nor start with `comment`, each with its number."""
     # Files that were joined with cat keep their byte-order marks; DOS editors end with Ctrl-Z.
     lines = [line.strip("\ufeff\x1a").strip() for line in read_text(path, encoding).splitlines()]
-    return [(number, line) for number, line in enumerate(lines, 1) if line and not re.match(comment, line)]
+    return [
+        (number, line) for number, line in enumerate(lines, 1) if line and not (comment and line.startswith(comment))
+    ]
 
 
 def read_json(path: Path, encoding: str | None, schema: Any = Any) -> Any:
@@ -60,7 +65,35 @@ def read_json(path: Path, encoding: str | None, schema: Any = Any) -> Any:
         return json.loads(text)  # slower, but it takes NaN and names the line of an error
     except (ValueError, RecursionError) as error:
         fault = error if text.strip() else "it is empty"
-        raise UserError(f"{path} is not valid JSON: {fault}.\nCorrect it, or export it again.") from error
+        raise _parse_error(path, "JSON", fault) from error
+
+
+def read_json_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Read a sequence of JSON records, each with the line where it starts. They may be indented, or in one list."""
+    text, decoder = read_text(path, encoding), json.JSONDecoder()
+    start, end, line = 0, 0, 1
+    while next_record := _RECORD_START.search(text, end):
+        line += text.count("\n", start, next_record.start())
+        start = next_record.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _parse_error(path, "JSON", error) from error
+        for record in value if isinstance(value, list) else [value]:
+            yield line, record
+
+
+def stand_in_for_data(start: bytes) -> str | None:
+    """Say what a failed download left in a file's place, given its first bytes."""
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself, which `git lfs pull` fetches"
+    if start.lower().startswith((b"<!doctype html", b"<html")):
+        return "a web page, not the file that it shows"
+    return "a zip archive, which has to be unpacked first" if start.startswith(b"PK\x03\x04") else None
+
+
+def _parse_error(path: Path, language: str, fault: object) -> UserError:
+    return UserError(f"{path} is {stand_in_for_data(first_bytes(path)) or f'not valid {language}: {fault}'}.")
 
 
 def read_xml(path: Path, encoding: str | None) -> ElementTree.Element:
@@ -68,7 +101,7 @@ def read_xml(path: Path, encoding: str | None) -> ElementTree.Element:
     try:
         root = ElementTree.fromstring(read_text(path, encoding).lstrip().rstrip("\0\x1a"))
     except ElementTree.ParseError as error:
-        raise UserError(f"{path} is not valid XML: {error}.") from error
+        raise _parse_error(path, "XML", error) from error
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     return root

@@ -3,17 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from detector.data.formats.entries import Box, Entry, Instance, from_entries, record_errors, stem_of
 from detector.data.formats.locate import FileFinder, files_in, split_of
-from detector.data.formats.parsing import read_text, to_number
+from detector.data.formats.parsing import first_bytes, read_text, stand_in_for_data, to_number
+from detector.data.formats.sniff import TABLE_SUFFIXES
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 from detector.errors import UserError
-
-SUFFIXES = (".csv", ".tsv")
 
 # Names of columns in lower case and without punctuation, the likeliest first.
 _IMAGE = (
@@ -36,6 +36,11 @@ _BOXES = {
 _RETINANET = ["filename", "xmin", "ymin", "xmax", "ymax", "class"]  # the one usual table without a header
 
 
+class Table(NamedTuple):
+    header: list[str]  # in lower case and without punctuation
+    rows: list[tuple[int, list[str]]]  # each with its line number
+
+
 def read_csv(source: Source, reading: Reading) -> Parsed:
     entries = csv_entries(source.path, reading)
     numbers = [abs(number) for entry in entries for one in entry.objects for number in one.box]
@@ -48,7 +53,15 @@ def read_csv(source: Source, reading: Reading) -> Parsed:
 
 def csv_entries(path: Path, reading: Reading) -> list[Entry]:
     """Read the images of all subsets."""
-    header, rows = _header_and_rows(path, reading.config.encoding)
+    table = find_table(path, reading.config.encoding, _box_header)
+    if table is None:
+        if stand_in := stand_in_for_data(first_bytes(path)):
+            raise UserError(f"{path} is {stand_in}.")
+        raise UserError(
+            f"{path} is a CSV file without a known header. A table is read if it has columns such as filename, class, "
+            "xmin, ymin, xmax and ymax, or filename, class and bbox for [x, y, width, height]."
+        )
+    header, rows = table
     form, box_columns = _box_columns(header)
     image_column = _find_column(_IMAGE, header)
     others = [name for name in header if name not in (image_column, *box_columns)]
@@ -74,21 +87,31 @@ def csv_entries(path: Path, reading: Reading) -> list[Entry]:
     return list(entries.values())
 
 
-def _header_and_rows(path: Path, encoding: str | None) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Find the separator under which one of the first rows is a header. Titles may stand above it."""
+def find_table(
+    path: Path, encoding: str | None, header_of: Callable[[list[str], list[str]], list[str] | None]
+) -> Table | None:
+    """Find the separator under which one of the first rows starts a table. Titles may stand above it.
+
+    `header_of` gets a row, as column names and as cells, and returns the table's header if the table starts there.
+    """
     text = read_text(path, encoding).replace("\ufeff", "").rstrip("\x1a\0")
     for separator in ",;\t| ":
         rows = _rows(text, separator, path)
         for _, (number, cells) in zip(range(20), rows):
-            header = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in cells]
-            if _find_column(_IMAGE, header) and _box_columns(header)[1]:
-                return header, [row for row in rows if row[1] != cells]  # joined files repeat their header
-            if len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES) and re.match(r"$|[^\d.-]", cells[5]):
-                return _RETINANET, [(number, cells), *rows]
-    raise UserError(
-        f"{path} is a CSV file without a known header. Name its columns filename, class, xmin, ymin, xmax and ymax, "
-        "or filename, class and bbox for [x, y, width, height]."
-    )
+            names = [re.sub(r"[^a-z0-9]", "", cell.lower()) for cell in cells]
+            header = header_of(names, cells)
+            if header == names:
+                return Table(names, [row for row in rows if row[1] != cells])  # joined files repeat their header
+            if header:
+                return Table(header, [(number, cells), *rows])
+    return None
+
+
+def _box_header(names: list[str], cells: list[str]) -> list[str] | None:
+    if _find_column(_IMAGE, names) and _box_columns(names)[1]:
+        return names
+    is_retinanet = len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES) and re.match(r"$|[^\d.-]", cells[5])
+    return _RETINANET if is_retinanet else None
 
 
 def _rows(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -129,7 +152,7 @@ def _box(form: str, cells: list[str]) -> Box:
 def _images_without_rows(path: Path, entries: list[Entry], reading: Reading) -> list[Entry]:
     """List the other images of the table's folder as background, unless that folder may serve another split too."""
     folder = FileFinder(IMAGE_SUFFIXES).best_folder(reading.image_folders, [entry.image for entry in entries])
-    splits = {split_of(file.stem) for file in files_in(path.parent, SUFFIXES)}
+    splits = {split_of(file.stem) for file in files_in(path.parent, TABLE_SUFFIXES)}
     if not folder or any(entry.subset for entry in entries):
         return []
     if "val" in splits or (any(splits) and not split_of(folder.name)):

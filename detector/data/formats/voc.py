@@ -1,7 +1,7 @@
 """Pascal VOC: one XML file per image. Corners are taken as written, so a box is xmax - xmin wide."""
 
 import math
-import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -14,21 +14,32 @@ from detector.data.formats.entries import (
     from_entries,
     rotation_degrees,
 )
-from detector.data.formats.locate import FileFinder, files_in, folders_at, split_of
-from detector.data.formats.parsing import read_lines, read_xml, to_number
+from detector.data.formats.label_index import labelled_images, read_index
+from detector.data.formats.locate import files_in, folders_at, split_of
+from detector.data.formats.parsing import read_xml, to_number
+from detector.data.formats.sniff import files_holding, format_of
 from detector.data.formats.source import Parsed, Reading, Source
-from detector.data.images import IMAGE_SUFFIXES
-from detector.data.problems import Problems, some
+from detector.data.formats.split_lists import listed_files
+from detector.data.problems import Problems
 from detector.errors import UserError
 
 
 def read_voc(source: Source, reading: Reading) -> Parsed:
     """Read a folder of XML, one XML file or a split list."""
     path = source.path
+    if path.is_dir() and (index := read_index(path)):
+        images = labelled_images(path, index, reading)
+        reading.files_read.update(images)
+        # The image's own name is known, so <filename> need not be tried.
+        entries = [replace(_entry(file, path, reading), image=image, other_name="") for file, image in images.items()]
+        return from_entries(source, entries, reading, index.classes)
     if path.is_dir():
         folder, files = path, xml_files(path)
+    elif path.suffix.lower() == ".xml" or format_of(path):
+        folder, files = path.parent, [path]
     else:
-        folder, files = (path.parent, [path]) if path.suffix.lower() == ".xml" else _listed_files(path, reading)
+        folder = label_folder(path)
+        files = listed_files(path, folder, ".xml", reading)
     reading.files_read.update(files)
     return from_entries(source, [_entry(file, folder, reading) for file in files], reading)
 
@@ -36,38 +47,14 @@ def read_voc(source: Source, reading: Reading) -> Parsed:
 def xml_files(folder: Path) -> list[Path]:
     """List a folder's XML files. Annotations/ and labels/ may keep them in subfolders that are no other splits."""
     files = files_in(folder, (".xml",), recursive=folder.name.lower() in ("annotations", "labels"))
-    return [file for file in files if file.parent == folder or not split_of(str(file.parent.relative_to(folder)))]
+    files = [file for file in files if file.parent == folder or not split_of(str(file.parent.relative_to(folder)))]
+    return files or files_holding(folder, "Pascal VOC")
 
 
-def find_listed(path: Path, encoding: str | None) -> tuple[Path, list[tuple[int, str, str | None]]]:
-    """Return a split list's folder of XML, and each line's number, text and XML file, if it has one."""
-    finder = FileFinder((".xml",))
-    folder = next((home for parent in path.parents[:3] for home in folders_at(parent, ["Annotations"])), path.parent)
-
-    def find(name: str) -> str | None:
-        name = name.strip("\"'")
-        name = name.rpartition(".")[0] if name.lower().endswith((*IMAGE_SUFFIXES, ".xml")) else name
-        return finder.find(folder, f"{name}.xml")
-
-    # A class's own list follows each name with 1, 0 or -1.
-    lines = read_lines(path, encoding)
-    return folder, [(number, line, find(line) or find(re.sub(r"\s+(-1|0|1)$", "", line))) for number, line in lines]
-
-
-def _listed_files(path: Path, reading: Reading) -> tuple[Path, list[Path]]:
-    folder, lines = find_listed(path, reading.config.encoding)
-    if missing := [f"line {number}: {line[:200]}" for number, line, file in lines if file is None]:
-        raise UserError(
-            f"{path} is read as a Pascal VOC split list, but {folder} has no XML file for:\n  "
-            + some(missing, "\n  ")
-            + "\nRestore the files or remove those lines."
-        )
-    files: dict[Path, None] = {}
-    for _, line, file in lines:
-        if Path(str(file)) in files:
-            reading.problems.add("images listed twice, read once", line)
-        files[Path(str(file))] = None
-    return folder, list(files)
+def label_folder(split_list: Path) -> Path:
+    """Find the folder of XML files that a split list picks from."""
+    folders = (home for parent in split_list.parents[:3] for home in folders_at(parent, ["Annotations"]))
+    return next(folders, split_list.parent)
 
 
 def _entry(file: Path, folder: Path, reading: Reading) -> Entry:

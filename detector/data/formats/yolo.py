@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from detector.data.annotations import Category, clean_name
 from detector.data.formats import yolo_settings
 from detector.data.formats.entries import Box, Entry, Instance, box_around, to_annotations
+from detector.data.formats.label_index import CLASS_LIST, LabelIndex, labelled_images, read_index
 from detector.data.formats.locate import FileFinder, files_in, folders_at
 from detector.data.formats.parsing import first_bytes, read_lines, to_number
+from detector.data.formats.sniff import YOLO_ROW, format_of
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.formats.yolo_settings import class_lists_in, numbered_names, read_settings
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems
 from detector.errors import UserError
-
-ROW_PATTERN = rb'(\A|\n)"?\d+(\.0*)?([ \t,;"]+[-+]?[\d.]+(e[-+]?\d+)?){4}'  # a class and four numbers
 
 
 class _Row(NamedTuple):
@@ -28,7 +28,9 @@ class _Row(NamedTuple):
 
 def read_yolo(source: Source, reading: Reading) -> Parsed:
     """Read a split of a data.yaml, or a folder or list of images."""
-    encoding, problems = reading.config.encoding, reading.problems
+    if index := read_index(source.path):
+        return _read_indexed(source.path, index, reading)
+    encoding = reading.config.encoding
     places, homes = _places(source, reading)
     images = list(dict.fromkeys(image for place in places for image in images_at(place, homes, encoding)))
     entries = [Entry(str(image)) for image in images]
@@ -41,15 +43,38 @@ def read_yolo(source: Source, reading: Reading) -> Parsed:
         _note_spare_labels(label_folders, reading)
 
     path, settings = _class_settings(source, label_folders, rows, reading)
-    names = numbered_names(path, settings)
-    _note_other_class_lists(path, names, [path.parent, *label_folders], reading)
+    categories = _add_objects(rows, path, settings, [path.parent, *label_folders], reading)
+    return Parsed(to_annotations(source.path, entries, categories), normalised=True, located=True)
+
+
+def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
+    """Read labels that `predict` wrote. The label files say which images belong to the set."""
+    entries = {file: Entry(image) for file, image in labelled_images(folder, index, reading).items()}
+    reading.files_read.update(entries)
+    rows = [row for file, entry in entries.items() for row in _rows(entry, file, reading.config.encoding)]
+    class_list = folder / CLASS_LIST  # a labelling tool adds new classes to it
+    settings = read_settings(class_list, reading.config.encoding)
+    subfolders = sorted({file.parent for file in entries})
+    categories = _add_objects(rows, class_list, settings, subfolders, reading)
+    return Parsed(to_annotations(folder, list(entries.values()), categories), normalised=True)
+
+
+def _add_objects(
+    rows: list[_Row], path: Path, settings: dict[str, Any], folders: list[Path], reading: Reading
+) -> list[Category]:
+    """Add each row to its entry, with the class names of the file `path`, and return the classes."""
+    problems, names = reading.problems, numbered_names(path, settings)
+    for comment in settings.get("comment lines", []):
+        problems.add("lines of a class list that start with '# ', taken as comments and not as classes", comment)
+    _note_other_class_lists(path, names, folders, reading)
     categories = _categories(names, problems)
     keypoints = "kpt_shape" in settings or _look_like_keypoints(rows)
     for row in rows:
         if row.label not in names:
-            raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.")
+            hint = " Its lines that start with '# ' are comments." if settings.get("comment lines") else ""
+            raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.{hint}")
         row.entry.objects.append(Instance(names[int(row.label)] or str(int(row.label)), _box(row, keypoints, problems)))
-    return Parsed(to_annotations(source.path, entries, categories), normalised=True, located=True)
+    return categories
 
 
 def holds_images(folder: Path) -> bool:
@@ -146,6 +171,8 @@ def _categories(names: dict[int, str], problems: Problems) -> list[Category]:
 
 def _note_other_class_lists(path: Path, names: dict[int, str], folders: list[Path], reading: Reading) -> None:
     for file in dict.fromkeys(file for folder in folders for file in class_lists_in(folder)):
+        if file in reading.files_read:  # the labels of an image called labels.jpg
+            continue
         others = map(clean_name, read_settings(file, reading.config.encoding)["names"])
         if clashes := [(number, other) for number, other in enumerate(others) if names.get(number, other) != other]:
             number, other = clashes[0]
@@ -155,7 +182,7 @@ def _note_other_class_lists(path: Path, names: dict[int, str], folders: list[Pat
 
 def _note_spare_labels(label_folders: list[Path], reading: Reading) -> None:
     for file in (file for folder in label_folders for file in files_in(folder, (".txt",))):
-        if file not in reading.files_read and re.search(ROW_PATTERN, first_bytes(file), re.IGNORECASE):
+        if file not in reading.files_read and re.search(YOLO_ROW, first_bytes(file), re.IGNORECASE):
             reading.problems.add("label files whose image is missing, left out", file)
             reading.files_read.add(file)
 
@@ -168,6 +195,8 @@ def _rows(entry: Entry, file: Path, encoding: str | None) -> list[_Row]:
         try:
             label, *values = map(to_number, words if len(words) > 1 else line.split(","))
         except ValueError as error:
+            if (format := format_of(file)) not in (None, "YOLO"):
+                raise UserError(f"{file} is in the format {format}, where YOLO labels are expected.") from error
             raise UserError(f"{file}, line {number}: {error}.") from error
         rows.append(_Row(entry, f"{file}, line {number}", label, values))
     return rows

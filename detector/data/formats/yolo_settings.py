@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.data.annotations import clean_name
+from detector.data.formats.label_index import read_index
 from detector.data.formats.locate import SPLIT_NAMES, files_in, path_parts, split_of
 from detector.data.formats.parsing import first_bytes, id_key, read_lines, read_text, read_yaml
 from detector.data.problems import Problems
@@ -50,7 +51,7 @@ def class_lists_in(folder: Path) -> list[Path]:
 def read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
     """Read a data.yaml, an obj.data or a class list as the keys of a data.yaml."""
     if is_class_list(path):
-        return {"names": _listed_names(path, encoding)}
+        return _read_class_list(path, encoding)
     settings: Any
     if path.suffix.lower() == ".data":
         settings = {
@@ -62,7 +63,7 @@ def read_settings(path: Path, encoding: str | None) -> dict[str, Any]:
     if isinstance(settings.get("names"), str):  # the path of a class list
         file = find_entry([path.parent], settings["names"], Problems())
         files = [file] if file and file.is_file() else class_lists_in(path.parent)
-        settings["names"] = _listed_names(files[0], encoding) if files else None
+        settings |= _read_class_list(files[0], encoding) if files else {"names": None}
     return settings
 
 
@@ -114,6 +115,9 @@ def numbered_names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
     return {number: clean_name(name) for number, name in sorted(numbered.items())}
 
 
-def _listed_names(path: Path, encoding: str | None) -> list[str]:
-    """A class may be called # or #1, so only a # that is followed by a space and more starts a comment."""
-    return [line for _, line in read_lines(path, encoding, comment=r"#+\s")]
+def _read_class_list(path: Path, encoding: str | None) -> dict[str, Any]:
+    """Read a name from each line. A class may be called # or #1, so only a # and a space start a comment."""
+    lines = [line for _, line in read_lines(path, encoding, comment=None)]
+    is_ours = read_index(path.parent) is not None  # we write no comments
+    comments = [] if is_ours else [line for line in lines if re.match(r"#+\s", line)]
+    return {"names": [line for line in lines if line not in comments], "comment lines": comments}

@@ -1,0 +1,113 @@
+"""Whatever the folders, files and classes are called, the labels that we write read back as they were."""
+
+import random
+from pathlib import PurePosixPath
+
+import pytest
+from PIL import Image
+
+from detector.config.data import DataConfig
+from detector.data.annotations import clean_name
+from detector.data.splits import load_splits, load_val
+from detector.errors import UserError
+from detector.inference.labels import Labelled, require_room, write_labels
+
+FORMATS = ["coco", "yolo", "voc"]
+FOLDERS = (
+    "train|val|test|field test 2|Validation|images|labels|Annotations|ImageSets|data|a.jpg|é 猫|50%20|__MACOSX|[x]"
+)
+STEMS = (
+    "a|A 1|a.png|a.b|train|val|labels|classes|notes|data|_darknet|01|1|é|e\u0301 2|#1| x |x\\y|%41|<&>|.hid|\udcff|a\nb"
+)
+CLASSES = (
+    'cat|Cat|# of items|## 2|#|#3|a & <b>|猫|007|no|None|1|0 1 2 3 4|a,b|"q"|background|DontCare|x.jpg|{"images": ['
+    "| two  spaces |line\nbreak|tab\tbell\a|e\u0301|\ufeffmarked|\uffff|a\u2028b| "
+)
+
+
+def write_set(format, names, classes, folder, rng):
+    """Write images and their labels. Return each image's class names and boxes."""
+    require_room(format, names, folder / "labels")
+    images = []
+    for number, name in enumerate(names, 1):
+        width, height = rng.randint(20, 40), rng.randint(20, 40)
+        (folder / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (width, height)).save(folder / "photos" / name, "PNG")
+        count = rng.randint(1 if number == 1 else 0, 3)
+        boxes = [[round(rng.uniform(2, 10), 2) for _ in range(4)] for _ in range(count)]
+        images.append(Labelled(number, name, width, height, [(rng.randint(1, len(classes)), box) for box in boxes]))
+    write_labels(format, images, classes, list(range(1, len(classes) + 1)), folder / "labels")
+    shown = printable(classes)
+    return {
+        image.name: [(shown[label - 1], pytest.approx(box, abs=1e-4)) for label, box in image.objects]
+        for image in images
+    }
+
+
+def printable(classes):
+    return tuple(clean_name(name) or str(number) for number, name in enumerate(classes, 1))
+
+
+def contents(folder, *splits):
+    return {
+        split.path(image).relative_to(folder / "photos").as_posix(): [
+            (split.categories[split.box_categories[box]].name, split.boxes[box].tolist())
+            for box in range(split.starts[image], split.starts[image + 1])
+        ]
+        for split in splits
+        for image in range(len(split))
+    }
+
+
+def read_back(folder):
+    """As `check-data data.train=labels data.images=photos` reads them."""
+    return load_splits(DataConfig(root=str(folder), train="labels", images="photos"), 0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_random_trees_and_names(format, tmp_path):
+    refused = 0
+    for seed in range(100):
+        rng, folder = random.Random(seed), tmp_path / str(seed)
+        homes = ["/".join(rng.choices(FOLDERS.split("|"), k=rng.randint(0, 2))) for _ in range(rng.randint(1, 3))]
+        files = [rng.choice(STEMS.split("|")) + rng.choice([".png", ".jpg", ".JPEG"]) for _ in range(rng.randint(1, 6))]
+        names = sorted({str(PurePosixPath(rng.choice(homes), file)) for file in files})
+        names = [name for name in names if not any(f"{home}/".startswith(f"{name}/") for home in homes)] or ["z.png"]
+        classes = rng.sample(CLASSES.split("|"), rng.randint(1, 5))
+        if len(set(printable(classes))) < len(classes):
+            continue
+        try:
+            expected = write_set(format, names, classes, folder, rng)
+        except UserError as error:
+            assert format != "coco" and "would share a file" in str(error)
+            refused += 1
+            continue
+        # A glob, or an interruption, leaves images that were never labelled. They are no background.
+        Image.new("RGB", (9, 9)).save(folder / "photos/unseen.png")
+        splits = read_back(folder)
+        assert contents(folder, splits.train, splits.val) == expected, seed
+        assert splits.train.classes == printable(classes), seed
+        assert not [note for note in splits.problems if "left out" in note or "differently" in note], seed
+        val, _ = load_val(DataConfig(root=str(folder), val="labels", images="photos"), printable(classes))
+        assert contents(folder, val) == expected, seed
+    assert refused < 30
+
+
+@pytest.mark.parametrize(("format", "suffix"), [("yolo", ".txt"), ("voc", ".xml")])
+def test_label_files_may_be_added_and_removed(format, suffix, tmp_path):
+    expected = write_set(format, ["test/a.png", "test/b.png"], ["# of items", "dog"], tmp_path, random.Random(0))
+    (tmp_path / "photos/val").mkdir(), (tmp_path / "labels/val").mkdir()
+    (tmp_path / "photos/val/c.jpg").write_bytes((tmp_path / "photos/test/a.png").read_bytes())
+    (tmp_path / f"labels/val/c{suffix}").write_bytes((tmp_path / f"labels/test/a{suffix}").read_bytes())
+    (tmp_path / f"labels/test/b{suffix}").unlink()
+    splits = read_back(tmp_path)
+    assert contents(tmp_path, splits.train, splits.val) == dict.fromkeys(
+        ["test/a.png", "val/c.jpg"], expected["test/a.png"]
+    )
+    assert "label file was removed, left out: 1 (test/b.png)" in splits.problems[0]
+
+
+@pytest.mark.parametrize("names", [["a.png", "a.txt/b.png"], ["classes.txt/a.png"], ["detector.index/a.png"]])
+def test_a_folder_with_the_name_of_a_label_file_is_refused(names, tmp_path):
+    with pytest.raises(UserError, match="labels=coco"):
+        require_room("yolo", names, tmp_path)
