@@ -164,8 +164,7 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
     match layout.holds:
         case "index":
             index = read_index(folder)
-            has_labels = index and labelled_images(folder, index, Reading(config))
-            return [Source(index.format, folder)] if index and has_labels else []
+            return [Source(index.format, folder)] if index and labelled_images(folder, index, Reading(config)) else []
         case "data.yaml":
             return [Source("YOLO", file, split) for file in yaml_files_in(folder, config.encoding)[:1]]
         case "obj.data":
