@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.batch import Batch
+from detector.batch import Batch, resized_size
 from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch, to_original
@@ -111,12 +111,26 @@ def last_image(values: Values) -> Values:
     return {name: value[-1, :count] if name in OUTPUTS else value[-1:] for name, value in values.items()}
 
 
+def exact_resized_size(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
+    """Return the size to which an ONNX file resizes an image.
+
+    The model's `resized_size` rounds down in fp64, as torchvision does. Where a side should be exactly 800, that
+    can give 799.99 and so one pixel less.
+    """
+    short, long = sorted((height, width))
+    sides = [max(1, min(side * min_size // short, side * max_size // long)) for side in (height, width)]
+    return sides[0], sides[1]
+
+
 def _probe_images(model: FasterRCNN) -> Iterator[Tensor]:
-    """Noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
-    generator, side = torch.Generator().manual_seed(0), min(model.config.min_size, model.config.max_size)
-    for size in ((side + 1, 3 * side + 2), (side * 7 // 9, side * 5 // 9)):
-        patches = functional.interpolate(torch.rand(1, 3, 5, 7, generator=generator) ** 2, size)[0]
-        yield (224 * patches + 32 * torch.rand(3, *size, generator=generator)).to(torch.uint8)
+    """Yield noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
+    limits = model.config.min_size, model.config.max_size
+    generator, side = torch.Generator().manual_seed(0), min(limits)
+    for height, width in ((side + 1, 3 * side + 2), (side * 7 // 9, side * 5 // 9)):
+        while resized_size(height, width, *limits) != exact_resized_size(height, width, *limits):
+            height, width = height + 1, width + 1
+        patches = functional.interpolate(torch.rand(1, 3, 5, 7, generator=generator) ** 2, (height, width))[0]
+        yield (224 * patches + 32 * torch.rand(3, height, width, generator=generator)).to(torch.uint8)
 
 
 def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:

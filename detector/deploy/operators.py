@@ -1,10 +1,7 @@
 """What PyTorch's exporter cannot translate, in standard ONNX operators. The values are those of a graph being built."""
 
-import math
 from collections.abc import Callable
-from fractions import Fraction
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,57 +12,34 @@ from detector.batch import COARSEST_STRIDE
 
 OPSET = 19  # the first with DeformConv
 op: Any = opset19  # its annotations refuse the plain numbers and lists that it takes
-_LONGEST_SIDE = 16000  # beyond it, a resized side may come out a pixel longer than the model's
 
 
 def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
-    """`make_batch` for one image, or for a batch of one size. Sizes are integers, since not all runtimes have fp64.
+    """Return a graph that does what `make_batch` does, for one image or for a batch of one size.
 
-    The model's `int(side * (limit / reference))` is the exact quotient, rounded down, except that fp64 may put a whole
-    quotient just below itself. It does where its division falls short by more than the product's rounding forgives.
+    It computes sizes in integers, since not all runtimes have fp64. See `exact_resized_size` for where that shows.
     """
-    limits = np.array([min_size, max_size], np.int64)
-    forgiven = [Fraction(n - math.nextafter(n, 0)) / (2 * n) for n in range(1, max_size + 1)]
-    # By twice the reference, plus 1 under max_size. Most are too small to matter, and are left out.
-    cases = enumerate(product(range(1, _LONGEST_SIDE + 1), (min_size, max_size)), 2)
-    shortfalls = {key: 1 - Fraction(limit / side) * side / limit for key, (side, limit) in cases}
-    keys = np.array([key for key, value in shortfalls.items() if value > 2**-54], np.int32)
-    shortfall_table, forgiven_table = (
-        np.array(x, np.float32) * 2.0**53 for x in ([*map(shortfalls.get, keys)], forgiven)
-    )
 
     @script()
     def resize(images: UINT8[...]) -> tuple[FLOAT[...], INT64[...], INT64[...]]:  # type: ignore
-        original_size = op.Shape(images, start=2)
-        short, long = op.ReduceMin(original_size, keepdims=0), op.ReduceMax(original_size, keepdims=0)
-        bounded = op.Cast(short * max_size < long * min_size, to=INT64.dtype)  # 1 if max_size decides
-        reference = short + bounded * (long - short)
-        scaled = original_size * op.Gather(op.Constant(value=limits), bounded)
-        size = op.Max(scaled / reference, 1)
-        listed = op.Cast(op.Constant(value=keys), to=INT64.dtype) == 2 * reference + bounded
-        shortfall = op.ReduceMax(op.Where(listed, op.Constant(value=shortfall_table), 0.0))
-        slips = op.And(size * reference == scaled, shortfall > op.Gather(op.Constant(value=forgiven_table), size - 1))
-        new_size = op.Max(size - op.Cast(slips, to=INT64.dtype), 1)
-        padding = (new_size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE - new_size
-        pixels = op.Resize(
-            op.Cast(images, to=FLOAT.dtype),
-            None,
-            None,
-            op.Concat(op.Shape(images, end=2), new_size, axis=0),
-            mode="linear",
-        )
-        padded = op.Pad(pixels / 255, op.Concat([0, 0, 0, 0, 0, 0], padding, axis=0))
-        width_first = op.Expand([1, 0], op.Concat(op.Shape(images, end=1), [2], axis=0))
-        return padded, op.Gather(new_size, width_first), op.Gather(original_size, width_first)
+        pixels = op.Cast(images, to=FLOAT.dtype)
+        original_size = op.Shape(pixels, start=2)
+        by_short_side = original_size * min_size / op.ReduceMin(original_size)  # a division of integers rounds down
+        by_long_side = original_size * max_size / op.ReduceMax(original_size)
+        size = op.Max(op.Min(by_short_side, by_long_side), 1)
+        resized = op.Resize(pixels, None, None, op.Concat(op.Shape(pixels, end=2), size, axis=0), mode="linear")
+
+        padded_size = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE
+        padded = op.Pad(resized / 255, op.Concat([0, 0, 0, 0, 0, 0], padded_size - size, axis=0))
+        width_first = op.Expand([1, 0], op.Concat(op.Shape(pixels, end=1), [2], axis=0))  # [B, 2]
+        return padded, op.Gather(size, width_first), op.Gather(original_size, width_first)
 
     graph = ir.from_proto(resize.to_model_proto()).graph
     images = graph.inputs[0]
     images.shape = ir.Shape(["batch" if batch else 1, 3, "height", "width"])
     if not batch:
-        image, axis = (
-            ir.val("image", ir.DataType.UINT8, ir.Shape([3, "height", "width"])),
-            ir.node("Constant", [], {"value_ints": [0]}),
-        )
+        image = ir.val("image", ir.DataType.UINT8, ir.Shape([3, "height", "width"]))
+        axis = ir.node("Constant", [], {"value_ints": [0]})
         graph.inputs[0] = image
         graph.insert_before(graph[0], [axis, ir.node("Unsqueeze", [image, axis.outputs[0]], outputs=[images])])
     return graph
@@ -81,14 +55,16 @@ def _deform_conv2d(
     padding: list[int],
     dilation: list[int],
 ) -> Any:
-    _, group_channels, height, width = weight.shape
+    output_channels, group_channels, height, width = weight.shape
+    if bias is None:  # before a mask it would be written as an empty input, which TensorRT cannot parse
+        bias = op.Constant(value=ir.tensor(np.zeros(output_channels, weight.dtype.numpy())))
     geometry = {"kernel_shape": [height, width], "strides": stride, "pads": [*padding] * 2, "dilations": dilation}
     groups = {"group": input.shape[1] // group_channels, "offset_group": offset.shape[1] // (2 * height * width)}
     return op.DeformConv(input, weight, offset, bias, mask, **geometry, **groups)
 
 
 def _poolers(rois: Any, levels: Any, bins: list[int], sampling_ratio: int, aligned: bool) -> tuple[Any, ...]:
-    """The operator with its settings, and the RoIs' boxes, images and levels. That of a RoI of image -1 is -1."""
+    """Return RoiAlign with its settings, and the RoIs' boxes, images and levels. An empty slot gets the level -1."""
     mode = "half_pixel" if aligned else "output_half_pixel"
     settings = {"output_height": bins[0], "output_width": bins[1], "coordinate_transformation_mode": mode}
     images, boxes = op.Cast(op.Gather(rois, 0, axis=1), to=INT64.dtype), op.Gather(rois, [1, 2, 3, 4], axis=1)

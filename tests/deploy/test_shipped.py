@@ -22,6 +22,10 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("onnx_export")]
 NAMES = ["boxes", "scores", "labels", "counts"]
+# The inputs of each operator whose values decide the shape of its output.
+SHAPE_INPUTS = {name: slice(0, None) for name in ("ConstantOfShape", "Range")}
+SHAPE_INPUTS |= {name: slice(1, None) for name in ("Expand", "Reshape", "Resize", "Slice", "Split", "Tile", "TopK")}
+SHAPE_INPUTS |= {"Pad": slice(1, 2)}
 
 
 def assert_equals_the_model(outputs, model, images):
@@ -69,6 +73,35 @@ def test_a_batched_file_holds_nothing_that_tensorrt_handles_badly(batched, dtype
         onnx.numpy_helper.to_array(constants[node.input[1]]).item() for node in graph.node if node.op_type == "TopK"
     ]
     assert len(sizes) == 8 and max(sizes) <= 3840
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_deformable_convolutions_have_no_empty_input(batched, dtype):
+    """TensorRT's parser reads the type of every input that is listed."""
+    inputs = [node.input for node in onnx.load(batched(dtype=dtype)).graph.node if node.op_type == "DeformConv"]
+    assert len(inputs) == 2 and all(len(names) == 5 and all(names) for names in inputs)
+
+
+def test_shapes_are_computed_from_at_most_64_elements(batched):
+    """That is TensorRT's limit for every tensor whose values decide a shape."""
+    model = onnx.load(batched())
+    producers = {name: node for node in model.graph.node for name in node.output}
+    pending = [name for node in model.graph.node for name in node.input[SHAPE_INPUTS.get(node.op_type, slice(0))]]
+    shape_tensors = set()
+    while pending:
+        name = pending.pop()
+        if name and name not in shape_tensors:
+            shape_tensors.add(name)
+            if name in producers and producers[name].op_type not in ("Shape", "Size"):
+                pending += producers[name].input
+
+    computed = sorted(shape_tensors & producers.keys())
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, computed))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    values = session.run(computed, {"images": torch.zeros(2, 3, 97, 131, dtype=torch.uint8).numpy()})
+    values += [onnx.numpy_helper.to_array(one) for one in model.graph.initializer if one.name in shape_tensors]
+    assert len(values) == len(shape_tensors) > 50
+    assert max(value.size for value in values) <= 64
 
 
 def test_openvino_runs_a_batched_file(batched, trained, picture, openvino):

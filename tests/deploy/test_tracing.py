@@ -2,10 +2,10 @@
 
 import copy
 import json
-import math
 import re
 import sys
 from collections import Counter
+from fractions import Fraction
 from operator import itemgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +13,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image
+from torch.nn import functional
 
 import detector
 from detector import UserError
 from detector.batch import resized_size, round_up
 from detector.config.export import ExportConfig
 from detector.deploy.command import export
+from detector.deploy.comparison import exact_resized_size
 from detector.model import pooler
 from detector.model.box_stage import BoxStage
 from detector.model.resnet import LAYOUTS
@@ -123,14 +125,18 @@ def test_slivers_and_single_pixels(trained, exported, picture):
     assert len(boxes) and ((boxes >= 0) & (boxes <= 1)).all()
 
 
-def test_sizes_round_as_in_the_model(sessions, model, picture):
-    # fp64 scales these short sides to 127.99999999999999 pixels.
-    sides = [side for side in range(60, 200) if int(side * (128 / side)) == 127]
-    assert agreement(sessions["fp32"], model, [picture(1, side, side + 9) for side in sides]) >= 0.95
+def test_a_size_that_fp64_rounds_down_equals_the_model_on_the_exactly_resized_image(sessions, model, picture):
+    assert resized_size(98, 147, 128, model.config.max_size) == (127, 191)
+
+    def on_exact_size(images):
+        [found] = model([functional.interpolate(images[0][None] / 255, (128, 192), mode="bilinear")[0]])
+        return [found | {"boxes": found["boxes"] * 98 / 128}]
+
+    assert agreement(sessions["fp32"], on_exact_size, [picture(number, 98, 147) for number in range(3)]) >= 0.95
 
 
 @pytest.mark.parametrize("limits", [(800, 1333), (128, 213), (600, 500)])
-def test_the_resizing_alone_rounds_as_resized_size(limits):
+def test_the_resizing_is_exact_and_at_most_a_pixel_larger_than_the_models(limits):
     from onnxscript import ir
 
     from detector.deploy.operators import resizing
@@ -139,15 +145,14 @@ def test_the_resizing_alone_rounds_as_resized_size(limits):
     drawn = torch.randint(1, 400, (12, 2), generator=torch.Generator().manual_seed(0)).tolist()
     # Where the exact size is whole, and fp64 may fall just short of it.
     whole = [(a * n, b * n) for a, b in [(1, 1), (2, 3), (4, 5), (3, 1)] for n in range(1, 110)]
-    slipping = [
-        size
-        for size in whole
-        if resized_size(*size, *limits) != resized_size(*(x // math.gcd(*size) for x in size), *limits)
-    ]
-    assert slipping
-    for size in [(1, 1), (1, 5000), (3000, 2), *drawn, *slipping, *whole[::17]]:
+    rounded_down = [size for size in whole if resized_size(*size, *limits) != exact_resized_size(*size, *limits)]
+    assert 0 < len(rounded_down) < len(whole) / 4
+    for size in [(1, 1), (1, 5000), (3000, 2), *drawn, *rounded_down, *whole[::17]]:
         images, sizes, original_sizes = session.run(None, {"image": torch.ones(3, *size, dtype=torch.uint8).numpy()})
-        height, width = resized_size(*size, *limits)
+        scale = min(Fraction(limits[0], min(size)), Fraction(limits[1], max(size)))
+        height, width = (max(1, int(side * scale)) for side in size)
+        assert (height, width) == exact_resized_size(*size, *limits)
+        assert {ours - models for ours, models in zip((height, width), resized_size(*size, *limits))} <= {0, 1}
         assert (sizes.tolist(), original_sizes.tolist()) == ([[width, height]], [[size[1], size[0]]])
         assert images.shape == (1, 3, round_up(height), round_up(width))
 
@@ -238,7 +243,9 @@ def require_agreement_in_both_dtypes(model, export_model, images):
     for dtype, tolerance in (("fp32", 1e-3), ("fp16", 1e-2)):
         path = export_model(model, "onnx", dtype)
         assert agreement(open_session(path), model, images, tolerance) >= 0.95, dtype
-    return Counter(node.op_type for node in onnx.load(path).graph.node)
+    nodes = onnx.load(path).graph.node
+    assert all(all(node.input) for node in nodes if node.op_type == "DeformConv")  # TensorRT takes no empty one
+    return Counter(node.op_type for node in nodes)
 
 
 def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_model, picture, monkeypatch):
@@ -276,6 +283,8 @@ def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export
     caps = {"test_candidates": 20, "test_proposals": 15, "rpn_nms_iou": 0.3, "max_detections": 7}
     model = untrained(parts, backbone="custom", anchor_sizes=(24, 48, 96, 192), **caps).train()
     before = copy.deepcopy(model.state_dict())
+    copy.deepcopy(model).eval()([picture(0)])  # compiling a kernel prints a line
+    capfd.readouterr()
     monkeypatch.setattr(log, "propagate", False)
     export_model(model, "onnx")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
