@@ -21,7 +21,7 @@ COCO_WEIGHTS = {  # by model.version
     1: detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1,
     2: detection.FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1,
 }
-_COCO_CLASSES = list(COCO_WEIGHTS[1].meta["categories"][1:])  # 90 labels, ten of them unused
+COCO_CLASSES = list(COCO_WEIGHTS[1].meta["categories"][1:])  # 90 labels, of which ten are unused and named "N/A"
 _CONVENTIONS = {"dcn_stages": [], "roi_aligned": False, "box_loss": "smooth_l1"}
 # Before torchvision 0.13 the pyramid's and the RPN's convolutions were not wrapped in a Sequential.
 _RENAMES = {
@@ -126,7 +126,7 @@ def numbered_classes(count: int) -> list[str]:
 
 def _checkpoint(values: dict[str, Any], weights: Weights, classes: list[str] | None) -> Checkpoint:
     count = len(weights["box_head.classifier.weight"]) - 1
-    classes = classes or (_COCO_CLASSES if count == len(_COCO_CLASSES) else numbered_classes(count))
+    classes = classes or (COCO_CLASSES if count == len(COCO_CLASSES) else numbered_classes(count))
     if len(classes) != count:
         raise UserError(f"The model has {count} classes besides the background, but classes lists {len(classes)}.")
     return Checkpoint(from_dict(ModelConfig, values, "model."), classes, list(range(1, count + 1)), weights)
