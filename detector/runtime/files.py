@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,10 @@ from detector.errors import UserError
 
 # Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
 FORMAT_VERSION = 2
+
+# Windows gives "access denied" or "sharing violation" for replacing a file that any program has open.
+_FILE_IN_USE = 5, 32
+_RETRY_DELAYS = 0.1, 0.2, 0.5, 1, 2, 4, 8  # seconds
 
 
 def require_known_format(version: object, path: Path) -> None:
@@ -33,7 +38,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace_when_free(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -41,9 +46,30 @@ def atomic_write(path: Path) -> Iterator[Path]:
         raise write_error(path, error, kept) from error
 
 
+def _replace_when_free(source: Path, target: Path) -> None:
+    """Rename `source` to `target`. On Windows, wait for a reader such as a virus scanner to close them."""
+    for delay in _RETRY_DELAYS:
+        try:
+            source.replace(target)
+            return
+        except OSError as error:
+            if not _is_in_use(error):
+                raise
+        time.sleep(delay)
+    source.replace(target)
+
+
+def _is_in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _FILE_IN_USE
+
+
 def write_error(what: object, error: OSError, remark: str = "") -> UserError:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    advice = "Free some space, or set output= to another folder." if is_full else "Set output= to another folder."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        advice = "Free some space, or set output= to another folder."
+    elif _is_in_use(error):
+        advice = "Close any program that has it open, or set output= to another folder."
+    else:
+        advice = "Set output= to another folder."
     return UserError(f"Cannot write {what}: {error.strerror or error}.{remark}\n{advice}")
 
 

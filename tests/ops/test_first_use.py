@@ -117,6 +117,21 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(cache):
     assert launch.missing_reason("nms", CPU, torch.float32) is None
 
 
+def test_compiling_shows_a_line_and_loading_does_not(cache, monkeypatch, capsys):
+    for is_compiled in (True, False):
+        cpu.library("nms", torch.float32)
+        printed = capsys.readouterr()
+        assert ("Compiling the CPU kernel nms-f32" in printed.err) == is_compiled and not printed.out
+        forget_builds(monkeypatch)
+
+
+def test_a_library_that_loads_from_no_folder_gives_one_warning_with_the_cause(cache):
+    with patch("ctypes.CDLL", side_effect=OSError("libgomp is missing")), pytest.warns(UserWarning) as caught:
+        assert nms_is_right()
+    (warning,) = caught
+    assert "libgomp is missing (set CXX" in str(warning.message)
+
+
 @pytest.mark.parametrize(
     ("compiler", "reason"), [("no-such-compiler", "set CXX"), ("c++ -include no-such-header.h", "cannot compile")]
 )
