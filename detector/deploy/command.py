@@ -28,6 +28,12 @@ _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 @torch.autocast("cpu", enabled=False)
 def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
     """Write the model, check the file against it and return its path. `precision` is that of the model's training."""
+    has_our_stages = hasattr(model.rpn, "anchors") and model.stages
+    if config.format != "pt2" and not has_our_stages:
+        raise UserError(
+            f"format={config.format} is checked stage by stage, which needs this detector's own RPN and RoI heads.\n"
+            "Set format=pt2, or call detector.save(model, 'model.safetensors')."
+        )
     model = copy.deepcopy(model).to("cpu", torch.float32).eval()
     dtype = torch.float16 if config.dtype == "fp16" else torch.float32
     checkpoint = Checkpoint.of(model, precision)

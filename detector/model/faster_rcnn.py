@@ -70,7 +70,7 @@ class FasterRCNN(nn.Module):
             self.box_head, *later_stages = stages
             self.later_stages = nn.ModuleList(later_stages)
         elif pooler is None and stages is None:
-            self._modules["roi_heads"] = roi_heads
+            self.roi_heads = roi_heads
         else:
             raise UserError("roi_heads takes the place of pooler and stages. Pass either it or those.")
         self.extra_heads = nn.ModuleDict(extra_heads)
@@ -139,6 +139,18 @@ class FasterRCNN(nn.Module):
         if "roi_heads" in self._modules:
             return self._modules["roi_heads"]
         return RoIHeads(self.pooler, self.stages)
+
+    @roi_heads.setter
+    def roi_heads(self, module: nn.Module) -> None:
+        for name in ("pooler", "box_head", "later_stages"):  # or their weights would be stored, and never trained
+            self._modules.pop(name, None)
+        self._modules["roi_heads"] = module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "roi_heads":  # nn.Module would register the module and skip the setter
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def stages(self) -> list[Any]:

@@ -1,5 +1,7 @@
 """A neck, a first stage, RoI heads and extra heads of the user's own, by the contracts of docs/extending.md."""
 
+import copy
+
 import pytest
 import torch
 import torchvision
@@ -14,6 +16,7 @@ from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.pooler import Pooler
 from detector.training.optimizer import make_optimizer
+from tests.test_docs import blocks
 
 SMALL = {"fpn_channels": 8, "head_channels": 16, "min_size": 64, "max_size": 96, "score_threshold": 0.0}
 CONFIG = ModelConfig("resnet10", 4, (), norm="gn", train_proposals=30, test_proposals=10, roi_samples=8, **SMALL)
@@ -98,6 +101,34 @@ def test_assigned_roi_heads_take_over(images, targets):
     model = FasterRCNN(CONFIG, CLASSES)
     model.roi_heads = RoIHeads()
     assert list(model(images, targets)) == ["loss_second", "loss_objectness", "loss_rpn_box_reg"]
+    assert {name.partition(".")[0] for name in model.state_dict()} == {"backbone", "fpn", "rpn", "roi_heads"}
+
+
+@pytest.mark.parametrize("format", ["onnx", "safetensors"])
+def test_an_export_that_cannot_be_checked_names_the_ways_out(tmp_path, format):
+    for part in ({"rpn": FirstStage()}, {"roi_heads": RoIHeads()}):
+        with pytest.raises(detector.UserError, match=r"format=pt2, or call detector\.save"):
+            detector.export(checkpoint=FasterRCNN(CONFIG, CLASSES, **part), format=format, output=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [0, 1], ids=["extra_head", "own_parts"])
+def test_the_manuals_examples_train_their_parts(example, tmp_path, monkeypatch):
+    script, started, train = blocks("docs/extending.md", "python")[example], {}, detector.train
+
+    def short_train(model, **keys):
+        started.update(copy.deepcopy(model.state_dict()))
+        return train(model=model, **keys | {"train": {"steps": 3, "batch_size": 2, "weight_decay": 0}})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(detector, "train", short_train)
+    exec(script, names := {"__name__": "__main__"})
+    trained, folder = names["model"].state_dict(), names["run"].folder
+    own = [name for name in trained if name.startswith(("backbone", "fpn", "roi_heads") if example else "extra_heads")]
+    assert len(own) >= 4 and all((trained[name] - started[name]).abs().max() > 0 for name in own)
+    if example == 0:
+        assert len(script.splitlines()) < 40
+        assert any(b"loss_count" in path.read_bytes() for path in folder.glob("events.*"))
 
 
 def test_an_extra_head_adds_its_loss_and_changes_nothing_else(images, targets):
