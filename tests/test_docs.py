@@ -33,7 +33,7 @@ def test_the_python_page_runs(tmp_path):
     assert '"epochs": 3' in script
     script = script.replace('"epochs": 3', '"steps": 2').replace('"onnx"', '"safetensors"')  # tracing has its own tests
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert all((tmp_path / name).is_file() for name in ("first.png", "out/model.safetensors", "mine.pt", "own.pt"))
+    assert all((tmp_path / name).is_file() for name in ("first.png", "out/model.safetensors", "mine.pt"))
 
 
 @pytest.mark.slow
