@@ -102,7 +102,7 @@ def save(model: nn.Module, path: PathLike) -> Path:
     checkpoint, file = Checkpoint.of(unwrapped(model)), Path(path).expanduser()
     if file.suffix in (".onnx", ".pt2"):
         raise UserError(f"{file}: graphs are written by detector.export(checkpoint=model, format='{file.suffix[1:]}').")
-    if checkpoint.config.backbone != "custom" and type(unwrapped(model)) is FasterRCNN:
+    if type(unwrapped(model)) is FasterRCNN and not unwrapped(model).has_own_parts:
         checkpoint.to_model("this model, whose layers were changed,")  # raises if `load` could not open the file
     checkpoint.save(file)
     return file

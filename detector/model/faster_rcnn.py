@@ -158,6 +158,12 @@ class FasterRCNN(nn.Module):
         return [] if "roi_heads" in self._modules else [self.box_head, *self.later_stages]
 
     @property
+    def has_own_parts(self) -> bool:
+        """Whether a part is the user's own, so that the config alone cannot build this model again."""
+        are_ours = isinstance(self.fpn, FeaturePyramid) and isinstance(self.rpn, RegionProposalNetwork)
+        return self.config.backbone == "custom" or not are_ours or not self.stages or len(self.extra_heads) > 0
+
+    @property
     def anchors(self) -> nn.Module:
         return self.rpn.anchors
 

@@ -97,6 +97,15 @@ def test_own_parts_train_and_detect_under_autocast(images, targets, parts):
         assert all(len(found["boxes"]) for found in model.eval()(images))
 
 
+@pytest.mark.parametrize("name, part", [("neck", Neck), ("rpn", FirstStage), ("roi_heads", RoIHeads), ("x", None)])
+def test_a_saved_model_fills_one_with_the_same_parts(tmp_path, name, part):
+    saved, filled = (
+        FasterRCNN(CONFIG, CLASSES, **{name: part()} if part else {"extra_heads": {name: ExtraHead()}}) for _ in "ab"
+    )
+    loaded = detector.load(detector.save(saved, tmp_path / "model.safetensors"), model=filled)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
 def test_assigned_roi_heads_take_over(images, targets):
     model = FasterRCNN(CONFIG, CLASSES)
     model.roi_heads = RoIHeads()
