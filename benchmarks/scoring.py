@@ -18,14 +18,15 @@ from pycocotools.cocoeval import COCOeval
 
 from benchmarks.annotations import in_new_process
 from detector.data.annotations import Annotations, Category, collect
-from detector.inference import evaluation, scoring
-from detector.inference.detections import Detections
+from detector.inference import evaluation
+from detector.scoring.coco_metrics import score_and_match
+from detector.scoring.results import Results
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 OBJECTS, DETECTIONS = 7, 100  # per image, as in COCO's val
 
 
-def generate(images: int, classes: int, picture: Path) -> tuple[Annotations, Detections]:
+def generate(images: int, classes: int, picture: Path) -> tuple[Annotations, Results]:
     """Detections lie around the objects, the better ones closer and more often with the right class."""
     random = np.random.default_rng(0)
     boxes = random.uniform([0, 0, 8, 8], [400, 280, 240, 200], (images * OBJECTS, 4))
@@ -41,11 +42,11 @@ def generate(images: int, classes: int, picture: Path) -> tuple[Annotations, Det
     named = np.where(
         random.random(len(near)) < 0.2 + 0.7 * scores, labels[near], random.integers(classes, size=len(near))
     )
-    return val, Detections(owners[near], named, np.abs(found).round(3), scores)
+    return val, Results(owners[near], named, np.abs(found).round(3), scores)
 
 
-def raw_pycocotools(val: Annotations, found: Detections) -> list[float]:
-    truth, rows = COCO(), Detections(val.box_images(), val.box_categories, val.boxes, val.areas).rows(val)
+def raw_pycocotools(val: Annotations, found: Results) -> list[float]:
+    truth, rows = COCO(), Results(val.box_images(), val.box_categories, val.boxes, val.areas).rows(val)
     truth.dataset = {
         "info": {},
         "images": [{"id": index} for index in range(len(val))],
@@ -69,7 +70,7 @@ def measure(side: str, images: int, classes: int) -> tuple[float, float, float, 
         if side == "pycocotools":
             numbers, scored = raw_pycocotools(val, found), time.process_time()
         else:
-            results, scored = scoring.score_and_match(val, found, DETECTIONS), time.process_time()
+            results, scored = score_and_match(val, found, DETECTIONS), time.process_time()
             evaluation.write_report(val, *results, Path(folder))
             numbers = [results[0].metrics[name] for name in TWELVE]
         end = time.process_time()

@@ -5,7 +5,19 @@ from typing import TYPE_CHECKING, Any
 from detector.errors import UserError
 
 if TYPE_CHECKING:
-    from detector.api import FasterRCNN, build, draw, evaluate, export, from_torchvision, load, predict, save, train
+    from detector.api import (
+        FasterRCNN,
+        build,
+        draw,
+        evaluate,
+        export,
+        from_torchvision,
+        load,
+        predict,
+        save,
+        stream,
+        train,
+    )
 
 __all__ = [
     "FasterRCNN",
@@ -18,6 +30,7 @@ __all__ = [
     "load",
     "predict",
     "save",
+    "stream",
     "train",
 ]
 __version__ = "0.2.0"

@@ -1,11 +1,12 @@
 """The Python interface. docs/python.md shows it in use."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import nn
 
@@ -14,14 +15,16 @@ from detector.config.inference import EvalConfig, InferenceConfig
 from detector.config.keys import Config
 from detector.config.layers import Resolved, resolve
 from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe
+from detector.data.images import read_options
 from detector.deploy import command as deploy
 from detector.errors import UserError
 from detector.inference import evaluation
-from detector.inference.predictor import Predictor
-from detector.inference.sources import each_image, one_image
+from detector.inference.inputs import inputs_of, one_image
+from detector.inference.predictor import CAP_ADVICE, Prediction, Predictor
 from detector.model.faster_rcnn import FasterRCNN
 from detector.reports.pictures import draw_boxes
 from detector.runtime import ranks
+from detector.runtime.log import log
 from detector.training import run as training
 from detector.weights import torchvision_import
 from detector.weights.checkpoint import Checkpoint, load_weights
@@ -61,27 +64,35 @@ def export(**keys: Any) -> Path:
 def predict(
     model: nn.Module | PathLike, images: Any, *, device: str = "auto", precision: str | None = None, **keys: Any
 ) -> list[dict[str, Any]]:
-    """For each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
+    """Return for each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
 
     `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
+    return list(stream(model, images, device=device, precision=precision, **keys))
+
+
+def stream(
+    model: nn.Module | PathLike, images: Any, *, device: str = "auto", precision: str | None = None, **keys: Any
+) -> Iterator[dict[str, Any]]:
+    """Yield `predict`'s results one at a time. An image is read only when its result is asked for, and is not kept."""
     all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
     own_model, resolved = _resolve_with_model(InferenceConfig, all_keys)
-    predictor = Predictor.open(resolved, own_model)
-    found = each_image(images, predictor.model.config.contrast, predictor.limits)
-    return [predictor([image])[0] | ({"path": path} if path else {}) for image, path in found]
+    predictor = Predictor.open(resolved, own_model)  # now, so that a mistake raises here and not in the caller's loop
+    config = predictor.model.config
+    source = ([one] for one in inputs_of(images, read_options(config)))
+    return _as_results(predictor.stream(source), config.max_detections)
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
-    """A copy of the image with all the boxes of `result`, which is one of `predict`'s or a training target."""
+    """Draw on a copy of the image all the boxes of `result`, which is one of `predict`'s or a training target."""
     if not isinstance(result, Mapping):
         raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
     return draw_boxes(one_image(image), result["boxes"], result["labels"], classes, result.get("scores"))
 
 
 def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **overrides: Any) -> FasterRCNN:
-    """A detector in training mode. `name`, `weights` and `overrides` are as `model=`, `weights=` and `model.*`.
+    """Build a detector in training mode. `name`, `weights` and `overrides` are `model=`, `weights=` and `model.*`.
 
     `backbone` may also be a module of your own, with the attributes `channels` and `strides`.
     """
@@ -109,12 +120,23 @@ def save(model: nn.Module, path: PathLike) -> Path:
 
 
 def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> FasterRCNN:
-    """A copy of torchvision's `FasterRCNN` that computes the same, with its device, dtype and mode."""
+    """Return a copy of torchvision's `FasterRCNN` that computes the same, with its device, dtype and mode."""
     checkpoint = torchvision_import.from_model(model, None if classes is None else _checked_classes(classes))
     example = next(model.parameters())
     ours = FasterRCNN(checkpoint.config, checkpoint.classes).to(example.device, example.dtype)
     load_weights(ours, checkpoint.weights, "the torchvision model")
     return ours.train(model.training)
+
+
+def _as_results(predictions: Iterable[Prediction], max_detections: int) -> Iterator[dict[str, Any]]:
+    """Convert the predictions to dicts of tensors, and report the first image that hits the cap."""
+    has_reported = False
+    for number, (source, found) in enumerate(predictions):
+        if len(found) == max_detections and not has_reported:
+            image, has_reported = source.path or f"images[{number}]", True
+            log.info(f"{image} hit the cap of {max_detections} detections, and may hold more. {CAP_ADVICE}")
+        tensors = {name: torch.from_numpy(column) for name, column in found.columns().items()}
+        yield {**tensors, **found.extra, **({"path": source.path} if source.path else {})}
 
 
 def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:

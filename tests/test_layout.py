@@ -9,8 +9,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "detector"
 # Each may import only from the groups after its own.
-ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "weights", "data model"]
-ORDER += ["ops", "config", "runtime", "batch errors"]
+ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "scoring weights"]
+ORDER += ["data model", "ops", "config", "runtime", "batch errors"]
 RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
 
 

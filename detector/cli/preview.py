@@ -14,7 +14,8 @@ from detector.config.training import RunConfig
 
 def config_as_yaml(resolved: Resolved[Any]) -> str:
     """Write the config. This reads stored runs and checkpoints, but no data, and downloads nothing."""
-    config, notes = resolved.config, []
+    config = resolved.config
+    notes: list[str] = []
     if isinstance(config, RunConfig):
         config, notes = _preview_run(resolved)
     elif getattr(config, "checkpoint", None):

@@ -34,7 +34,7 @@ def from_dict(cls: type[Config], values: object, prefix: str = "") -> Config:
     """Build the dataclass `cls`, refusing unknown keys and wrong values. Keys left out take their defaults."""
     if not isinstance(values, Mapping):
         raise UserError(f"{prefix.rstrip('.') or 'The config'} must be a group of keys, not {values!r}.")
-    hints = _annotations(cls)
+    hints = _annotations(typing.cast(type, cls))
     for name in values:
         if name not in hints:
             raise unknown_key(f"{prefix}{name}", declared_keys(cls, prefix))
@@ -105,7 +105,7 @@ def unknown_key(key: str, known: Iterable[str]) -> UserError:
 
 
 @functools.cache
-def _annotations(cls: type) -> dict[str, Any]:
+def _annotations(cls: Any) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
 

@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from detector.data.images import Limits, Reduced, read_reduced
+from detector.data.images import DecodedImage, decode_image
+from detector.data.pixels import ReadOptions
+from detector.data.sample import Sample
 from detector.errors import UserError
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -48,7 +50,6 @@ class Annotations:
     crowds: np.ndarray  # [B]
 
     left_out: tuple[Category, ...] = ()  # by data.classes
-    contrast: str | None = None  # the model's rule for images of more than 8 bits
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -78,16 +79,21 @@ class Annotations:
         return Path(os.fsdecode(self.paths[index]))
 
     def read_image(self, index: int) -> torch.Tensor:
-        return self.read_reduced(index, None).pixels
+        return self.decode_image(index, ReadOptions()).pixels
 
-    def read_reduced(self, index: int, limits: Limits | None) -> Reduced:
-        """Raises if the file no longer has the size that its boxes were made for."""
-        image = read_reduced(self.path(index), limits, "apply" if self.upright[index] else "ignore", self.contrast)
-        height, width = (side * image.factor for side in image.pixels.shape[1:])
+    def decode_image(self, index: int, options: ReadOptions) -> DecodedImage:
+        """Read an image, turned as its boxes need. Raises if it no longer has the size that they were made for."""
+        image = decode_image(self.path(index), replace(options, exif="apply" if self.upright[index] else "ignore"))
+        height, width = image.original_size
         if self.sizes[index].all() and [height, width] != self.sizes[index].tolist():
             before = "{1}x{0}".format(*self.sizes[index])
             raise UserError(f"{self.path(index)} is now {width}x{height}, but its boxes are for {before}.")
         return image
+
+    def sample(self, index: int, image: DecodedImage) -> Sample:
+        """Pair a decoded image with the objects that training uses."""
+        boxes, labels = self.targets(index)
+        return Sample(image.pixels, boxes / image.reduction, labels)
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         """One image's xyxy boxes and labels as training uses them: clipped, without crowds or empty boxes."""

@@ -1,54 +1,49 @@
 """Resizing and augmenting one training image. It stays uint8 throughout."""
 
+from dataclasses import replace
+
 import numpy as np
-import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from detector.batch import resized_size
 from detector.config.data import AugmentConfig
+from detector.data.sample import Sample
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
 
 
 def augment(
-    image: Tensor,
-    boxes: Tensor,
-    labels: Tensor,
+    sample: Sample,
     config: AugmentConfig,
     min_size: float,
     max_size: float,
     random: np.random.Generator,
-    turn: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Every choice comes from `random`, so it does not matter which process runs this. `turn`: by a quarter."""
-    height, width = image.shape[1:]
-    window = resized_size(height, width, min_size * random.choice(config.scales), max_size)
+    quarter_turn: bool = False,
+) -> Sample:
+    """Resize and augment a sample. Every choice comes from `random`, so any process gives the same result."""
+    size = resized_size(*sample.size, min_size * random.choice(config.scales), max_size)
     zoom = random.uniform(config.jitter[0], config.jitter[1]) if config.jitter else 1
-    size = [max(1, round(side * zoom)) for side in window]
-    image = functional.resize(image, size, antialias=False)  # as the model resizes at inference
-    boxes = boxes * torch.tensor([size[1] / width, size[0] / height] * 2)
-
-    keep = torch.ones_like(labels, dtype=torch.bool)
+    height, width = (max(1, round(side * zoom)) for side in size)
+    sample = sample.resize(height, width)
     if zoom > 1:
-        top, left = (int(random.integers(side - kept + 1)) for side, kept in zip(size, window))
-        image = functional.crop(image, top, left, *window)
-        boxes = (boxes - torch.tensor([left, top] * 2)).clamp(min=0).minimum(torch.tensor(window[::-1] * 2))
-        keep = (boxes[:, 2:] - boxes[:, :2] >= _MIN_CROPPED_SIZE).all(1)
+        sample = _random_crop(sample, *size, random)
     if random.random() < config.flip:
-        image = functional.horizontal_flip(image)
-        boxes[:, [0, 2]] = image.shape[2] - boxes[:, [2, 0]]
+        sample = sample.flip()
     if config.vertical_flip and random.random() < config.vertical_flip:
-        image = functional.vertical_flip(image)
-        boxes[:, [1, 3]] = image.shape[1] - boxes[:, [3, 1]]
-    if turn:  # a mirror along the diagonal, then one along either axis
-        image, boxes, axis = image.transpose(1, 2), boxes[:, [1, 0, 3, 2]], int(random.integers(2))
-        image = image.flip(2 - axis)
-        boxes[:, [axis, axis + 2]] = image.shape[2 - axis] - boxes[:, [axis + 2, axis]]
+        sample = sample.flip(vertically=True)
+    if quarter_turn:  # a mirror along the diagonal, then one along either axis
+        sample = sample.transpose().flip(vertically=bool(random.integers(2)))
     if config.color:
-        image = _jitter_color(image, config.color, random)
-    keep &= (boxes[:, 2:] > boxes[:, :2]).all(1)
-    return image, boxes[keep], labels[keep]
+        sample = replace(sample, image=_jitter_color(sample.image, config.color, random))
+    return sample.select((sample.box_sizes > 0).all(1))
+
+
+def _random_crop(sample: Sample, height: int, width: int, random: np.random.Generator) -> Sample:
+    top = int(random.integers(sample.size[0] - height + 1))
+    left = int(random.integers(sample.size[1] - width + 1))
+    cropped = sample.crop(left, top, left + width, top + height)
+    return cropped.select((cropped.box_sizes >= _MIN_CROPPED_SIZE).all(1))
 
 
 def _jitter_color(image: Tensor, strength: float, random: np.random.Generator) -> Tensor:

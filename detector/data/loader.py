@@ -2,24 +2,26 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
-from detector.batch import COARSEST_STRIDE, Batch, pad_batch, resized_size, round_up
+from detector.batch import COARSEST_STRIDE, Batch, resized_size, round_up
 from detector.config.data import AugmentConfig
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
-from detector.data.images import Reduced
+from detector.data.pixels import ReadOptions
 from detector.data.repeats import class_weights, draw_in_proportion, repeat_factors
+from detector.data.sample import Sample, collate, largest_size
+from detector.data.tile_samples import cut_tile, random_tile
 from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.runtime.log import ANY_RANK, log
 
 _GROWTH = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale` to their full size
-_MOST_STAND_INS = 30  # if so many images in a row are unreadable, the disk is gone
+_MAX_REPLACEMENTS = 30  # if so many images in a row are unreadable, the disk is gone
+_ORDER_STREAM, _SAMPLE_STREAM, _TURN_STREAM = 0, 1, 3  # they keep the random generators of one seed apart
 
 
 @dataclass
@@ -38,37 +40,36 @@ class TrainingBatches:
     skip_unreadable: bool = False
     balance: float | bool = False
     tiling: Tiling | None = None
+    read_options: ReadOptions = field(default_factory=ReadOptions)
     total_steps: int = 1
     _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return max(1, int(self._crops.sum()) // self.batch_size)
+        return max(1, int(self._samples_per_image.sum()) // self.batch_size)
 
     def indices(self, step: int) -> list[list[int]]:
-        """This rank's images in a step, counted from 0, as one list per forward pass."""
+        """Return this rank's images in a step, counted from 0, as one list per forward pass."""
         epoch, position = divmod(step, self.steps_per_epoch)
         if epoch not in self._orders:
             self._orders = {epoch: self._epoch_order(epoch)}
         share = self._orders[epoch][position].reshape(self.ranks, -1)[self.rank]
-        return [
-            part.tolist() for part in np.array_split(share, math.ceil(len(share) / (self.micro_batch or len(share))))
-        ]
+        passes = math.ceil(len(share) / (self.micro_batch or len(share)))
+        return [part.tolist() for part in np.array_split(share, passes)]
 
     def read(self, step: int) -> list[Batch]:
-        batches, slot = [], self.rank * self.batch_size // self.ranks
+        """Return this rank's batches for a step, one for each forward pass."""
+        batches, first_slot = [], self.rank * self.batch_size // self.ranks
         for indices in self.indices(step):
-            samples = [self._sample(index, step, slot + i) for i, index in enumerate(indices)]
-            images, boxes, labels = zip(*samples)
-            sides = (max(image.shape[axis] for image in images) for axis in (1, 2))
-            height, width = (self._padded(side, self._scale(step)) for side in sides)
-            batches.append(pad_batch(images, boxes, labels, height, width))
-            slot += len(indices)
+            samples = [self._sample(index, step, slot) for slot, index in enumerate(indices, first_slot)]
+            height, width = (self._padded(side, self._scale(step)) for side in largest_size(samples))
+            batches.append(collate(samples, (height, width)))
+            first_slot += len(indices)
         return batches
 
     @cached_property
-    def _crops(self) -> np.ndarray:
+    def _samples_per_image(self) -> np.ndarray:
         """How often an epoch shows each image: with tiles, often enough to see as many pixels as it has."""
         if self.tiling is None:
             return np.ones(len(self.annotations))
@@ -79,51 +80,53 @@ class TrainingBatches:
         return class_weights(self.annotations)
 
     def _epoch_order(self, epoch: int) -> np.ndarray:
-        """[steps, batch size]. Wide and tall images share at most one batch, so little is padding."""
-        random = np.random.default_rng([self.seed, 0, epoch])
+        """Order an epoch's images as [steps, batch size]. To save padding, at most one batch mixes wide and tall."""
+        random = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
         count = self.steps_per_epoch * self.batch_size
         if self.balance or self.tiling:
             factors = repeat_factors(self.annotations, self.balance) if self.balance else 1
-            order = draw_in_proportion(self._crops * factors, count, random)
+            order = draw_in_proportion(self._samples_per_image * factors, count, random)
         else:
             order = np.resize(random.permutation(len(self.annotations)), count)
         heights, widths = self.annotations.sizes[order].T
         return random.permutation(order[np.argsort(heights > widths, kind="stable")].reshape(-1, self.batch_size))
 
-    def _sample(self, index: int, step: int, slot: int) -> tuple[Tensor, Tensor, Tensor]:
-        random = np.random.default_rng([self.seed, 1, step, slot])
-        index, (image, factor) = self._read_or_replace(index, random)
-        boxes, labels = self.annotations.targets(index)
-        boxes = boxes / factor
-        min_size, max_size = self.min_size, self.max_size
+    def _sample(self, index: int, step: int, slot: int) -> Sample:
+        """Read and augment the image in place `slot` of a step's batch over all ranks."""
+        random = np.random.default_rng([self.seed, _SAMPLE_STREAM, step, slot])
+        sample, min_size = self._read_or_replace(index, random), self.min_size
         if self.tiling:
-            image, boxes, labels = self.tiling.crop(image, boxes, labels, self._class_weights, random)
-            min_size = min(image.shape[1:])  # it is resized already
+            sample = cut_tile(sample, random_tile(sample, self.tiling, self._class_weights, random))
+            min_size = min(sample.size)  # it is resized already
         # A step's images turn together, so that they keep sharing their shape.
-        turn = np.random.default_rng([self.seed, 3, step]).random() < self.augment.rotate90
+        quarter_turn = np.random.default_rng([self.seed, _TURN_STREAM, step]).random() < self.augment.rotate90
         scale = self._scale(step)
-        return augment(image, boxes, labels, self.augment, min_size * scale, max_size * scale, random, turn)
+        return augment(sample, self.augment, min_size * scale, self.max_size * scale, random, quarter_turn)
 
     def _scale(self, step: int) -> float:
-        """In tenths, so that there are few shapes."""
+        """Return the share of their size that images have at this step: in tenths, so that there are few shapes."""
         return round(float(np.interp(step / self.total_steps, _GROWTH, [self.augment.start_scale, 1])), 1)
 
-    def _read_or_replace(self, index: int, random: np.random.Generator) -> tuple[int, Reduced]:
-        """The image, or a random other one if it has become unreadable and may be skipped."""
-        zoom = max(1, *self.augment.scales) * max(1, *self.augment.jitter or [1])
-        limits = None if self.tiling else (self.min_size * zoom, self.max_size * zoom)
-        for _ in range(_MOST_STAND_INS if self.skip_unreadable else 0):
+    def _read_or_replace(self, index: int, random: np.random.Generator) -> Sample:
+        """Read the image, or a random other one if it has become unreadable and may be skipped."""
+        for _ in range(_MAX_REPLACEMENTS if self.skip_unreadable else 0):
             try:
-                return index, self.annotations.read_reduced(index, limits)
+                return self._read(index)
             except UserError as error:
                 if index not in self._reported:
                     self._reported.add(index)
                     log.warning(f"train: skipped, since {error}", extra=ANY_RANK)
                 index = int(random.integers(len(self.annotations)))
-        return index, self.annotations.read_reduced(index, limits)
+        return self._read(index)
+
+    def _read(self, index: int) -> Sample:
+        largest_zoom = max(1, *self.augment.scales) * max(1, *self.augment.jitter or [1])
+        limits = None if self.tiling else (self.min_size * largest_zoom, self.max_size * largest_zoom)
+        image = self.annotations.decode_image(index, replace(self.read_options, size_limits=limits))
+        return self.annotations.sample(index, image)
 
     def _padded(self, side: int, scale: float) -> int:
-        """Few distinct sizes, counted down from the largest, so that a GPU reuses its plans and its memory."""
+        """Round a side up to one of few sizes, counted down from the largest, so that a GPU reuses its plans."""
         short_side = round_up(int(self.min_size * scale * max(self.augment.scales)))
         largest = short_side if side <= short_side else round_up(int(self.max_size * scale))
         step = COARSEST_STRIDE * max(1, largest // 320)
@@ -131,7 +134,7 @@ class TrainingBatches:
 
 
 def same_shape_groups(annotations: Annotations, min_size: int, max_size: int, batch_size: int) -> list[list[int]]:
-    """Batches for scoring. Padding reaches the features, so an image shares one only with images padded as it is."""
+    """Group the images into batches for scoring. Padding changes the features, so a batch's images are padded alike."""
     by_shape = defaultdict(list)
     for index, (height, width) in enumerate(annotations.sizes.tolist()):
         by_shape[tuple(map(round_up, resized_size(height, width, min_size, max_size)))].append(index)

@@ -30,9 +30,6 @@ class Splits:
     val: Annotations
     problems: list[str]
 
-    def with_contrast(self, rule: str | None) -> "Splits":
-        return Splits(replace(self.train, contrast=rule), replace(self.val, contrast=rule), self.problems)
-
 
 @naming_unreadable_paths()
 def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:

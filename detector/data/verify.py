@@ -1,6 +1,5 @@
 """Checking before any work that the images are there, whole and of the declared size, and that the boxes fit."""
 
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -11,7 +10,6 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations, box_areas, corners, pack_names
 from detector.data.formats.locate import FileFinder, path_parts
 from detector.data.formats.source import Parsed, Reading
@@ -22,7 +20,6 @@ from detector.errors import UserError
 ImageCheck = Literal["unused", "probed", "decoded"]  # not opened, the header and the end, or every pixel
 
 _ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
-_PROPOSALS_PER_DETECTION = 10  # as in the default caps
 
 
 def verify(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
@@ -170,24 +167,6 @@ def _note_box_faults(annotations: Annotations, problems: Problems, normalised: b
         problems.add_where("so many boxes do not fit that they look like xyxy, not x, y, width, height", faulty, name)
     elif faulty.mean() > 0.25:
         problems.add_where("so many boxes do not fit that xyxy and x, y, width, height may be mixed up", faulty, name)
-
-
-def crowding_warning(annotations: Annotations, model: ModelConfig) -> str | None:
-    """Which of the model's caps are too low for the most crowded image, if any."""
-    counts = np.bincount(annotations.box_images()[~annotations.crowds], minlength=1)
-    detections = math.ceil(1.5 * counts.max() / 100) * 100
-    needed = dict.fromkeys(("test_proposals", "test_candidates"), _PROPOSALS_PER_DETECTION * detections)
-    cap = min(model.max_detections, model.test_proposals // 2)  # many proposals are duplicates or background
-    if counts.max() <= cap:
-        return None
-    keys = {
-        key: value for key, value in {"max_detections": detections, **needed}.items() if getattr(model, key) < value
-    }
-    return (
-        f"Images with more than {cap} objects: {(counts > cap).sum():,} (the most has {counts.max():,}). The caps on "
-        f"an image's proposals and detections make recall and AP come out too low. "
-        f"Set {' '.join(f'model.{key}={min(value, 100_000)}' for key, value in keys.items())}."
-    )
 
 
 def _past_edge(annotations: Annotations, sizes: np.ndarray, margin: float) -> np.ndarray:

@@ -1,10 +1,12 @@
 """`detector eval`: score a checkpoint or a results file."""
 
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from detector.config.data import DataConfig
@@ -14,20 +16,24 @@ from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations
 from detector.data.autofit import crowding_warning
 from detector.data.classes import is_background
+from detector.data.detections import Detections
+from detector.data.pixels import ReadOptions
 from detector.data.splits import load_val
 from detector.errors import UserError, advice_on_memory
-from detector.inference.analysis import analyse
-from detector.inference.detections import read_results
-from detector.inference.matching import Matches
 from detector.inference.predictor import Predictor
 from detector.inference.run_data import with_run_data
-from detector.inference.scoring import score_and_match
+from detector.inference.sources import SplitSource
 from detector.reports.page import write_page
-from detector.reports.scores import Scores, format_scores, write_curves
+from detector.reports.scores import format_scores, write_curves
 from detector.runtime import ranks
 from detector.runtime.files import write_json
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
+from detector.scoring.analysis import analyse
+from detector.scoring.coco_metrics import score_and_match
+from detector.scoring.matching import Matches
+from detector.scoring.results import Results, read_results
+from detector.scoring.scores import Scores
 from detector.weights.torchvision_import import numbered_classes
 
 
@@ -47,16 +53,34 @@ def evaluate(resolved: Resolved[EvalConfig], own_model: nn.Module | None = None)
     model = predictor.model.config if predictor else config.model
     val = _read_val(config.data, seed, predictor.model.classes if predictor else None, model)
     if predictor is None:
-        detections = read_results(Path(config.detections or ""), val, config.numbering)
+        results = read_results(Path(config.detections or ""), val, config.numbering)
         val = _with_images(val, config)
     folder = ranks.on_first(lambda: output_folder(config.output))
     if predictor:
-        detections = predictor.detect_split(val, config.data)
-        ranks.on_first(lambda: write_json(folder / "detections.json", detections.rows(val), indent=None))
+        with closing(SplitSource(val, model, config.data, predictor.device)) as source:
+            found = {one.input.id: one.detections for one in predictor.stream(source)}
+        val, per_image = gather_detections(val, found)
+        results = ranks.on_first(lambda: Results.of(per_image, val))
+        ranks.on_first(lambda: write_json(folder / "detections.json", results.rows(val), indent=None))
         if not val.labelled:
             log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
             return {}
-    return ranks.on_first(lambda: write_report(val, *score_and_match(val, detections, model.max_detections), folder))
+    options = ReadOptions(contrast=model.contrast or "stretch")
+    return ranks.on_first(
+        lambda: write_report(val, *score_and_match(val, results, model.max_detections), folder, options)
+    )
+
+
+def gather_detections(split: Annotations, found: Mapping[int, Detections]) -> tuple[Annotations, list[Detections]]:
+    """Collect the ranks' detections, which are by the image's index. All ranks call it together.
+
+    Returns the split without the images that were skipped as unreadable, and on rank 0 the detections in each.
+    """
+    all_found = {index: detections for part in ranks.gather(found) for index, detections in part.items()}
+    was_read = ranks.on_first(lambda: np.isin(np.arange(len(split)), list(all_found)))
+    if not was_read.any():
+        raise UserError(f"No image of {split.source} can be read any more.")
+    return split if was_read.all() else split.select(was_read), [all_found[index] for index in sorted(all_found)]
 
 
 def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig) -> Annotations:
@@ -65,11 +89,11 @@ def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: Mod
     val, problems = load_val(data, classes, seed)
     for problem in filter(None, [*problems, crowding_warning([val], model)]):
         log.info(problem)
-    return replace(val, contrast=model.contrast or "stretch")
+    return val
 
 
 def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
-    """A torchvision state dict names no classes. Its labels are the file's ids, or else their positions."""
+    """Name the classes of a torchvision state dict, which has none. Its labels are positions, or else category ids."""
     # A background category without boxes is the model's label 0.
     used = set(val.box_categories.tolist())
     categories = [entry for index, entry in enumerate(val.categories) if index in used or not is_background(entry.name)]
@@ -84,19 +108,21 @@ def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
     return [by_id.get(number, number) for number in numbers]
 
 
-def write_report(val: Annotations, scores: Scores, matches: Matches, folder: Path) -> dict[str, Any]:
-    """All files on the scores. Returns the metrics."""
+def write_report(
+    val: Annotations, scores: Scores, matches: Matches, folder: Path, options: ReadOptions | None = None
+) -> dict[str, Any]:
+    """Write all files on the scores, and return the metrics. `options` are for the report's pictures."""
     write_json(folder / "metrics.json", scores.metrics)
     write_curves(scores, folder)
     errors = analyse(val, matches, scores)
     write_json(folder / "errors.json", errors, indent=None)
-    write_page(errors, scores, val, folder)
+    write_page(errors, scores, val, folder, options or ReadOptions())
     log.info(f"{format_scores(scores, per_class=True)}\nWrote {folder}. {folder / 'report.html'} shows the errors.")
     return scores.metrics
 
 
 def _with_images(val: Annotations, config: EvalConfig) -> Annotations:
-    """A results file is scored without the images, but the report shows them where all can be found."""
+    """Add the images for the report, if all can be found. A results file is scored without them."""
     with suppress(UserError):
         found = load_val(config.data, val.classes)[0]
         if len(found) == len(val):

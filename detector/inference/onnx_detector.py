@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from detector.batch import Batch
 from detector.config.layers import override_model
 from detector.errors import UserError
-from detector.inference.sources import as_bytes
+from detector.inference.inputs import as_bytes
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.selection import PaddedDetections
 from detector.weights.checkpoint import parse_header
@@ -21,7 +21,7 @@ _HEADER_KEYS = ("format_version", "model", "classes", "category_ids", "precision
 
 
 class OnnxDetector(nn.Module):
-    """It has what prediction uses of `FasterRCNN`, and runs on the CPU."""
+    """Offers the part of `FasterRCNN` that prediction uses, and runs on the CPU."""
 
     def __init__(self, path: Path, keys: Mapping[str, Any]) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class OnnxDetector(nn.Module):
         return [self._detect_one(image) for image in images]
 
     def detect(self, batch: Batch) -> PaddedDetections:
-        """For resized tiles. They are made square with the mean colour, or the graph would resize them again."""
+        """Detect in resized tiles. They are padded to squares with the mean colour, or the graph would resize them."""
         side, found = min(self.config.min_size, self.config.max_size), []
         for tile, (width, height) in zip(batch.images, batch.sizes.tolist()):
             square = as_bytes(torch.tensor(self.config.image_mean))[:, None, None].repeat(1, side, side)
@@ -63,7 +63,7 @@ Detector = FasterRCNN | OnnxDetector
 
 
 def _open(path: Path) -> tuple[Any, dict[str, Any]]:
-    """The session, and the header in the file's metadata."""
+    """Return the session, and the header in the file's metadata."""
     try:
         import onnxruntime
     except ImportError as error:

@@ -1,33 +1,35 @@
-"""Running a detector over images."""
+"""Running a detector over images: the one loop behind `predict`, `stream`, `eval` and training's validation."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from detector.config.data import DataConfig
 from detector.config.inference import InferenceConfig
 from detector.config.layers import Resolved
-from detector.data.annotations import Annotations
-from detector.data.images import Limits, Reduced
-from detector.data.loader import same_shape_groups
+from detector.data.detections import PER_OBJECT_FIELDS, Detections
+from detector.data.images import DecodedImage
 from detector.data.tiles import Tiling
-from detector.errors import UserError
-from detector.inference.detections import Detections
+from detector.errors import UserError, advice_on_memory
+from detector.inference.inputs import Input
 from detector.inference.onnx_detector import Detector, OnnxDetector
 from detector.inference.tiled import detect_in_tiles
 from detector.model.inputs import require_unit_range
-from detector.reports.progress import track
-from detector.runtime import ranks
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
-from detector.runtime.prefetch import prefetch
+from detector.runtime.log import log
 from detector.weights.opening import open_detector
+
+CAP_ADVICE = "Raise model.max_detections, and for crowded images model.test_proposals and model.test_candidates."
+
+
+class Prediction(NamedTuple):
+    input: Input
+    detections: Detections  # in the pixels of the image at its full size
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Predictor:
     model: Detector
     device: torch.device
     precision: str
-    make_room: Callable[[], bool] = lambda: False  # frees memory if it can, once there is none left
+    free_memory: Callable[[], bool] = lambda: False  # called when memory runs out; returns whether it freed any
 
     @staticmethod
     def open(resolved: Resolved[Any], own_model: nn.Module | None = None) -> "Predictor":
@@ -60,54 +62,45 @@ class Predictor:
         require_precision(device, precision)
         return Predictor(model, device, precision)
 
-    @property
-    def limits(self) -> Limits | None:
-        """To which the model resizes an image, so that it need not be decoded any larger."""
-        config = self.model.config
-        return None if config.tile else (config.min_size, config.max_size)
+    def stream(self, source: Iterable[Sequence[Input]], skip_too_large: bool = False) -> Iterator[Prediction]:
+        """Detect in each batch of the source as it comes. `skip_too_large` skips those that do not fit in memory."""
+        for inputs in source:
+            images = [one.image for one in inputs]
+            found = self._detect_or_skip(images, inputs[0].path) if skip_too_large else self(images)
+            yield from map(Prediction, inputs, found)
 
-    def __call__(self, images: Sequence[Reduced]) -> list[dict[str, Any]]:
-        """Each image's boxes, scores and labels, on the CPU."""
+    def __call__(self, images: Sequence[DecodedImage]) -> list[Detections]:
+        """Detect in one batch."""
         try:
             return self._detect(images)
         except torch.OutOfMemoryError:
-            if not self.make_room():
+            if not self.free_memory():
                 raise
         return self._detect(images)
 
-    @torch.no_grad()
-    def _detect(self, images: Sequence[Reduced]) -> list[dict[str, Any]]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Run the model as for inference: in eval mode, without gradients and in this precision."""
+        with torch.no_grad(), _eval_mode(self.model), autocast(self.device, self.precision):
+            yield
+
+    def _detect(self, images: Sequence[DecodedImage]) -> list[Detections]:
         pixels = [image.pixels for image in images]
-        with evaluating(self.model), autocast(self.device, self.precision):
+        with self.running():
             if tiling := Tiling.of(self.model.config):
                 require_unit_range(pixels, self.model.config)
-                return [detect_in_tiles(self.model, image, tiling, self.device) for image in pixels]
-            found = [{key: tensor.cpu() for key, tensor in one.items()} for one in self.model(pixels)]
-        return [one | {"boxes": one["boxes"] * image.factor} for one, image in zip(found, images)]
+                found = [detect_in_tiles(self.model, image, tiling, self.device) for image in pixels]
+            else:
+                found = [_from_result(result) for result in self.model(pixels)]
+        return [detections.scaled(image.reduction) for detections, image in zip(found, images)]
 
-    def detect_split(self, split: Annotations, data: DataConfig) -> Detections:
-        """All ranks call it together."""
-        found: dict[int, dict[str, np.ndarray]] = {}
-        with self.read_groups(split, data, "val") as groups:
-            for indices, images in groups:
-                for index, one in zip(indices, self(images)):
-                    found[index] = {key: tensor.numpy() for key, tensor in one.items()}
-        found = {index: one for part in ranks.gather(found) for index, one in part.items()}
-        return ranks.on_first(lambda: Detections.of([found[index] for index in range(len(split))], split))
-
-    @contextmanager
-    def read_groups(
-        self, split: Annotations, data: DataConfig, title: str
-    ) -> Iterator[Iterator[tuple[list[int], list[Reduced]]]]:
-        """This rank's batches, as indices and images. An image is in the same batch on any number of ranks."""
-        config = self.model.config
-        split = replace(split, contrast=config.contrast)
-        groups = same_shape_groups(split, config.min_size, config.max_size, 1 if config.tile else data.val_batch_size)
-        groups = groups[ranks.index() :: ranks.count()]
-        with prefetch(
-            partial(_read_images, split, self.limits), groups, data.workers, pin=self.device.type == "cuda"
-        ) as batches:
-            yield zip(track(groups, title, visible=ranks.index() == 0), batches)
+    def _detect_or_skip(self, images: Sequence[DecodedImage], path: Path | None) -> list[Detections]:
+        try:
+            with advice_on_memory("model.test_proposals"):
+                return self(images)
+        except UserError as error:
+            log.info(f"Skipped: {path}: {error}")
+            return []
 
 
 def open_model(source: nn.Module | str | None, keys: Mapping[str, Any]) -> tuple[Detector, str]:
@@ -118,8 +111,8 @@ def open_model(source: nn.Module | str | None, keys: Mapping[str, Any]) -> tuple
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each module has the mode that it had."""
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode, and afterwards give each module back the mode that it had."""
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:
@@ -130,5 +123,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _read_images(split: Annotations, limits: Limits | None, indices: list[int]) -> list[Reduced]:
-    return [split.read_reduced(index, limits) for index in indices]
+def _from_result(result: Mapping[str, Tensor]) -> Detections:
+    """Convert one image's dict, as the model's `forward` returns it."""
+    on_cpu = tree_map_only(Tensor, Tensor.cpu, dict(result))
+    columns = {name: on_cpu.pop(name).numpy() for name in PER_OBJECT_FIELDS}
+    return Detections(**columns, extra=on_cpu)

@@ -2,7 +2,6 @@
 
 import math
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,12 @@ from detector.config.model import ModelConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, sample_sides
 from detector.data.annotations import Annotations
 from detector.data.check import DataCheck
+from detector.data.pixels import ReadOptions
 from detector.reports.pictures import draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
 
-_TILE, _CAPTION, _COLUMNS, _ROWS = 480, 22, 4, {"train": 3, "val": 1}
+_THUMBNAIL_SIDE, _CAPTION_HEIGHT = 480, 22
+_COLUMNS, _ROWS = 4, {"train": 3, "val": 1}
 
 
 def write_data_report(check: DataCheck) -> str:
@@ -27,11 +28,11 @@ def write_data_report(check: DataCheck) -> str:
     overrides = as_overrides(check.overrides)
     titles = ("Before autofit", "With autofit") if config.autofit else ("As configured", "With the overrides")
     models = dict(zip(titles, (config.model, check.fitted))) if overrides else {"As configured": config.model}
-    splits = {name: replace(split, contrast=config.model.contrast or "stretch") for name, split in check.splits.items()}
+    options = ReadOptions(contrast=config.model.contrast or "stretch")
 
     write_json(check.folder / "check.json", {**counts, "problems": problems, "overrides": overrides})
     _plot_box_sizes(models, train, check.folder / "box_sizes.png")
-    _draw_sheet(splits, np.random.default_rng(config.seed), check.folder / "samples.jpg")
+    _draw_sheet(check.splits, options, np.random.default_rng(config.seed), check.folder / "samples.jpg")
 
     lines = [f"{name}: {c['images']:,} images, {c['boxes']:,} boxes, from {c['source']}" for name, c in counts.items()]
     lines += ["", f"{'train':>9} {'val':>9}  class"]
@@ -79,29 +80,29 @@ def _plot_box_sizes(models: dict[str, ModelConfig], train: Annotations, path: Pa
         figure.savefig(partial, format="png", dpi=110)
 
 
-def _draw_sheet(splits: dict[str, Annotations], random: np.random.Generator, path: Path) -> None:
+def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np.random.Generator, path: Path) -> None:
     picks = [
         (name, split, int(index))
         for name, split in splits.items()
         for index in random.permutation(len(split))[: _ROWS[name] * _COLUMNS]
     ]
-    tiles = [_tile(split, index) for _, split, index in picks]
-    row_height = max(tile.height for tile in tiles) + _CAPTION
-    size = (min(len(tiles), _COLUMNS) * (_TILE + 4), math.ceil(len(tiles) / _COLUMNS) * row_height)
+    thumbnails = [_thumbnail(split, index, options) for _, split, index in picks]
+    row_height = max(thumbnail.height for thumbnail in thumbnails) + _CAPTION_HEIGHT
+    size = (min(len(thumbnails), _COLUMNS) * (_THUMBNAIL_SIDE + 4), math.ceil(len(thumbnails) / _COLUMNS) * row_height)
     sheet = Image.new("RGB", size, "white")
-    for position, ((name, split, index), tile) in enumerate(zip(picks, tiles)):
-        left, top = position % _COLUMNS * (_TILE + 4), position // _COLUMNS * row_height
-        sheet.paste(tile, (left, top + _CAPTION))
+    for position, ((name, split, index), thumbnail) in enumerate(zip(picks, thumbnails)):
+        left, top = position % _COLUMNS * (_THUMBNAIL_SIDE + 4), position // _COLUMNS * row_height
+        sheet.paste(thumbnail, (left, top + _CAPTION_HEIGHT))
         caption = f"{name}: {printable(split.path(index).name, index + 1)}"
         ImageDraw.Draw(sheet).text((left + 2, top + 4), caption, fill="black", font=font(13))
     with atomic_write(path) as partial:
         sheet.save(partial, "JPEG", quality=90, subsampling=0)
 
 
-def _tile(split: Annotations, index: int) -> Image.Image:
-    """Resized before the boxes are drawn, so that their names stay sharp."""
-    image = Image.fromarray(split.read_image(index).permute(1, 2, 0).numpy())
-    scale = _TILE / max(image.size)
+def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:
+    """Resize an image and then draw its boxes, so that their names stay sharp."""
+    image = Image.fromarray(split.decode_image(index, options).pixels.permute(1, 2, 0).numpy())
+    scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)
     return draw_boxes(torch.from_numpy(np.array(image)).permute(2, 0, 1), boxes * scale, labels, split.classes)

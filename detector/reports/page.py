@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import numpy as np
 from PIL import Image
 
 from detector.data.annotations import Annotations, corners
+from detector.data.pixels import ReadOptions
 from detector.errors import UserError
-from detector.reports.scores import Scores, threshold_advice
+from detector.reports.scores import threshold_advice
 from detector.runtime.files import write_text
+from detector.scoring.scores import Scores
 
 _MATRIX_CLASSES, _SUSPECTS = 20, 24  # on the page; errors.json has all
 _PICTURE_SIDE, _CROP_SIDE = 720, 260
 
 
-def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder: Path) -> None:
-    """`val` supplies the images, where they can be read. pr_curves.png must be in the folder."""
+def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder: Path, options: ReadOptions) -> None:
+    """Write the page. `val` supplies the images, where they can be read. pr_curves.png must be in the folder."""
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
     suspects = errors["label_errors"][:_SUSPECTS]
     text = template.render(
@@ -31,15 +34,18 @@ def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder:
         advice=threshold_advice(scores),
         curves=_data_url("png", (folder / "pr_curves.png").read_bytes()),
         matrix=_matrix(errors["classes"], np.array(errors["confusion"])),
-        worst=[(one, _picture(val, one["image"], [])) for one in errors["worst_images"]],
-        suspects=[(one, _picture(val, one["image"], [one["found"], one["truth"] or one["found"]])) for one in suspects],
+        worst=[(one, _picture(val, options, one["image"], [])) for one in errors["worst_images"]],
+        suspects=[
+            (one, _picture(val, options, one["image"], [one["found"], one["truth"] or one["found"]]))
+            for one in suspects
+        ],
         file_name=lambda one: Path(one["file_name"]).name,
     )
     write_text(folder / "report.html", text)
 
 
 def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
-    """The classes with the most errors. Any others share a row and a column."""
+    """Cut the confusion matrix down to the classes with the most errors. Any others share a row and a column."""
     errors = (counts.sum(0) + counts.sum(1) - 2 * counts.diagonal())[:-1]
     used = np.flatnonzero((counts.sum(0) + counts.sum(1))[:-1])
     shown = np.sort(used[np.argsort(-errors[used], kind="stable")[:_MATRIX_CLASSES]])
@@ -53,14 +59,17 @@ def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
     return {"names": names, "rows": cells.tolist(), "own": len(shown)}
 
 
-def _picture(val: Annotations, index: int, around: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """The whole image, or a square around some boxes, and what it shows of the image as x, y, width, height."""
+def _picture(
+    val: Annotations, options: ReadOptions, index: int, around: Sequence[dict[str, Any]]
+) -> dict[str, Any] | None:
+    """Encode the whole image, or a square around some boxes. `window` is what it shows, as x, y, width, height."""
+    limits = None if around else (_PICTURE_SIDE, _PICTURE_SIDE)
     try:
-        pixels, factor = val.read_reduced(index, None if around else (_PICTURE_SIDE, _PICTURE_SIDE))
+        pixels, reduction = val.decode_image(index, replace(options, size_limits=limits))
     except UserError:
         return None
     picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-    window = [0, 0, picture.width * factor, picture.height * factor]
+    window = [0, 0, picture.width * reduction, picture.height * reduction]
     if around:
         points = corners(np.array([one["bbox"] for one in around])).reshape(-1, 2).clip(0, picture.size)
         side = min(max(64, round(1.8 * np.ptp(points, axis=0).max())), max(picture.size))

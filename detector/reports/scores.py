@@ -1,8 +1,6 @@
 """Scores as text for the terminal, and as precision-recall curves."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
@@ -11,36 +9,10 @@ from matplotlib.figure import Figure
 from detector.data.problems import some
 from detector.reports.pictures import printable
 from detector.runtime.files import atomic_write, write_json
+from detector.scoring.scores import Scores
 
 _MOST_ROWS, _WORST_ROWS = 100, 20  # of more classes than that, only the worst are printed
 _NAMED_CURVES = 10  # as many as the default palette has colours
-
-
-@dataclass(frozen=True)
-class ClassScores:
-    boxes: int  # without crowds
-    AP: float
-    AP50: float
-    common_precision: float | None  # these two at the threshold with the best F1 over all classes
-    common_recall: float
-    threshold: float | None  # with this class's own best F1, and what it gives
-    precision: float | None
-    recall: float
-    f1: float
-
-
-@dataclass(frozen=True)
-class Scores:
-    metrics: dict[str, Any]  # as metrics.json holds them
-    max_detections: int  # per image and class; AR100 is the recall at this cap
-    classes: dict[str, ClassScores]  # those with boxes
-    curves: dict[str, np.ndarray]  # for these, the precision [10 IoU thresholds, 101 recalls]
-    thresholds: np.ndarray  # [T, 4] score threshold, precision, recall and F1 over all classes, at IoU 0.5
-
-    @property
-    def lost_classes(self) -> list[str]:
-        """Those of which the common threshold keeps less than a third of what their own does."""
-        return [name for name, one in self.classes.items() if 3 * one.common_recall < one.recall]
 
 
 def format_scores(scores: Scores, per_class: bool) -> str:

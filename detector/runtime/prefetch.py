@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import closing, contextmanager
+from importlib.machinery import ModuleSpec
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -19,42 +20,63 @@ from detector.runtime.stop import STOP_SIGNALS
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
-_MOST_WORKERS = 12  # each holds two batches in shared memory, and a container may have fewer cores than it shows
+_MAX_WORKERS = 12  # each holds two batches in shared memory, and a container may have fewer cores than it shows
+_main_module_lock = threading.Lock()
+
+
+class Prefetcher(Generic[Key, Item]):
+    """`map(read, keys)`, computed ahead by `workers` processes, and with `pin` in pinned memory for the current GPU.
+
+    It can be iterated many times. The workers start with the first pass, and stay until `close`.
+    """
+
+    def __init__(self, read: Callable[[Key], Item], keys: Sequence[Key], workers: int | None, pin: bool) -> None:
+        workers = min(worker_count(for_gpu=pin), len(keys)) if workers is None else workers
+        self._loader = DataLoader(
+            _Reader(read),
+            batch_size=None,
+            sampler=keys,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=pin,
+            worker_init_fn=_prepare_worker,
+            generator=torch.Generator(),  # or it would draw from the caller's
+        )
+        self._first_pass: Future[Any] | None = None  # its iterator owns the workers
+
+    def __iter__(self) -> Iterator[Item]:
+        if self._first_pass is not None:
+            return _raising_errors(self._loader)
+        # Off the main thread, DataLoader installs no signal handler, and Ctrl-C cannot leave it half started.
+        gpu = torch.cuda.current_device() if self._loader.pin_memory else -1
+        started: Future[Any] = Future()
+        starter = threading.Thread(target=_start, args=(self._loader, gpu, started))
+        self._first_pass = started
+        starter.start()
+        return _raising_errors(started.result())
+
+    def close(self) -> None:
+        if self._first_pass and self._loader.num_workers and not self._first_pass.exception():
+            iterator = self._first_pass.result()
+            iterator._shutdown_workers()
+            for worker in iterator._workers:
+                worker.kill()  # one that is stuck in a read has ignored the loader's SIGTERM
 
 
 @contextmanager
 def prefetch(
     read: Callable[[Key], Item], keys: Sequence[Key], workers: int | None, pin: bool
 ) -> Iterator[Iterator[Item]]:
-    """`map(read, keys)`, computed ahead by `workers` processes, and in pinned memory for the current GPU."""
-    workers = min(worker_count(for_gpu=pin), len(keys)) if workers is None else workers
-    loader = DataLoader(
-        _Reader(read),
-        batch_size=None,
-        sampler=keys,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_prepare_worker,
-        generator=torch.Generator(),  # or it would draw from the caller's
-    )
-    # Off the main thread, DataLoader installs no signal handler, and Ctrl-C cannot leave it half started.
-    started: Future[Any] = Future()
-    starter = threading.Thread(target=_start, args=(loader, torch.cuda.current_device() if pin else -1, started))
-    try:
-        starter.start()
-        yield _raising_errors(started.result())
-    finally:
-        if workers and not started.exception():
-            started.result()._shutdown_workers()
-            for worker in started.result()._workers:
-                worker.kill()  # one that is stuck in a read has ignored the loader's SIGTERM
+    """Make a single pass with a `Prefetcher`."""
+    with closing(Prefetcher(read, keys, workers, pin)) as prefetcher:
+        yield iter(prefetcher)
 
 
 def worker_count(for_gpu: bool) -> int:
-    """From this rank's share of the cores. A GPU needs one of them, and training on the CPU most."""
+    """Choose by this rank's share of the cores. Driving a GPU needs one of them, and training on the CPU most."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(_MOST_WORKERS, share - 1 if for_gpu else share // 4))
+    return max(1, min(_MAX_WORKERS, share - 1 if for_gpu else share // 4))
 
 
 def _start(loader: DataLoader[Any], gpu: int, started: Future[Any]) -> None:
@@ -62,9 +84,28 @@ def _start(loader: DataLoader[Any], gpu: int, started: Future[Any]) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         torch.cuda.set_device(gpu)  # each thread has its own; -1 changes nothing
-        started.set_result(iter(loader))
+        with _main_script_hidden():
+            iterator = iter(loader)
+        started.set_result(iterator)
     except Exception as error:
         started.set_exception(error)
+
+
+@contextmanager
+def _main_script_hidden() -> Iterator[None]:
+    """Keep workers from running the user's script, so that it needs no `if __name__ == "__main__"`.
+
+    Under spawn and forkserver, multiprocessing runs the main module again in every child, unless the module's spec is
+    named `__main__`. Our workers need nothing from it.
+    """
+    with _main_module_lock:
+        main = sys.modules["__main__"]
+        spec = getattr(main, "__spec__", None)
+        main.__spec__ = ModuleSpec("__main__", None)
+        try:
+            yield
+        finally:
+            main.__spec__ = spec
 
 
 class _Reader(Dataset[Any]):
@@ -89,7 +130,7 @@ def _shared(item: Any) -> Any:
         ) from error
 
 
-def _raising_errors(items: Iterator[Any]) -> Iterator[Any]:
+def _raising_errors(items: Iterable[Any]) -> Iterator[Any]:
     try:
         for item in items:
             if isinstance(item, UserError):

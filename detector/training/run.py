@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from detector.config.keys import flatten
 from detector.config.layers import Layers
 from detector.config.training import RunConfig
 from detector.data.autofit import anchor_warning, crowding_warning
+from detector.data.images import read_options
 from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
 from detector.data.tiles import Tiling
 from detector.errors import UserError, advice_on_memory
+from detector.inference.sources import SplitSource
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
 from detector.runtime import ranks
@@ -33,7 +35,7 @@ from detector.training.starting_model import build_model, in_class_order, prepar
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
-from detector.training.validation import adopt_val
+from detector.training.validation import reset_best_if_val_changed
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,6 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) ->
         resolved, model, splits = start.resolved, own_model, in_class_order(splits, own_model.classes)
         prepare_own_model(own_model, start, splits)
     config = with_absolute_paths(resolved.config)
-    splits = splits.with_contrast(config.model.contrast)
     _warn_of_misfits(splits, config)
     ensure_kernels_checked(device)
 
@@ -101,8 +102,9 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) ->
     log.info(_describe(stepper, splits, folder, total))
     if resolved.layers.recipe and device.type == "cpu" and not stepper.steps:
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
-    run = RunState(stepper, history, batches, splits.val, total, folder, stopwatch)
-    adopt_val(run, start.names_other_val)
+    val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
+    run = RunState(stepper, history, batches, val, total, folder, stopwatch)
+    reset_best_if_val_changed(run, start.names_other_val)
     return run
 
 
@@ -166,6 +168,7 @@ def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
         skip_unreadable=config.data.skip_unreadable,
         balance=config.train.balance,
         tiling=Tiling.of(config.model),
+        read_options=read_options(config.model),
     )
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from detector.data.annotations import Annotations
 from detector.data.loader import TrainingBatches
+from detector.inference.sources import SplitSource
 from detector.reports.board import Board
 from detector.reports.progress import ProgressBar
 from detector.runtime import ranks
@@ -35,7 +35,7 @@ class RunState:
     stepper: Stepper
     history: History
     batches: TrainingBatches
-    val: Annotations
+    val: SplitSource
     total_steps: int
     folder: Path
     stopwatch: Stopwatch

@@ -2,30 +2,38 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import distributed
 
-from detector.config.data import DataConfig
+from detector.batch import Batch
 from detector.data.annotations import Annotations
-from detector.data.images import Reduced
+from detector.data.detections import Detections
+from detector.data.pixels import ReadOptions
+from detector.data.sample import Sample, collate
+from detector.data.tile_samples import cut_tile
+from detector.data.tiles import Tiling
 from detector.errors import UserError
-from detector.inference.predictor import Predictor, evaluating
-from detector.inference.scoring import score
+from detector.inference.evaluation import gather_detections
+from detector.inference.predictor import Predictor
+from detector.inference.sources import SplitSource
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch
 from detector.model.norms import running_statistics
 from detector.reports.pictures import draw_boxes
-from detector.reports.scores import Scores, format_scores
+from detector.reports.scores import format_scores
 from detector.runtime import ranks
-from detector.runtime.devices import autocast, peak_memory_mib, scoring_precision
+from detector.runtime.devices import peak_memory_mib, scoring_precision
 from detector.runtime.files import write_json
 from detector.runtime.log import log
-from detector.runtime.prefetch import prefetch
+from detector.scoring.coco_metrics import score
+from detector.scoring.results import Results
+from detector.scoring.scores import Scores
 from detector.training.folder import BEST, METRICS, copy_best
 from detector.training.state import RunState
 from detector.training.step import Stepper, seed_device
@@ -51,9 +59,9 @@ def out_of_patience(run: RunState) -> bool:
     return run.history.evaluations_since_best >= (run.stepper.config.train.patience or math.inf)
 
 
-def adopt_val(run: RunState, names_other_val: bool) -> None:
+def reset_best_if_val_changed(run: RunState, names_other_val: bool) -> None:
     """Start the best score and the patience afresh if they come from another split, whose AP means something else."""
-    history, val = run.history, run.val
+    history, val = run.history, run.val.split
     names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
     columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
     digest = hashlib.sha256(b"".join(column.tobytes() for column in columns)).hexdigest()
@@ -69,9 +77,7 @@ def adopt_val(run: RunState, names_other_val: bool) -> None:
 def evaluate(run: RunState) -> None:
     """Score the model, keep it if it is the best, and report the scores. All ranks call it together."""
     stepper, history, step = run.stepper, replace(run.history), run.stepper.steps
-    data = stepper.config.data
-    val = ranks.on_first(lambda: _still_readable(run.val, data.workers)) if data.skip_unreadable else run.val
-    validation = validate(stepper, val)
+    validation = validate(stepper, run.val)
     metrics, summary = dict(validation.scores.metrics), stepper.read()
     if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
         metrics["loss"] = loss
@@ -102,62 +108,55 @@ def evaluate(run: RunState) -> None:
 
     if step == run.total_steps or out_of_patience(run):
         run.bar.close()
-        log.info(format_scores(validation.scores, per_class=len(run.val.classes) <= 20))
+        log.info(format_scores(validation.scores, per_class=len(run.val.split.classes) <= 20))
     else:
         shown = [f"{name} {metrics[name]:.3f}" for name in ("AP", "AP50", "loss") if metrics.get(name) is not None]
         log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
 
 
-def _still_readable(val: Annotations, workers: int | None) -> Annotations:
-    """The split without the images that have vanished or broken since the run began."""
-    with prefetch(partial(_fault, val), range(len(val)), workers, pin=False) as loader:
-        faults = list(loader)
-    if all(faults):
-        raise UserError(f"No image of {val.source} can be read any more: {faults[0]}")
-    for fault in filter(None, faults):
-        log.warning(f"val: left out, since {fault}")
-    return val.select(np.array([not fault for fault in faults]))
-
-
-def _fault(val: Annotations, index: int) -> str:
-    try:
-        val.read_image(index)
-    except UserError as error:
-        return str(error)
-    return ""
-
-
-def validate(stepper: Stepper, val: Annotations) -> Validation:
-    """All ranks call it together."""
+def validate(stepper: Stepper, source: SplitSource) -> Validation:
+    """Run the model over the split once, for its scores and its losses. All ranks call it together."""
     model, config, device = stepper.scored_model(), stepper.config, stepper.device
     if ranks.count() > 1:
         for tensor in running_statistics(model):  # those that are not synchronised differ, and rank 0's are saved
             distributed.broadcast(tensor, 0)
     predictor = Predictor(model, device, scoring_precision(device, config.precision), stepper.free_memory)
-    detections = predictor.detect_split(val, config.data)
-    losses = _mean_losses(model, predictor, val, config.data) if config.train.val_loss else {}
+    found, losses = {}, []
+    for one, detections in predictor.stream(source):
+        found[one.id] = detections
+        if config.train.val_loss:
+            seed_device(device, one.id)  # the same anchors and proposals are sampled at every evaluation
+            with predictor.running():
+                losses.append(_image_losses(model, source.split.sample(one.id, one.image), device))
+
+    val, per_image = gather_detections(source.split, found)
+    all_losses = [row for part in ranks.gather(losses) for row in part]
+    scores = ranks.on_first(lambda: score(val, Results.of(per_image, val), model.config.max_detections))
+    mean_losses = ranks.on_first(lambda: _mean(all_losses))
+    return Validation(scores, mean_losses, _draw(val, per_image[:_PICTURES], source.options))
+
+
+def _image_losses(model: FasterRCNN, sample: Sample, device: torch.device) -> dict[str, float]:
+    """Return the losses on what the model detects in: the resized image, or the mean over its tiles."""
+    batches: Iterable[Batch]
+    if tiling := Tiling.of(model.config):
+        batches = (collate([cut_tile(sample, tile)]) for level in tiling.levels(*sample.size) for tile in level)
+    else:
+        target, class_count = sample.as_target(), len(model.classes)
+        batches = [make_batch([sample.image], [target], model.config, class_count, torch.float32, device)[0]]
+    return _mean([{name: float(loss) for name, loss in model.losses(batch.to(device)).items()} for batch in batches])
+
+
+def _mean(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
+
+
+def _draw(val: Annotations, per_image: Sequence[Detections], options: ReadOptions) -> list[Image.Image]:
+    """Draw the detections of the split's first images, at the size at which these are decoded."""
     pictures = []
-    for index in range(min(_PICTURES, len(val)) if ranks.index() == 0 else 0):
-        image = val.read_reduced(index, predictor.limits)
-        [found] = predictor([Reduced(image.pixels)])  # drawn at the size at which it was decoded
-        boxes, labels, scores = (found[key][found["scores"] >= _DRAWN_SCORE] for key in ("boxes", "labels", "scores"))
-        pictures.append(draw_boxes(image.pixels, boxes, labels, model.classes, scores))
-    return Validation(ranks.on_first(lambda: score(val, detections, model.config.max_detections)), losses, pictures)
-
-
-@torch.no_grad()
-def _mean_losses(model: FasterRCNN, predictor: Predictor, val: Annotations, data: DataConfig) -> dict[str, float]:
-    device, rows = predictor.device, []
-    with (
-        predictor.read_groups(val, data, "val loss") as groups,
-        evaluating(model),
-        autocast(device, predictor.precision),
-    ):
-        for index, image in (pair for indices, images in groups for pair in zip(indices, images)):
-            boxes, labels = val.targets(index)
-            targets = [{"boxes": boxes / image.factor, "labels": labels}]
-            batch, _ = make_batch([image.pixels], targets, model.config, len(model.classes), torch.float32, device)
-            seed_device(device, index)  # the same samples at every evaluation
-            rows.append({name: float(loss) for name, loss in model.losses(batch).items()})
-    rows = [row for part in ranks.gather(rows) for row in part]
-    return ranks.on_first(lambda: {name: float(np.mean([row[name] for row in rows])) for name in rows[0]})
+    for index, detections in enumerate(per_image):
+        with suppress(UserError):  # the file has just been lost, which is no reason to lose the scores too
+            image = val.decode_image(index, options)
+            shown = detections.at_least(_DRAWN_SCORE).scaled(1 / image.reduction)
+            pictures.append(draw_boxes(image.pixels, classes=val.classes, **shown.columns()))
+    return pictures

@@ -8,7 +8,8 @@ import torch
 from PIL import Image, ImageOps
 
 from detector.batch import resized_size
-from detector.data.images import probe_image, read_image, read_reduced, to_tensor
+from detector.data.images import decode_image, probe_image, read_image, to_tensor
+from detector.data.pixels import ReadOptions
 from detector.errors import UserError
 
 
@@ -43,7 +44,7 @@ def test_images_are_turned_as_a_viewer_turns_them(write_image, suffix, orientati
     with Image.open(path) as image:
         assert np.array_equal(to_tensor(image).permute(1, 2, 0), expected)
     assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
-    assert probe_image(path)[:2] == read_image(path, "ignore").shape[1:]
+    assert probe_image(path)[:2] == read_image(path, ReadOptions(exif="ignore")).shape[1:]
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -96,19 +97,22 @@ def test_a_narrow_range_is_stretched_in_spite_of_stray_pixels(tmp_path, dtype):
     values = np.full((80, 100), 7410, dtype)
     values[20:60, 10:50] = 7540
     Image.fromarray(values).save(tmp_path / "a.tif")
-    assert read_image(tmp_path / "a.tif", contrast="stretch").unique().tolist() == [0, 255]
+    assert read_image(tmp_path / "a.tif", ReadOptions(contrast="stretch")).unique().tolist() == [0, 255]
     assert len(read_image(tmp_path / "a.tif").unique()) == 1
     values[0, :2] = 0, 65535
-    stretched = to_tensor(Image.fromarray(values), contrast="stretch")
+    stretched = to_tensor(Image.fromarray(values), ReadOptions(contrast="stretch"))
     assert (stretched[0, 70, 70], stretched[0, 30, 30]) == (85, 170)
 
 
 def test_stretching_keeps_a_tiny_object_and_leaves_8_bits_alone():
     values = np.full((200, 200), 7410, np.uint16)
-    assert to_tensor(Image.fromarray(values), contrast="stretch").unique().tolist() == [29]
+    assert to_tensor(Image.fromarray(values), ReadOptions(contrast="stretch")).unique().tolist() == [29]
     values[:2, :2] = 7420
-    assert to_tensor(Image.fromarray(values), contrast="stretch").unique().tolist() == [0, 255]
-    assert to_tensor(Image.fromarray(np.uint8([[100, 110]])), contrast="stretch").unique().tolist() == [100, 110]
+    assert to_tensor(Image.fromarray(values), ReadOptions(contrast="stretch")).unique().tolist() == [0, 255]
+    assert to_tensor(Image.fromarray(np.uint8([[100, 110]])), ReadOptions(contrast="stretch")).unique().tolist() == [
+        100,
+        110,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +132,6 @@ def test_a_jpeg_is_decoded_no_larger_than_it_is_needed(tmp_path, size, suffix, l
     picture.paste("white", (160, 80, 480, 240))
     exif[0x0112] = 6
     picture.save(path := tmp_path / f"a.{suffix}", exif=exif)
-    (pixels, found), full = read_reduced(path, limits), read_image(path)
+    (pixels, found), full = decode_image(path, ReadOptions(size_limits=limits)), read_image(path)
     assert found == factor and resized_size(*pixels.shape[1:], *limits) == resized_size(*full.shape[1:], *limits)
     assert (pixels - torch.nn.functional.avg_pool2d(full.float(), factor)).abs().mean() < 1

@@ -10,6 +10,7 @@ import detector
 from detector.config.data import AugmentConfig, DataConfig
 from detector.data.augment import augment
 from detector.data.loader import TrainingBatches
+from detector.data.sample import Sample
 from detector.data.splits import load_splits
 
 STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5))
@@ -36,7 +37,8 @@ def test_boxes_follow_their_objects_and_vanish_with_them(config):
     for plane, (left, top, right, bottom) in zip(image, boxes.int().tolist()):
         plane[top:bottom, left:right] = 255
     for seed in range(40):
-        pixels, moved, labels = augment(image, boxes, torch.arange(3), config, 160, 300, np.random.default_rng(seed))
+        sample = augment(Sample(image, boxes, torch.arange(3)), config, 160, 300, np.random.default_rng(seed))
+        pixels, moved, labels = sample.image, sample.boxes, sample.labels
         assert pixels.dtype == torch.uint8 and (moved[:, 2:] > moved[:, :2]).all()
         found = dict(zip(labels.tolist(), moved))
         for label, plane in enumerate(pixels):

@@ -15,7 +15,9 @@ from detector.data.augment import augment
 from detector.data.autofit import anchor_warning, fit_keys
 from detector.data.loader import TrainingBatches
 from detector.data.repeats import draw_in_proportion, repeat_factors
+from detector.data.sample import Sample
 from detector.data.splits import Splits
+from detector.data.tile_samples import cut_tile, random_tile
 from detector.data.tiles import Tiling
 
 LITE = ModelConfig(min_size=320, max_size=533)
@@ -45,7 +47,7 @@ def painted(size, *boxes):
     image = torch.zeros(3, *size, dtype=torch.uint8)
     for plane, (x1, y1, x2, y2) in zip(image, boxes):
         plane[y1:y2, x1:x2] = 255
-    return image, torch.tensor(boxes).float(), torch.arange(len(boxes)) + 1
+    return Sample(image, torch.tensor(boxes).float(), torch.arange(len(boxes)) + 1)
 
 
 def box_around(plane):
@@ -57,7 +59,8 @@ def test_flips_and_turns_move_the_boxes_with_the_pixels():
     config, places = AugmentConfig(vertical_flip=0.5, scales=(1.0,)), set()
     for seed in range(64):
         sample = painted((40, 64), (3, 5, 20, 12))
-        image, boxes, _ = augment(*sample, config, 40, 64, np.random.default_rng(seed), turn=seed % 2 == 1)
+        moved = augment(sample, config, 40, 64, np.random.default_rng(seed), quarter_turn=seed % 2 == 1)
+        image, boxes = moved.image, moved.boxes
         assert image.shape[1:] == ((64, 40) if seed % 2 else (40, 64))
         assert torch.equal(boxes[0], box_around(image[0]))
         places.add(tuple(boxes[0].tolist()))
@@ -67,8 +70,8 @@ def test_flips_and_turns_move_the_boxes_with_the_pixels():
 def test_a_turn_is_no_mirror():
     sample, config = painted((40, 64), (3, 5, 20, 12)), AugmentConfig(flip=0, scales=(1.0,))
     for seed in range(8):
-        image = augment(*sample, config, 40, 64, np.random.default_rng(seed), turn=True)[0]
-        assert any(torch.equal(image, sample[0].rot90(quarters, (1, 2))) for quarters in (1, 3))
+        image = augment(sample, config, 40, 64, np.random.default_rng(seed), quarter_turn=True).image
+        assert any(torch.equal(image, sample.image.rot90(quarters, (1, 2))) for quarters in (1, 3))
 
 
 def test_images_of_a_rare_class_come_more_often():
@@ -91,11 +94,11 @@ def test_crops_keep_boxes_on_their_objects_and_seek_out_the_rare_class():
     sample = painted((900, 1200), (20, 30, 50, 70), (1100, 800, 1130, 840), (300, 200, 800, 700))
     tiling, seen = Tiling(128, 0.25, 64), np.zeros(4)
     for seed in range(100):
-        tile, boxes, labels = tiling.crop(*sample, np.array([0, 1, 4, 1.0]), np.random.default_rng(seed))
-        assert max(tile.shape[1:]) == 64
-        for box, label in zip(boxes, labels.tolist()):
+        tile = cut_tile(sample, random_tile(sample, tiling, np.array([0, 1, 4, 1.0]), np.random.default_rng(seed)))
+        assert max(tile.size) == 64
+        for box, label in zip(tile.boxes, tile.labels.tolist()):
             if (box[2:] - box[:2]).min() > 3:
-                torch.testing.assert_close(box, box_around(tile[label - 1]), rtol=0, atol=1.1)
+                torch.testing.assert_close(box, box_around(tile.image[label - 1]), rtol=0, atol=1.1)
                 seen[label] += 1
     assert seen[2] > 45 and seen[1] > 5 and seen[3] > 5  # a blind crop would hold a small one once in 60 times
 

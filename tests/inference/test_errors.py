@@ -10,11 +10,11 @@ from bs4 import BeautifulSoup
 import detector
 from detector.data.annotations import Category, collect
 from detector.data.shapes import generate_shapes
-from detector.inference.analysis import analyse
-from detector.inference.detections import Detections
 from detector.inference.evaluation import write_report
-from detector.inference.scoring import score_and_match
 from detector.reports.scores import format_scores
+from detector.scoring.analysis import analyse
+from detector.scoring.coco_metrics import score_and_match
+from detector.scoring.results import Results
 
 
 def scene(truth, found, names=("a", "b"), path="a.jpg"):
@@ -25,7 +25,7 @@ def scene(truth, found, names=("a", "b"), path="a.jpg"):
     val = collect(Path("val.json"), categories, image_ids=[1], paths=[path], sizes=[[20, 9000]], **columns)
     classes, xs, scores = np.reshape(found, (-1, 3)).T
     boxes = np.stack([xs, 0 * xs, 0 * xs + 20, 0 * xs + 20], 1)
-    return val, Detections(np.zeros(len(xs), int), classes.astype(int), boxes, scores)
+    return val, Results(np.zeros(len(xs), int), classes.astype(int), boxes, scores)
 
 
 def report(val, detections, cap, folder):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import detector
 from detector.data.images import read_image
-from detector.inference import prediction
+from detector.inference import writers
 from detector.inference.predictor import Predictor
 from detector.weights.checkpoint import read_file
 
@@ -54,7 +54,7 @@ def test_a_lone_subfolder_stays_in_the_names(predict, photos, source):
 @torch.no_grad()
 def test_the_rows_are_the_models_detections(predict, trained, photos):
     model, rows = detector.load(trained), predict("source=photos/a.png", "device=cpu")[1]
-    [expected] = model([read_image(photos / "a.png", "auto")])
+    [expected] = model([read_image(photos / "a.png")])
     boxes = torch.tensor([row["bbox"] for row in rows])
     torch.testing.assert_close(
         torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1), expected["boxes"], rtol=0, atol=2e-3
@@ -154,7 +154,7 @@ def test_a_stop_keeps_the_finished_images(predict, at_second_image, tmp_path, nu
 
 
 def test_a_long_job_writes_as_it_goes(predict, at_second_image, tmp_path, monkeypatch):
-    monkeypatch.setattr(prediction, "_SECONDS_BETWEEN_WRITES", -1)
+    monkeypatch.setattr(writers, "_SECONDS_BETWEEN_WRITES", -1)
     rows = []
     at_second_image(lambda: rows.extend(json.loads((tmp_path / "out/detections.json").read_text())))
     predict("source=photos")

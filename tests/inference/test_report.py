@@ -6,9 +6,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from detector.data.annotations import Category, collect
-from detector.inference.detections import Detections
-from detector.inference.scoring import score
 from detector.reports.scores import format_scores, write_curves
+from detector.scoring.coco_metrics import score
+from detector.scoring.results import Results
 
 NAMES = ["_under", r"$\bad{$", "猫", "unused"]
 FOUND = [[0, 0, 20, 20]]
@@ -19,7 +19,7 @@ def scores_for(results, max_detections=100):
     boxes = {"box_images": [0] * 3, "boxes": [[0, 0, 20, 20]] * 3, "box_categories": [0, 1, 2]}
     annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **boxes)
     first = np.zeros(len(results), int)
-    return score(annotations, Detections(first, first, np.reshape(results, (-1, 4)), first + 0.75), max_detections)
+    return score(annotations, Results(first, first, np.reshape(results, (-1, 4)), first + 0.75), max_detections)
 
 
 def test_the_table():
@@ -55,7 +55,7 @@ def growing_classes(count):
     columns = {"box_images": 0 * owners, "boxes": boxes, "box_categories": owners}
     categories = [Category(index, f"c{index}") for index in range(count)]
     annotations = collect(Path("val.json"), categories, image_ids=[1], paths=["a.jpg"], sizes=[[50, 50]], **columns)
-    return score(annotations, Detections(0 * owners, owners, boxes, owners / count).select(owners >= 5))
+    return score(annotations, Results(0 * owners, owners, boxes, owners / count).select(owners >= 5))
 
 
 def test_the_curves_name_the_worst_classes_and_the_largest(tmp_path, monkeypatch):

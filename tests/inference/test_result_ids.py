@@ -5,7 +5,7 @@ import pytest
 from detector.config.data import DataConfig
 from detector.data.splits import load_val
 from detector.errors import UserError
-from detector.inference.detections import read_results
+from detector.scoring.results import read_results
 
 BOX = [10, 20, 40, 40]
 

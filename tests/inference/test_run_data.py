@@ -10,7 +10,8 @@ from PIL import Image
 import detector
 from detector.config.data import DataConfig
 from detector.data import annotations
-from detector.data.images import read_image, read_reduced
+from detector.data.images import decode_image, read_image
+from detector.data.pixels import ReadOptions
 from detector.data.splits import load_splits
 
 
@@ -42,12 +43,14 @@ def test_one_rule_for_16_bits_serves_every_command(run, quick, trained, tmp_path
         Image.fromarray(values).save(tmp_path / f"{name}.png")
     (tmp_path / "set.csv").write_text("file,x1,y1,x2,y2\na.png,10,20,50,60\nb.png,10,20,50,60")
     rules = []
-    monkeypatch.setattr(annotations, "read_reduced", lambda *given: rules.append(given[3]) or read_reduced(*given))
+    monkeypatch.setattr(
+        annotations, "decode_image", lambda *given: rules.append(given[1].contrast) or decode_image(*given)
+    )
     run(*quick, "data.train=[set.csv]", "train.steps=1", "output=run")
     run("eval", "checkpoint=run", "data.workers=0", "device=cpu", "output=scored")
     assert set(rules) == {"stretch"}
 
-    stretched, flat = (read_image(tmp_path / "a.png", contrast=rule) for rule in ("stretch", "fixed"))
+    stretched, flat = (read_image(tmp_path / "a.png", ReadOptions(contrast=rule)) for rule in ("stretch", "fixed"))
     for checkpoint, pixels in ((tmp_path / "run", stretched), (trained, flat)):
         given = [tmp_path / "a.png", values, pixels]
         *others, expected = detector.predict(checkpoint, given, score_threshold=0, device="cpu")

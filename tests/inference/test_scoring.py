@@ -13,10 +13,11 @@ from pycocotools.cocoeval import COCOeval
 from detector.config.data import DataConfig
 from detector.config.model import ModelConfig
 from detector.data.autofit import crowding_warning
+from detector.data.detections import Detections
 from detector.data.splits import load_val
 from detector.errors import UserError
-from detector.inference import scoring
-from detector.inference.detections import Detections, read_results
+from detector.scoring import coco_metrics
+from detector.scoring.results import Results, read_results
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 
@@ -44,7 +45,7 @@ def score(annotations, rows, *cap):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
         path.write_text(json.dumps(rows))
-        return scoring.score(annotations, read_results(path, annotations), *cap)
+        return coco_metrics.score(annotations, read_results(path, annotations), *cap)
 
 
 @pytest.fixture(autouse=True, params=["pycocotools", "hotcoco"])
@@ -53,7 +54,7 @@ def evaluator(request, monkeypatch):
     if request.param == "pycocotools":
         monkeypatch.setitem(sys.modules, "hotcoco", None)
     else:
-        monkeypatch.setattr(scoring, "COCOeval", None)
+        monkeypatch.setattr(coco_metrics, "COCOeval", None)
 
 
 @pytest.fixture
@@ -78,7 +79,9 @@ def assert_equals_pycocotools(annotations, random):
     evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), "bbox")
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     expected = [None if value == -1 else value for value in evaluation.stats]
-    assert [metrics[key] for key in TWELVE] == (expected if scoring.COCOeval else pytest.approx(expected, abs=1e-9))
+    assert [metrics[key] for key in TWELVE] == (
+        expected if coco_metrics.COCOeval else pytest.approx(expected, abs=1e-9)
+    )
     # Our own matching, from which the thresholds and the errors come, finds the same hits.
     cells = [cell for cell in evaluation.evalImgs if cell and cell["aRng"] == evaluation.params.areaRng[0]]
     counted = [np.array([cell["dtScores"], cell["dtMatches"][0] > 0])[:, cell["dtIgnore"][0] == 0] for cell in cells]
@@ -163,8 +166,8 @@ def test_results_carry_the_files_ids_and_unknown_classes_count_as_missed(read):
     file = content([("x", 0, [0, 0, 20, 20]), ("x", "7", [1, 2, 30, 40])], ["x"], [0, "7"])
     annotations = replace(read(file), classes=("N/A", "class 7", "N/A", "fox"))
     boxes = np.array([[1, 2, 31, 42]] * 3 + [[0, 0, np.nan, 1]], np.float32)
-    found = {"boxes": boxes, "scores": np.full(4, 0.5, np.float32), "labels": np.array([1, 2, 4, 2])}
-    results = Detections.of([found], annotations).rows(annotations)
+    found = Detections(boxes, np.full(4, 0.5, np.float32), np.array([1, 2, 4, 2]))
+    results = Results.of([found], annotations).rows(annotations)
     assert results == [{"image_id": "x", "category_id": "7", "bbox": [1, 2, 30, 40], "score": 0.5}]
     assert score(annotations, results).metrics["per_class"] == {"class 7": pytest.approx(1), "class 0": 0, "fox": None}
 

@@ -44,7 +44,7 @@ def test_an_object_of_any_size_and_place_is_found_once(overlap, height, width):
         x, y = (int(random.integers(limit - side + 1)) for limit, side in zip((width, height), sides))
         image = torch.zeros(3, height, width, dtype=torch.uint8)
         image[0, y : y + sides[1], x : x + sides[0]] = 255
-        found = detect_in_tiles(finder, image, Tiling(100, overlap, 96), torch.device("cpu"))["boxes"]
+        found = torch.from_numpy(detect_in_tiles(finder, image, Tiling(100, overlap, 96), torch.device("cpu")).boxes)
         assert len(found) == 1 and box_iou(found, torch.tensor([[x, y, x + sides[0], y + sides[1]]])) > 0.7
     assert finder.largest_batch <= 4 * 3 * 96 * 96
 

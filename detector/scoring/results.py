@@ -1,24 +1,24 @@
-"""A split's detections: from the model or from a COCO results file, and back into one."""
+"""A whole split's detections as a table: from the model or from a COCO results file, and back into one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from detector.data.annotations import Annotations
+from detector.data.detections import Detections
 from detector.data.formats.coco import Records
 from detector.data.formats.parsing import naming_unreadable_paths, read_json
 from detector.data.problems import Problems
-from detector.inference.result_ids import LEFT_OUT, categories_of, images_of
 from detector.runtime.log import log
+from detector.scoring.result_ids import LEFT_OUT, categories_of, images_of
 
 
 @dataclass(frozen=True)
-class Detections:
-    """In flat arrays, as `Annotations` holds the truth. D counts the detections of all images."""
+class Results:
+    """Flat arrays, as `Annotations` holds the truth. D counts the detections of all images."""
 
     images: np.ndarray  # [D] index into the split
     categories: np.ndarray  # [D] index into its categories
@@ -26,20 +26,22 @@ class Detections:
     scores: np.ndarray  # [D]
 
     @staticmethod
-    def of(found: Sequence[Mapping[str, Any]], annotations: Annotations) -> "Detections":
-        """From the model's result for each image. Classes that the split lacks and NaNs are left out."""
-        boxes, scores, labels = (np.concatenate([one[key] for one in found]) for key in ("boxes", "scores", "labels"))
-        images = np.repeat(np.arange(len(found)), [len(one["labels"]) for one in found])
+    def of(per_image: Sequence[Detections], annotations: Annotations) -> "Results":
+        """Join the detections of all the split's images. Classes that the split lacks and NaNs are left out."""
+        found = Detections.concatenate(per_image)
+        images = np.repeat(np.arange(len(per_image)), list(map(len, per_image)))
         positions = {category.id: index for index, category in enumerate(annotations.categories)}
-        categories = np.array([-1 if id is None else positions[id] for id in annotations.category_ids])[labels - 1]
-        keep = np.isfinite(boxes).all(1) & np.isfinite(scores) & (categories >= 0)
-        return Detections(images[keep], categories[keep], coco_boxes(boxes[keep]), scores[keep].astype(np.float64))
+        category_of_class = np.array([-1 if id is None else positions[id] for id in annotations.category_ids])
+        categories = category_of_class[found.labels - 1]
+        keep = np.isfinite(found.boxes).all(1) & np.isfinite(found.scores) & (categories >= 0)
+        found = found.select(keep)
+        return Results(images[keep], categories[keep], found.coco_boxes(), found.scores.astype(np.float64))
 
-    def select(self, rows: np.ndarray) -> "Detections":
-        return Detections(self.images[rows], self.categories[rows], self.boxes[rows], self.scores[rows])
+    def select(self, rows: np.ndarray) -> "Results":
+        return Results(self.images[rows], self.categories[rows], self.boxes[rows], self.scores[rows])
 
     def rows(self, annotations: Annotations) -> list[dict[str, Any]]:
-        """As a COCO results file holds them, with the split's own ids."""
+        """Return the rows of a COCO results file, with the split's own ids."""
         columns = (column.tolist() for column in (self.images, self.categories, self.boxes, self.scores))
         return [
             {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
@@ -48,14 +50,8 @@ class Detections:
         ]
 
 
-def coco_boxes(corners: np.ndarray | Tensor) -> np.ndarray:
-    """x, y, width and height, rounded as they are written, so that a file scores what the model did."""
-    boxes = np.asarray(corners).astype(np.float64)
-    return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1).round(3)
-
-
-def read_results(path: Path, annotations: Annotations, numbering: str = "auto") -> Detections:
-    """A user's results file, checked against the annotations."""
+def read_results(path: Path, annotations: Annotations, numbering: str = "auto") -> Results:
+    """Read a user's results file, and check it against the annotations."""
     with naming_unreadable_paths():
         content = read_json(path.expanduser(), encoding=None)
     if isinstance(content, dict):  # some tools write their detections as an annotation file
@@ -72,4 +68,4 @@ def read_results(path: Path, annotations: Annotations, numbering: str = "auto") 
     for line in results.problems.lines("detections"):
         log.info(line)
     keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
-    return Detections(images, categories, boxes, scores).select(keep)
+    return Results(images, categories, boxes, scores).select(keep)

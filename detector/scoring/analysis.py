@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from detector.data.annotations import Annotations
-from detector.inference.matching import BACKGROUND, DUPLICATE, HIT, POOR_BOX, WRONG_CLASS, Matches, first_come, split_by
-from detector.reports.scores import Scores
+from detector.scoring.matching import BACKGROUND, DUPLICATE, HIT, POOR_BOX, WRONG_CLASS, Matches, first_come, split_by
+from detector.scoring.scores import Scores
 
 _KINDS = {
     HIT: "hit",

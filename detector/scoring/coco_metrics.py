@@ -13,18 +13,18 @@ from pycocotools.cocoeval import COCOeval
 from detector.data.annotations import Annotations, clean_name
 from detector.data.formats.parsing import paused_collector
 from detector.errors import UserError
-from detector.inference.detections import Detections
-from detector.inference.matching import HIT, Matches, image_ranks, match, split_by, threshold_table
-from detector.reports.scores import ClassScores, Scores
+from detector.scoring.matching import HIT, Matches, image_ranks, match, split_by, threshold_table
+from detector.scoring.results import Results
+from detector.scoring.scores import ClassScores, Scores
 
 COCO_MAX_DETECTIONS = 100
 
 
-def score(annotations: Annotations, detections: Detections, max_detections: int = COCO_MAX_DETECTIONS) -> Scores:
+def score(annotations: Annotations, detections: Results, max_detections: int = COCO_MAX_DETECTIONS) -> Scores:
     return score_and_match(annotations, detections, max_detections)[0]
 
 
-def score_and_match(annotations: Annotations, detections: Detections, max_detections: int) -> tuple[Scores, Matches]:
+def score_and_match(annotations: Annotations, detections: Results, max_detections: int) -> tuple[Scores, Matches]:
     """Score against the boxes as the file gives them, unclipped. The cap never falls below COCO's 100."""
     if not annotations.labelled:
         raise UserError(f"data.val: {annotations.source} has no boxes to score against.\nName a labelled split.")
@@ -62,7 +62,7 @@ def score_and_match(annotations: Annotations, detections: Detections, max_detect
 
 
 @paused_collector()
-def _evaluate(annotations: Annotations, detections: Detections, cap: int) -> tuple[np.ndarray, np.ndarray]:
+def _evaluate(annotations: Annotations, detections: Results, cap: int) -> tuple[np.ndarray, np.ndarray]:
     """pycocotools' precision at the cap and its recall. hotcoco, where it is installed, gives the same much sooner."""
     ranks = image_ranks(annotations)
 

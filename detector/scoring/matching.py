@@ -7,7 +7,7 @@ from pycocotools import mask
 
 from detector.data.annotations import Annotations
 from detector.data.formats.parsing import id_order
-from detector.inference.detections import Detections
+from detector.scoring.results import Results
 
 HIT, DUPLICATE, WRONG_CLASS, POOR_BOX, BACKGROUND = range(5)
 MATCH_IOU, _NEAR_IOU = 0.5, 0.1
@@ -17,7 +17,7 @@ MATCH_IOU, _NEAR_IOU = 0.5, 0.1
 class Matches:
     """The detections that count, by falling score. Those on a crowd or beyond the cap do not."""
 
-    found: Detections
+    found: Results
     kinds: np.ndarray  # [D]
     truths: np.ndarray  # [D] the true box that makes it that kind; -1 for BACKGROUND
     ious: np.ndarray  # [D] with that box
@@ -28,7 +28,7 @@ def image_ranks(annotations: Annotations) -> np.ndarray:
     return np.argsort(sorted(range(len(annotations)), key=lambda index: id_order(annotations.image_id(index))))
 
 
-def match(annotations: Annotations, detections: Detections, cap: int) -> Matches:
+def match(annotations: Annotations, detections: Results, cap: int) -> Matches:
     found = detections.select(np.lexsort((image_ranks(annotations)[detections.images], -detections.scores)))
     found = found.select(_places_within(found.images * len(annotations.categories) + found.categories) < cap)
     rows, truths, ious = _overlaps(annotations, found)
@@ -83,7 +83,7 @@ def _places_within(groups: np.ndarray) -> np.ndarray:
     return places
 
 
-def _overlaps(annotations: Annotations, found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _overlaps(annotations: Annotations, found: Results) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The detection, true box and IoU of all pairs that are near. By detection, and then as pycocotools prefers."""
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for image, rows in enumerate(split_by(found.images, len(annotations))):

@@ -1,0 +1,80 @@
+"""Turning an opened image of any mode into RGB bytes, by one rule for training and prediction. It needs no PyTorch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import ExifTags, Image
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How pixels are read."""
+
+    exif: str = "auto"  # as `data.exif`: the image is turned as a viewer shows it, unless this is "ignore"
+    contrast: str | None = None  # as `model.contrast`, for images of more than 8 bits
+    size_limits: tuple[float, float] | None = None  # on the short and the long side, if the image is resized next
+
+
+def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:
+    """Have a JPEG decoded at 1/2, 1/4 or 1/8 of its size, if resizing would shrink it more. Return that divisor."""
+    if options.size_limits is None:
+        return 1
+    (width, height), (short_side, long_side) = image.size, options.size_limits
+    scale = min(short_side / min(width, height), long_side / max(width, height))
+    for divisor in (8, 4, 2):
+        # Only a divisor of both sides leaves the resized size and the boxes' places exactly as they were.
+        if divisor * scale <= 1 and width % divisor == height % divisor == 0:
+            image.draft(None, (width // divisor, height // divisor))  # other formats ignore this
+            break
+    return width // image.width
+
+
+def to_array(image: Image.Image, options: ReadOptions) -> np.ndarray:
+    """Return the pixels as uint8 RGB [H, W, 3]."""
+    orientation = 1 if options.exif == "ignore" else exif_orientation(image)
+    rgb = _to_rgb(image, options.contrast)
+    return np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
+
+
+def exif_orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation that has yet to be applied; 1 means none."""
+    if image.format == "TIFF":  # Pillow turns these while it decodes them
+        return 1
+    try:
+        # The base class reads the header alone; PNG's own method decodes the whole image first.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except (OSError, ValueError, SyntaxError):  # viewers show such a file as it is stored
+        return 1
+    return int(orientation) if orientation in _UPRIGHT else 1
+
+
+def _to_rgb(image: Image.Image, contrast: str | None) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        if contrast == "stretch" and values.max() > values.min():
+            black, white = _range_without_outliers(values)
+        elif image.mode == "F":
+            black, white = 0.0, 1.0 if values.max() <= 1 else 255.0
+        else:
+            black, white = 0.0, 65535.0
+        image = Image.fromarray(((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _range_without_outliers(values: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and highest value, except that a few dead or hot pixels far from the rest do not count."""
+    low, high = np.quantile(values, [0.001, 0.999])
+    margin = high - low or np.inf
+    return max(values.min(), low - margin), min(values.max(), high + margin)

@@ -1,0 +1,73 @@
+"""An image with its objects, from the reader to the batch. Whatever moves the pixels moves the objects too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional
+
+from detector.batch import Batch, pad_batch, round_up
+
+
+@dataclass(frozen=True)
+class Sample:
+    image: Tensor  # [3, H, W]
+    boxes: Tensor  # [N, 4] x1, y1, x2, y2 in the image's pixels
+    labels: Tensor  # [N] from 1
+
+    @staticmethod
+    def without_objects(image: Tensor) -> "Sample":
+        return Sample(image, torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and the width."""
+        return self.image.shape[1], self.image.shape[2]
+
+    @property
+    def box_sizes(self) -> Tensor:
+        """The boxes' widths and heights [N, 2]."""
+        return self.boxes[:, 2:] - self.boxes[:, :2]
+
+    def as_target(self) -> dict[str, Tensor]:
+        """Return the objects as the model's `forward` takes them."""
+        return {"boxes": self.boxes, "labels": self.labels}
+
+    def select(self, keep: Tensor) -> "Sample":
+        """Keep the objects where the mask `keep` is true."""
+        return replace(self, boxes=self.boxes[keep], labels=self.labels[keep])
+
+    def resize(self, height: int, width: int, antialias: bool = False) -> "Sample":
+        """Resize bilinearly. Without antialiasing, that is how the model resizes at inference."""
+        old_height, old_width = self.size
+        image = functional.resize(self.image, [height, width], antialias=antialias)
+        return replace(self, image=image, boxes=self.boxes * torch.tensor([width / old_width, height / old_height] * 2))
+
+    def crop(self, x1: int, y1: int, x2: int, y2: int) -> "Sample":
+        """Cut out a window. Every object stays, clipped to it, so one that lies outside has an empty box."""
+        shifted = self.boxes - torch.tensor([x1, y1] * 2)
+        boxes = shifted.clamp(min=0).minimum(torch.tensor([x2 - x1, y2 - y1] * 2))
+        return replace(self, image=self.image[:, y1:y2, x1:x2], boxes=boxes)
+
+    def flip(self, vertically: bool = False) -> "Sample":
+        """Mirror left and right, or top and bottom."""
+        dim, start, end = (1, 1, 3) if vertically else (2, 0, 2)
+        boxes = self.boxes.clone()
+        boxes[:, [start, end]] = self.image.shape[dim] - self.boxes[:, [end, start]]
+        return replace(self, image=self.image.flip(dim), boxes=boxes)
+
+    def transpose(self) -> "Sample":
+        """Swap x and y."""
+        return replace(self, image=self.image.transpose(1, 2), boxes=self.boxes[:, [1, 0, 3, 2]])
+
+
+def collate(samples: Sequence[Sample], padded_size: tuple[int, int] | None = None) -> Batch:
+    """Pad the samples into a batch of that height and width, or else of the smallest that the model takes."""
+    height, width = padded_size or map(round_up, largest_size(samples))
+    images = [sample.image for sample in samples]
+    return pad_batch(images, [one.boxes for one in samples], [one.labels for one in samples], height, width)
+
+
+def largest_size(samples: Sequence[Sample]) -> tuple[int, int]:
+    return max(sample.size[0] for sample in samples), max(sample.size[1] for sample in samples)

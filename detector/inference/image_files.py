@@ -1,0 +1,69 @@
+"""Finding and naming the image files of a `source`: a file, a folder or a glob."""
+
+import glob
+import os
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from detector.data.images import IMAGE_SUFFIXES, is_animated
+from detector.data.problems import some
+from detector.errors import UserError
+from detector.runtime.log import log
+
+_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts")
+_RECIPE = "docs/prediction.md shows under 'Video' how to detect in each frame."
+
+
+class ImageFile(NamedTuple):
+    path: Path
+    name: str  # its path within the source
+    id: int  # its image_id in the results
+
+
+def list_files(source: Path, pictures: Path | None) -> list[ImageFile]:
+    """List the source's images, except those in the folder `pictures`, which are results or would be overwritten."""
+    pictures = pictures.expanduser().resolve() if pictures else None
+    paths = [path for path in find_images(source) if pictures not in path.resolve().parents]
+    if not paths:
+        raise UserError(f"source: {source} lies in {pictures}, where the pictures go. Choose another output=.")
+    folder = _source_folder(source)
+    root = folder.resolve() if ".." in folder.parts else folder.absolute()
+    paths = [root / path.relative_to(folder) for path in paths]
+    if any(".." in path.parts for path in paths):
+        # A ".." after a wildcard would lead a picture out of the output folder, and may reach one file in two ways.
+        paths = list(dict.fromkeys(path.parent.resolve() / path.name for path in paths))
+        root = Path(os.path.commonpath([root.resolve(), *paths]))
+    return [ImageFile(path, path.relative_to(root).as_posix(), id) for path, id in zip(paths, _image_ids(paths))]
+
+
+def find_images(source: Path) -> list[Path]:
+    """Return the file itself, or the images under a folder or at a glob, sorted."""
+    source = source.expanduser()
+    pattern = f"{glob.escape(str(source))}/**" if source.is_dir() else str(source)
+    files = [source] if source.is_file() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    videos = [path for path in files if path.suffix.lower() in _VIDEO_SUFFIXES]
+    paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
+    if source.is_file() and not videos:
+        paths = files
+    if not paths:
+        raise UserError(f"{videos[0]} is a video. {_RECIPE}" if videos else f"There is no image at {source}.")
+    if videos:
+        log.info(f"Videos are left out: {some(videos, most=3)}. {_RECIPE}")
+    if animated := list(filter(is_animated, paths)):
+        log.info(f"Only the first of several frames is read: {some(animated, most=3)}. {_RECIPE}")
+    return paths
+
+
+def _source_folder(source: Path) -> Path:
+    """Return the folder itself, a file's parent, or a glob's folders before its first wildcard."""
+    source = source.expanduser()
+    if source.exists():
+        return source if source.is_dir() else source.parent
+    return Path(*takewhile(lambda part: not glob.has_magic(part), source.parts))
+
+
+def _image_ids(paths: list[Path]) -> list[int]:
+    """Return the files' own numbers where they are named as COCO's are, or else their places in the list, from 1."""
+    numbers = [int(path.stem) for path in paths if path.stem.isdecimal()]
+    return numbers if len(set(numbers)) == len(paths) else list(range(1, len(paths) + 1))

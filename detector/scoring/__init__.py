@@ -1,0 +1,1 @@
+"""COCO's metrics and the analysis of errors, computed from annotations and detections."""
