@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
 
 def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
-    """The short side becomes `min_size`, unless the long one would then pass `max_size`. Rounds as torchvision does."""
+    """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does."""
     # On numbers these are min, max and int, but they leave the sizes open under torch.export.
     scale: Any = torch.sym_min(min_size / torch.sym_min(height, width), max_size / torch.sym_max(height, width))
     sides: Any = [torch.sym_max(1, math.trunc(side * scale)) for side in (height, width)]
@@ -35,7 +35,7 @@ def round_up(value: int, step: int = COARSEST_STRIDE) -> int:
 def pad_batch(
     images: Sequence[Tensor], boxes: Sequence[Tensor], labels: Sequence[Tensor], height: int, width: int
 ) -> Batch:
-    """`boxes` and `labels` may be empty lists, for inference."""
+    """Pad images and their objects to fixed shapes. For inference, `boxes` and `labels` may be empty lists."""
     device = images[0].device
     slots = 2 ** (max([32, *map(len, labels)]) - 1).bit_length()  # few counts, since each takes a CUDA graph
     batch = Batch(

@@ -24,7 +24,7 @@ from detector.runtime.paths import output_folder
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exit status: 2 for a mistake in what was given, 1 for a run that failed, 128 + N after signal N."""
+    """Run a command. It exits with 2 for a user's mistake, 1 for a failed run, and 128 + N after signal N."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = command_parser().parse_args(arguments[:1] or ["--help"]).command
     options = options_parser(command).parse_intermixed_args(arguments[1:])

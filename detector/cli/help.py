@@ -112,7 +112,7 @@ def options_parser(name: str) -> argparse.ArgumentParser:
 
 
 def _describe_keys(command: Command) -> str:
-    """One line for each key, with its default, its choices and its meaning. A blank line sets each group apart."""
+    """List the keys with their defaults, choices and meanings. A blank line sets each group apart."""
     defaults = flatten(to_dict(command.schema()))
     groups: dict[str, list[str]] = {"": []}
     for key, hint in declared_keys(command.schema).items():

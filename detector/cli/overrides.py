@@ -143,7 +143,7 @@ def _key_of(override: str) -> str:
 
 
 def _lists_names(key: str, value: str) -> bool:
-    """Whether this is a list or mapping of paths or class names. They hold letters that Hydra's grammar does not."""
+    """Tell a list or mapping of paths or class names, which may hold characters that Hydra's grammar rejects."""
     in_brackets = re.fullmatch(r"\[.*]|\{.*}", value) and not os.path.exists(value)  # noqa: PTH110
     return bool(in_brackets) and key in ("data.train", "data.classes", "data.rename")
 

@@ -42,12 +42,12 @@ def from_dict(cls: type[Config], values: object, prefix: str = "") -> Config:
 
 
 def to_dict(config: Any) -> dict[str, Any]:
-    """The inverse of `from_dict`: nothing but dicts, lists, numbers and text."""
+    """Convert a config to dicts, lists, numbers and text: the inverse of `from_dict`."""
     return _plain(dataclasses.asdict(config))
 
 
 def declared_keys(cls: Any, prefix: str = "") -> dict[str, Any]:
-    """Every dotted key under the dataclass `cls`, with its annotation."""
+    """Return every dotted key under the dataclass `cls`, with its annotation."""
     keys: dict[str, Any] = {}
     for name, hint in _annotations(cls).items():
         keys |= declared_keys(hint, f"{prefix}{name}.") if dataclasses.is_dataclass(hint) else {prefix + name: hint}
@@ -59,7 +59,7 @@ def meaning(hint: Any) -> str:
 
 
 def alternatives(hint: Any) -> list[inspect.Type]:
-    """The kinds of value that a key takes."""
+    """Return the types of value that a key takes."""
     return _alternatives(inspect.type_info(hint))
 
 
@@ -119,7 +119,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Paths as text, tuples as lists, and NumPy's or PyTorch's numbers as Python's. Raises for NaN and infinity."""
+    """Convert paths to text, tuples to lists, and NumPy's or PyTorch's numbers to Python's. Raise unless finite."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

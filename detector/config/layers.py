@@ -90,6 +90,8 @@ class _ModelAlone:
 
 def override_model(stored: ModelConfig, keys: Mapping[str, Any]) -> ModelConfig:
     """Lay the user's `model.*` keys over a stored model's config."""
+    if not keys:
+        return stored
     return resolve(_ModelAlone, Layers(stored=model_layer(stored), user=model_layer(keys))).config.model
 
 

@@ -34,7 +34,7 @@ class Geometry:
         return np.array([[(size * r**0.5, size / r**0.5) for r in self.anchor_ratios] for size in self.anchor_sizes])
 
     def best_ious(self, box_sides: np.ndarray, image_sides: np.ndarray) -> np.ndarray:
-        """Each box's IoU with its best anchor, a quarter of a stride off centre as the nearest is on average."""
+        """Return each box's IoU with its best anchor, placed a quarter of a stride off centre, as on average."""
         sides = self.resized(box_sides, image_sides)
         best = np.zeros(len(sides))
         for level, anchors in enumerate(self.anchors()):
@@ -86,9 +86,9 @@ def best_anchors(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarr
         for ratios in (current.anchor_ratios, own_ratios)
     ]
 
-    def merit(candidate: Geometry) -> float:
+    def fitness(candidate: Geometry) -> float:
         ious = candidate.best_ious(box_sides, image_sides)
         changes = (candidate.anchor_sizes != current.anchor_sizes) + (candidate.anchor_ratios != current.anchor_ratios)
         return ious.mean() + (ious >= 0.5).mean() - 0.05 * changes
 
-    return max(candidates, key=merit)
+    return max(candidates, key=fitness)

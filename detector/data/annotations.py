@@ -96,25 +96,25 @@ class Annotations:
         return Sample(image.pixels, boxes / image.reduction, labels)
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """One image's xyxy boxes and labels as training uses them: clipped, without crowds or empty boxes."""
+        """Return an image's xyxy boxes and labels for training: clipped, without crowds or empty boxes."""
         boxes, labels, usable = self._clip(slice(self.starts[index], self.starts[index + 1]), self.sizes[index])
         return torch.from_numpy(boxes[usable]), torch.from_numpy(labels[usable])
 
     def all_targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Every box clipped [B, 4], its label [B], and whether `targets` keeps it [B]."""
+        """Return every box clipped [B, 4], its label [B], and whether `targets` keeps it [B]."""
         return self._clip(slice(None), self.sizes[self.box_images()])
 
     def box_images(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
     def select(self, keep: np.ndarray) -> "Annotations":
-        """The images where the mask `keep` is true."""
+        """Keep the images where the mask `keep` is true."""
         chosen = self.select_boxes(keep[self.box_images()])
         per_image = {name: getattr(self, name)[keep] for name in ("image_ids", "paths", "sizes", "upright")}
         return replace(chosen, starts=np.append(0, chosen.starts[1:][keep]), **per_image)
 
     def select_boxes(self, keep: np.ndarray) -> "Annotations":
-        """All images, with the boxes where the mask `keep` is true."""
+        """Keep all images, and the boxes where the mask `keep` is true."""
         per_box = {name: getattr(self, name)[keep] for name in ("boxes", "box_categories", "areas", "crowds")}
         return replace(self, starts=np.append(0, keep.cumsum())[self.starts], **per_box)
 
@@ -172,7 +172,7 @@ def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
 
 
 def clean_name(name: str) -> str:
-    """One printable spelling for names that look the same: macOS stores accents apart from their letters."""
+    """Give names that look the same one printable spelling. macOS, for one, stores accents apart from letters."""
     return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\ufffd", " ".join(name.replace("\ufeff", "").split())))
 
 

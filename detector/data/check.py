@@ -18,7 +18,7 @@ from detector.data.shapes import generate_shapes
 from detector.data.splits import load_splits
 from detector.runtime.paths import output_folder
 
-_HANDFUL = 10  # boxes of a class
+_FEW_BOXES = 10  # boxes of a class
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def check_data(resolved: Resolved[RunConfig]) -> DataCheck:
     loaded = load_splits(data, config.seed, decode=True)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
-    problems = loaded.problems + _thin_classes(counts["train"]["per_class"], counts["val"]["per_class"])
+    problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"], counts["val"]["per_class"])
     for name, split in splits.items():
         problems += _duplicates(split).lines(name)
 
@@ -74,11 +74,11 @@ def _count(split: Annotations) -> dict[str, Any]:
     }
 
 
-def _thin_classes(train: dict[str, int], val: dict[str, int]) -> list[str]:
+def _rare_class_notes(train: dict[str, int], val: dict[str, int]) -> list[str]:
     kinds = {
         "train: classes without boxes, which cannot be learnt": [name for name in train if train[name] == 0],
-        f"train: classes with under {_HANDFUL} boxes, too few to learn well": [
-            f"{name} ({count})" for name, count in train.items() if 0 < count < _HANDFUL
+        f"train: classes with under {_FEW_BOXES} boxes, too few to learn well": [
+            f"{name} ({count})" for name, count in train.items() if 0 < count < _FEW_BOXES
         ],
         "val: classes with no boxes in val, which are not scored": [
             name for name in train if train[name] and not val[name]

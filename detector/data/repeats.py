@@ -6,15 +6,15 @@ from detector.data.annotations import Annotations
 
 
 def class_weights(annotations: Annotations) -> np.ndarray:
-    """By label: the inverse root of the class's number of boxes."""
+    """Return for each label one over the square root of its number of boxes."""
     _, labels, usable = annotations.all_targets()
     return np.bincount(labels[usable], minlength=len(annotations.classes) + 1).clip(min=1) ** -0.5
 
 
 def repeat_factors(annotations: Annotations, threshold: float | bool) -> np.ndarray:
-    """For each image, LVIS's factor: the root of `threshold` over the share of images that hold its rarest class.
+    """Return each image's repeat factor, as in LVIS: sqrt(`threshold` / the share of images with its rarest class).
 
-    True stands for the share of the commonest class.
+    A `threshold` of True stands for the share of the commonest class.
     """
     _, labels, usable = annotations.all_targets()
     images, labels = np.unique([annotations.box_images()[usable], labels[usable]], axis=1)
@@ -25,7 +25,7 @@ def repeat_factors(annotations: Annotations, threshold: float | bool) -> np.ndar
 
 
 def draw_in_proportion(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """`count` indices in random order. Each comes as often as its weight asks, give or take one."""
+    """Draw `count` indices in random order. Each comes as often as its weight asks, give or take one."""
     order = random.permutation(len(weights))
     ends = weights[order].cumsum()
     marks = (np.arange(count) + random.random()) * (ends[-1] / count)

@@ -47,7 +47,7 @@ def _background(random: np.random.Generator, size: int) -> Image.Image:
 
 
 def _places(random: np.random.Generator, size: int) -> list[tuple[int, int, int]]:
-    """The corner and side of one to four squares, none of which covers more than a twentieth of another."""
+    """Choose the corner and side of one to four squares, none of which covers more than a twentieth of another."""
     wanted = random.integers(1, 5)
     places: list[tuple[int, int, int]] = []
     for _ in range(50):

@@ -46,29 +46,40 @@ def evaluate(resolved: Resolved[EvalConfig], own_model: nn.Module | None = None)
     predictor = None if given.detections else Predictor.open(resolved, own_model)
     resolved, seed = with_run_data(resolved)
     config = resolved.config
-    if taken := [f"data.{key}={value}" for key, value in vars(config.data).items() if value != vars(given.data)[key]]:
-        log.info(f"From the run's config.yaml: {' '.join(taken)}")
+    _report_inherited(given.data, config.data)
     if config.output and Path(config.output, "last.pt").expanduser().exists():
         raise UserError(f"output: {config.output} is a run's folder, whose metrics.json would be lost. Choose another.")
-    model = predictor.model.config if predictor else config.model
-    val = _read_val(config.data, seed, predictor.model.classes if predictor else None, model)
     if predictor is None:
-        results = read_results(Path(config.detections or ""), val, config.numbering)
-        val = _with_images(val, config)
+        return _score_results_file(config, seed)
+    return _score_model(predictor, config, seed)
+
+
+def _score_model(predictor: Predictor, config: EvalConfig, seed: int) -> dict[str, Any]:
+    model = predictor.model
+    val = _read_val(config.data, seed, model.classes, model.config)
     folder = ranks.on_first(lambda: output_folder(config.output))
-    if predictor:
-        with closing(SplitSource(val, model, config.data, predictor.device)) as source:
-            found = {one.input.id: one.detections for one in predictor.stream(source)}
-        val, per_image = gather_detections(val, found)
-        results = ranks.on_first(lambda: Results.of(per_image, val))
-        ranks.on_first(lambda: write_json(folder / "detections.json", results.rows(val), indent=None))
-        if not val.labelled:
-            log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
-            return {}
-    options = ReadOptions(contrast=model.contrast or "stretch")
+    with closing(SplitSource(val, model.config, config.data, predictor.device)) as source:
+        found = {one.input.id: one.detections for one in predictor.stream(source)}
+    val, per_image = gather_detections(val, found)
+    results = ranks.on_first(lambda: Results.of(per_image, val))
+    ranks.on_first(lambda: write_json(folder / "detections.json", results.rows(val), indent=None))
+    if not val.labelled:
+        log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {folder / 'detections.json'}")
+        return {}
+    return ranks.on_first(lambda: _score(val, results, model.config, folder))
+
+
+def _score_results_file(config: EvalConfig, seed: int) -> dict[str, Any]:
+    val = _read_val(config.data, seed, None, config.model)
+    results = read_results(Path(config.detections or ""), val, config.numbering)
     return ranks.on_first(
-        lambda: write_report(val, *score_and_match(val, results, model.max_detections), folder, options)
+        lambda: _score(_with_images(val, config), results, config.model, output_folder(config.output))
     )
+
+
+def _score(val: Annotations, results: Results, model: ModelConfig, folder: Path) -> dict[str, Any]:
+    scores, matches = score_and_match(val, results, model.max_detections)
+    return write_report(val, scores, matches, folder, ReadOptions(contrast=model.contrast or "stretch"))
 
 
 def gather_detections(split: Annotations, found: Mapping[int, Detections]) -> tuple[Annotations, list[Detections]]:
@@ -81,6 +92,11 @@ def gather_detections(split: Annotations, found: Mapping[int, Detections]) -> tu
     if not was_read.any():
         raise UserError(f"No image of {split.source} can be read any more.")
     return split if was_read.all() else split.select(was_read), [all_found[index] for index in sorted(all_found)]
+
+
+def _report_inherited(given: DataConfig, used: DataConfig) -> None:
+    if inherited := [f"data.{key}={value}" for key, value in vars(used).items() if value != getattr(given, key)]:
+        log.info(f"From the run's config.yaml: {' '.join(inherited)}")
 
 
 def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig) -> Annotations:

@@ -12,9 +12,9 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
-_SMALL = 3  # in heights of the text: no name may cover a box with a shorter side
-_FORBIDDEN = 2
-_MOST_HIDDEN = 0.15  # of a name, by better ones
+_SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side
+_FORBIDDEN = 2  # the cost of covering a small box's pixel; another name's pixel costs 1
+_MAX_HIDDEN = 0.15  # of a name, by better ones
 
 
 def draw_boxes(
@@ -28,7 +28,7 @@ def draw_boxes(
     picture = Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())
     draw = ImageDraw.Draw(picture)
     scale = (picture.width * picture.height) ** 0.5
-    line, typeface = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))
+    line, largest_font = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))
     corners = _array(boxes).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
     numbers = _array(labels).astype(int).tolist()
     confidences = None if scores is None else _array(scores)
@@ -36,7 +36,7 @@ def draw_boxes(
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
     for index in drawable:
         draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
-    small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL * typeface.size
+    small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL_BOX * largest_font.size
     cost, tags = np.zeros((picture.height, picture.width), np.uint8), []
     for left, top, right, bottom in corners[drawable][small[drawable]].astype(int).tolist():
         cost[top : bottom + 1, left : right + 1] = _FORBIDDEN
@@ -44,27 +44,27 @@ def draw_boxes(
         label = numbers[index]
         text = printable(classes[label - 1], label) if 1 <= label <= len(classes) else str(label)
         text += "" if confidences is None else f" {confidences[index]:.2f}"
-        own = font(min(typeface.size, max(11, round((corners[index, 2:] - corners[index, :2]).max() / 3))))
-        size = round(own.getlength(text)) + 2 * line, round(own.size * 1.2)
+        tag_font = font(min(largest_font.size, max(11, round((corners[index, 2:] - corners[index, :2]).max() / 3))))
+        size = round(tag_font.getlength(text)) + 2 * line, round(tag_font.size * 1.2)
         if place := _place_tag(corners[index], *size, cost):
-            tags.append((place, text, label, own))
-    for (left, top, right, bottom), text, label, own in reversed(tags):  # last, so that no outline crosses a name
+            tags.append((place, text, label, tag_font))
+    for (left, top, right, bottom), text, label, tag_font in reversed(tags):  # last, so that no outline crosses a name
         draw.rectangle((left, top, right - 1, bottom - 1), fill=class_colour(label))
-        draw.text((left + line, (top + bottom) // 2), text, fill="black", font=own, anchor="lm")
+        draw.text((left + line, (top + bottom) // 2), text, fill="black", font=tag_font, anchor="lm")
     return picture
 
 
 def class_colour(label: int) -> tuple[int, ...]:
-    """Hues a golden angle apart, so that neighbours differ, and all light enough to carry black text."""
+    """Return a colour that is light enough for black text. Hues lie a golden angle apart, so neighbours differ."""
     rgb = colorsys.hsv_to_rgb((label * 0.381966) % 1, (0.6, 0.9, 0.75)[label % 3], 1)
     darkness = 1 - colorsys.rgb_to_yiq(*rgb)[0]
     return tuple(round(255 * (1 - (1 - channel) * min(1, 0.38 / darkness))) for channel in rgb)
 
 
 def printable(name: str, label: int) -> str:
-    """One short line. Letters that the font lacks would all look alike, so the label's number stands in for them."""
+    """Shorten a name to one line that the font can draw. The label's number stands in for letters that it lacks."""
     name = " ".join(name.split())
-    kept = "".join(letter for letter in name[:40] if ord(letter) in _letters())
+    kept = "".join(letter for letter in name[:40] if ord(letter) in _font_characters())
     return kept + "…" * (len(name) > 40) if kept == name[:40] else f"{kept.strip()} #{label}".strip()
 
 
@@ -74,23 +74,23 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def _place_tag(box: np.ndarray, width: int, height: int, cost: np.ndarray) -> tuple[int, int, int, int] | None:
-    """Beside or in the box, where it covers no small object and the least of other names; then marks that place."""
+    """Place a name beside or in its box, over no small object and few other names, and mark that place in `cost`."""
     left, top, right, bottom = box.astype(int).tolist()
-    wishes = [(x, y) for x in (left, right + 1 - width) for y in (top - height, bottom + 1)]
-    wishes += [(left, top), (right + 1, top), (left - width, top)]
-    places = [(max(0, min(x, cost.shape[1] - width)), max(0, min(y, cost.shape[0] - height))) for x, y in wishes]
+    candidates = [(x, y) for x in (left, right + 1 - width) for y in (top - height, bottom + 1)]
+    candidates += [(left, top), (right + 1, top), (left - width, top)]
+    places = [(max(0, min(x, cost.shape[1] - width)), max(0, min(y, cost.shape[0] - height))) for x, y in candidates]
     covered = {(x, y): cost[y : y + height, x : x + width] for x, y in places}
     if not (allowed := [place for place in covered if covered[place].max() < _FORBIDDEN]):
         return None
     x, y = min(allowed, key=lambda place: covered[place].sum())
-    if covered[x, y].mean() > _MOST_HIDDEN:
+    if covered[x, y].mean() > _MAX_HIDDEN:
         return None
     covered[x, y][:] = 1
     return x, y, x + width, y + height
 
 
 @lru_cache(maxsize=1)
-def _letters() -> frozenset[int]:
+def _font_characters() -> frozenset[int]:
     return frozenset(FT2Font(_font_file()).get_charmap())
 
 

@@ -11,7 +11,7 @@ from detector.reports.pictures import printable
 from detector.runtime.files import atomic_write, write_json
 from detector.scoring.scores import Scores
 
-_MOST_ROWS, _WORST_ROWS = 100, 20  # of more classes than that, only the worst are printed
+_MAX_ROWS, _WORST_ROWS = 100, 20  # of more classes than that, only the worst are printed
 _NAMED_CURVES = 10  # as many as the default palette has colours
 
 
@@ -25,7 +25,7 @@ def format_scores(scores: Scores, per_class: bool) -> str:
     # Names come last, since their width on screen depends on the script.
     lines += ["", "   AP   AP50    boxes  best threshold  precision  recall  class"]
     shown = list(scores.classes.items())
-    if len(shown) > _MOST_ROWS:
+    if len(shown) > _MAX_ROWS:
         lines.insert(-1, f"The worst {_WORST_ROWS} of {len(shown):,} classes. metrics.json has the AP of all.")
         shown = sorted(shown, key=lambda row: row[1].AP)[:_WORST_ROWS]
     for name, one in shown:
@@ -35,9 +35,8 @@ def format_scores(scores: Scores, per_class: bool) -> str:
         lines.append(f"  n/a    n/a        0  {'':33}  {some(absent)}")
     if metrics["best_f1_threshold"] is not None:
         threshold, precision, recall, f1 = scores.thresholds[scores.thresholds[:, 3].argmax()]
-        lines.append(
-            f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) with {_key(threshold)}"
-        )
+        key = _threshold_key(threshold)
+        lines.append(f"\nBest F1 at IoU 0.5: {f1:.3f} (precision {precision:.3f}, recall {recall:.3f}) with {key}")
     return "\n".join([*lines, *([f"Warning: {advice}"] if (advice := threshold_advice(scores)) else [])])
 
 
@@ -47,13 +46,13 @@ def threshold_advice(scores: Scores) -> str | None:
     lowest = min(scores.classes[name].threshold or 0 for name in lost)
     return (
         f"The common classes decide that threshold. It removes all or most of what is found of {len(lost):,} of the "
-        f"{len(scores.classes):,} classes: {some(lost)}. To keep them, set {_key(lowest)}, and then apply each class's "
-        "own best threshold."
+        f"{len(scores.classes):,} classes: {some(lost)}. To keep them, set {_threshold_key(lowest)}, and then apply "
+        "each class's own best threshold."
     )
 
 
-def _key(threshold: float) -> str:
-    """Rounded down, or the printed threshold would cut off the detection that it comes from."""
+def _threshold_key(threshold: float) -> str:
+    """Write the threshold as a key, rounded down so that it keeps the detection that it comes from."""
     return f"model.score_threshold={max(0, np.ceil(threshold * 1e4 - 1) / 1e4):g}"
 
 

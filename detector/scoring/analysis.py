@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 
 from detector.data.annotations import Annotations
-from detector.scoring.matching import BACKGROUND, DUPLICATE, HIT, POOR_BOX, WRONG_CLASS, Matches, first_come, split_by
+from detector.scoring.matching import (
+    BACKGROUND,
+    DUPLICATE,
+    HIT,
+    POOR_BOX,
+    WRONG_CLASS,
+    Matches,
+    match_greedily,
+    split_by,
+)
 from detector.scoring.scores import Scores
 
 _KINDS = {
@@ -15,7 +24,7 @@ _KINDS = {
     DUPLICATE: "duplicate",
     BACKGROUND: "background",
 }
-_WORST_IMAGES, _MOST_SUSPECTS, _LEAST_SUSPICION = 8, 1000, 0.3
+_WORST_IMAGES, _MAX_SUSPECTS, _MIN_SUSPICION = 8, 1000, 0.3
 _GOOD_IOU = 0.75  # a hit below it casts doubt on its label's place
 
 
@@ -35,10 +44,10 @@ def analyse(val: Annotations, matches: Matches, scores: Scores) -> dict[str, Any
 
 
 def _confusion(val: Annotations, matches: Matches, kept: np.ndarray) -> np.ndarray:
-    """Each true box and each kept detection counts once. Hits pair first, and then those of the wrong class."""
+    """Build the confusion matrix. Each true box and kept detection counts once; hits pair before wrong classes."""
     background = len(val.categories)
     candidates = np.concatenate([kept[matches.kinds[kept] == kind] for kind in (HIT, WRONG_CLASS)])
-    paired = first_come(np.arange(len(matches.kinds)), matches.truths, candidates)
+    paired = match_greedily(np.arange(len(matches.kinds)), matches.truths, candidates)
     true_classes, unpaired = np.full(len(matches.kinds), background), ~val.crowds
     true_classes[paired], unpaired[matches.truths[paired]] = val.box_categories[matches.truths[paired]], False
     counts = np.zeros((background + 1, background + 1), int)
@@ -48,7 +57,7 @@ def _confusion(val: Annotations, matches: Matches, kept: np.ndarray) -> np.ndarr
 
 
 def _costs(val: Annotations, matches: Matches) -> dict[str, dict[str, Any]]:
-    """For each kind of error its number, and the AP50 that would be gained without it."""
+    """Return for each kind of error its count, and the AP50 that would be gained without it."""
     kinds, truths, hits = matches.kinds, matches.truths, matches.kinds == HIT
     categories, objects = matches.found.categories, ~val.crowds
     scored = np.bincount(val.box_categories[objects], minlength=len(val.categories)) > 0
@@ -58,22 +67,22 @@ def _costs(val: Annotations, matches: Matches) -> dict[str, dict[str, Any]]:
         by_class = zip(split_by(categories, len(scored)), counts, scored)
         return float(np.mean([_average_precision(hits[rows], count) for rows, count, used in by_class if used] or [0]))
 
-    as_it_is, costs = mean_ap(categories, hits, objects), {}
+    baseline, costs = mean_ap(categories, hits, objects), {}
     for kind in (WRONG_CLASS, POOR_BOX, DUPLICATE, BACKGROUND):
         # The best such error on a box that has no hit becomes one. The others go.
-        curable = np.flatnonzero((kinds == kind) & (truths >= 0) & ~np.isin(truths, truths[hits]))
-        cured = curable[np.unique(truths[curable], return_index=True)[1]]
+        fixable = np.flatnonzero((kinds == kind) & (truths >= 0) & ~np.isin(truths, truths[hits]))
+        fixed = fixable[np.unique(truths[fixable], return_index=True)[1]]
         new_categories, new_hits, stay = categories.copy(), hits.copy(), kinds != kind
-        new_categories[cured], new_hits[cured], stay[cured] = val.box_categories[truths[cured]], True, True
-        gain = mean_ap(new_categories[stay], new_hits[stay], objects) - as_it_is
+        new_categories[fixed], new_hits[fixed], stay[fixed] = val.box_categories[truths[fixed]], True, True
+        gain = mean_ap(new_categories[stay], new_hits[stay], objects) - baseline
         costs[_KINDS[kind]] = {"count": int((kinds == kind).sum()), "AP50": gain}
     missed = objects & ~np.isin(np.arange(len(objects)), truths)
-    costs["missed"] = {"count": int(missed.sum()), "AP50": mean_ap(categories, hits, objects & ~missed) - as_it_is}
+    costs["missed"] = {"count": int(missed.sum()), "AP50": mean_ap(categories, hits, objects & ~missed) - baseline}
     return dict(sorted(costs.items(), key=lambda item: -item[1]["AP50"]))
 
 
 def _average_precision(hits: np.ndarray, objects: int) -> float:
-    """COCO's, for one class's detections by falling score. With nothing left to find, it is 1."""
+    """Compute COCO's AP of one class's detections, sorted by falling score. Without objects it is 1."""
     if objects == 0:
         return 1.0
     correct = hits.cumsum()
@@ -95,7 +104,7 @@ def _worst_images(val: Annotations, matches: Matches, kept: np.ndarray) -> list[
 
 
 def _label_errors(val: Annotations, matches: Matches) -> list[dict[str, Any]]:
-    """Detections that disagree with the labels, by their score less what speaks for the label. One for each label."""
+    """List the detections that disagree with the labels, most suspicious first, and at most one for each label."""
     kinds, truths, ious, scores = matches.kinds, matches.truths, matches.ious, matches.found.scores
     support = np.zeros(len(val.boxes) + 1)  # by true box; the last stands for none
     support[truths[kinds == HIT]] = scores[kinds == HIT]
@@ -109,7 +118,7 @@ def _label_errors(val: Annotations, matches: Matches) -> list[dict[str, Any]]:
     # A model whose own boxes are loose is a poor witness to a label's place.
     tightness = (scores @ ((kinds == HIT) & (ious >= _GOOD_IOU))) / max(support.sum(), 1e-9)
     suspicion[~unlabelled & (kinds != WRONG_CLASS)] *= (1 + tightness) / 2
-    rows = np.flatnonzero(suspicion >= _LEAST_SUSPICION)
+    rows = np.flatnonzero(suspicion >= _MIN_SUSPICION)
     rows = rows[np.argsort(-suspicion[rows], kind="stable")]
     subjects = np.where(unlabelled, len(val.boxes) + np.arange(len(kinds)), truths)
     return [
@@ -117,7 +126,7 @@ def _label_errors(val: Annotations, matches: Matches) -> list[dict[str, Any]]:
         | {"kind": "missing" if unlabelled[row] else "wrong class" if kinds[row] == WRONG_CLASS else "shifted"}
         | {"suspicion": float(suspicion[row]), "found": _found(val, matches, row)}
         | {"truth": None if unlabelled[row] else _truth(val, truths[row])}
-        for row in first_come(np.arange(len(kinds)), subjects, rows)[:_MOST_SUSPECTS]
+        for row in match_greedily(np.arange(len(kinds)), subjects, rows)[:_MAX_SUSPECTS]
     ]
 
 

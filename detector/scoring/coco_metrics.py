@@ -35,7 +35,7 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     counts = np.bincount(annotations.box_categories[~annotations.crowds], minlength=len(names)).tolist()
     scores, hits = matches.found.scores, matches.kinds == HIT
     thresholds = threshold_table(scores, hits, sum(counts))
-    common, *_, best_f1 = _best(thresholds)
+    common, *_, best_f1 = _best_f1_row(thresholds)
     per_class = {name: None for name, count in Counter(map(clean_name, annotations.classes)).items() if count == 1}
     metrics: dict[str, Any] = {
         "AP": _mean(precision[..., 0]),
@@ -54,7 +54,7 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
             curves[names[index]] = own = precision[:, :, index, 0]
             kept = hits[rows][scores[rows] >= (common or 0)]
             at_common = float(kept.mean()) if len(kept) else None, int(kept.sum()) / counts[index]
-            at_own_best = _best(threshold_table(scores[rows], hits[rows], counts[index]))
+            at_own_best = _best_f1_row(threshold_table(scores[rows], hits[rows], counts[index]))
             classes[names[index]] = ClassScores(
                 counts[index], float(own.mean()), float(own[0].mean()), *at_common, *at_own_best
             )
@@ -63,7 +63,7 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
 
 @paused_collector()
 def _evaluate(annotations: Annotations, detections: Results, cap: int) -> tuple[np.ndarray, np.ndarray]:
-    """pycocotools' precision at the cap and its recall. hotcoco, where it is installed, gives the same much sooner."""
+    """Return pycocotools' precision at the cap, and its recall. hotcoco, if installed, gives the same faster."""
     ranks = image_ranks(annotations)
 
     def dataset(**columns: np.ndarray) -> dict[str, Any]:
@@ -109,11 +109,11 @@ def _evaluator(truth: dict[str, Any], found: dict[str, Any]) -> Any:
     return COCOeval(*indexes, "bbox")
 
 
-def _best(table: np.ndarray) -> list[Any]:
-    """The row of a threshold table with the best F1."""
+def _best_f1_row(table: np.ndarray) -> list[Any]:
+    """Return the row of a threshold table with the best F1."""
     return table[table[:, 3].argmax()].tolist() if table[:, 3].any() else [None, None, 0.0, 0.0]
 
 
 def _mean(values: np.ndarray) -> float | None:
-    """pycocotools marks what has no boxes with -1."""
+    """Average without the -1 by which pycocotools marks what has no boxes."""
     return float(values[values > -1].mean()) if (values > -1).any() else None

@@ -24,18 +24,18 @@ class Matches:
 
 
 def image_ranks(annotations: Annotations) -> np.ndarray:
-    """Each image's place in the order of the ids, by which pycocotools breaks ties between scores."""
+    """Return each image's place in the order of the ids, by which pycocotools breaks ties between scores."""
     return np.argsort(sorted(range(len(annotations)), key=lambda index: id_order(annotations.image_id(index))))
 
 
 def match(annotations: Annotations, detections: Results, cap: int) -> Matches:
     found = detections.select(np.lexsort((image_ranks(annotations)[detections.images], -detections.scores)))
-    found = found.select(_places_within(found.images * len(annotations.categories) + found.categories) < cap)
+    found = found.select(_ranks_in_group(found.images * len(annotations.categories) + found.categories) < cap)
     rows, truths, ious = _overlaps(annotations, found)
     same_class, crowd = found.categories[rows] == annotations.box_categories[truths], annotations.crowds[truths]
     close = ious >= MATCH_IOU
     hits = np.zeros(len(rows), bool)
-    hits[first_come(rows, truths, np.flatnonzero(same_class & close & ~crowd))] = True
+    hits[match_greedily(rows, truths, np.flatnonzero(same_class & close & ~crowd))] = True
 
     kinds, partners = np.full(len(found.scores), BACKGROUND), np.full(len(found.scores), len(rows))
     # Each rule goes over those before it.
@@ -52,8 +52,8 @@ def match(annotations: Annotations, detections: Results, cap: int) -> Matches:
     return Matches(found.select(counted), kinds[counted], np.append(truths, -1)[partners], np.append(ious, 0)[partners])
 
 
-def first_come(rows: np.ndarray, truths: np.ndarray, pairs: np.ndarray) -> list[int]:
-    """Those of the pairs, taken in order, whose detection and true box are both still free."""
+def match_greedily(rows: np.ndarray, truths: np.ndarray, pairs: np.ndarray) -> list[int]:
+    """Go through the pairs in order, and keep each whose detection and true box are both still unmatched."""
     taken_rows, taken_truths, chosen = set(), set(), []
     for pair, row, truth in zip(pairs.tolist(), rows[pairs].tolist(), truths[pairs].tolist()):
         if row not in taken_rows and truth not in taken_truths:
@@ -64,19 +64,19 @@ def first_come(rows: np.ndarray, truths: np.ndarray, pairs: np.ndarray) -> list[
 
 
 def threshold_table(scores: np.ndarray, hits: np.ndarray, objects: int) -> np.ndarray:
-    """[T, 4]: each distinct score, and the precision, recall and F1 of the detections at or above it."""
+    """Tabulate each distinct score with the precision, recall and F1 of the detections at or above it, as [T, 4]."""
     levels, level_of, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
     correct, kept = np.bincount(level_of, hits, len(levels)).cumsum(), sizes.cumsum()
     return np.stack([-levels, correct / kept, correct / max(objects, 1), 2 * correct / (kept + objects)], axis=1)
 
 
 def split_by(keys: np.ndarray, count: int) -> list[np.ndarray]:
-    """For each key below `count`, its places in `keys`, in order."""
+    """Return for each key below `count` its indices in `keys`, in order."""
     return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count).cumsum()[:-1])
 
 
-def _places_within(groups: np.ndarray) -> np.ndarray:
-    """How many of its group come before each."""
+def _ranks_in_group(groups: np.ndarray) -> np.ndarray:
+    """Return for each element how many of its group come before it."""
     order = np.argsort(groups, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
@@ -84,7 +84,7 @@ def _places_within(groups: np.ndarray) -> np.ndarray:
 
 
 def _overlaps(annotations: Annotations, found: Results) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The detection, true box and IoU of all pairs that are near. By detection, and then as pycocotools prefers."""
+    """Return the detection, true box and IoU of all near pairs: by detection, then in pycocotools' order of choice."""
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for image, rows in enumerate(split_by(found.images, len(annotations))):
         first, end = annotations.starts[image : image + 2]

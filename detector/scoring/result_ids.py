@@ -21,7 +21,7 @@ _FIRST_NUMBERS = {"from_0": 0, "from_1": 1}
 
 
 def images_of(results: Records, split: Annotations) -> np.ndarray:
-    """Each row's image in the split, by `file_name` if all rows have one, or else by `image_id`."""
+    """Find each row's image in the split, by `file_name` if all rows have one, or else by `image_id`."""
     by_id = _positions([[split.image_id(index)] for index in range(len(split))])
     names = results.column("file_name")
     if not names or not all(isinstance(name, str) for name in names):
@@ -45,7 +45,7 @@ def images_of(results: Records, split: Annotations) -> np.ndarray:
 def categories_of(
     results: Records, split: Annotations, images: np.ndarray, boxes: np.ndarray, numbering: str
 ) -> np.ndarray:
-    """Each row's category, by `category_name` if all rows have one, or else by `category_id` under `numbering`."""
+    """Find each row's category, by `category_name` if all rows have one, or else by `category_id` and `numbering`."""
     names = results.column("category_name")
     if numbering == "auto" and all(isinstance(name, str) for name in names):
         by_name = {category.name: index for index, category in enumerate(split.categories)}
@@ -64,7 +64,7 @@ def categories_of(
 
 
 def _images_by_name(names: set[str], split: Annotations) -> dict[str, list[int]]:
-    """For each name the images whose paths end most like it, unless another of the names fits them better."""
+    """Find for each name the images whose paths end most like it, unless another name fits them better."""
     paths = list(map(os.fsdecode, split.paths))
     by_stem = defaultdict(list)
     for index, path in enumerate(paths):
@@ -85,14 +85,14 @@ def _images_by_name(names: set[str], split: Annotations) -> dict[str, list[int]]
 
 
 def _likeness(name: str, path: str) -> tuple[int, bool]:
-    """How many folders two paths of one stem share from the end, and whether they share the suffix too."""
+    """Return how many last folders two paths of one stem share, and whether they share the suffix too."""
     ours, theirs = path_parts(name)[::-1], path_parts(path)[::-1]
     same_folders = [mine == other for mine, other in zip(ours[1:], theirs[1:])]
     return [*same_folders, False].index(False), ours[:1] == theirs[:1]
 
 
 def _numberings(categories: Sequence[Category]) -> dict[str, dict[Id | None, int]]:
-    """For each way of numbering, the category that each number means."""
+    """Return for each way of numbering the category that each number means."""
     by_id = _positions([[category.id, *category.merged_ids] for category in categories])
     in_order = [by_id[key] for key in sorted(by_id, key=id_order)]
     return {"ids": by_id} | {name: dict(enumerate(in_order, first)) for name, first in _FIRST_NUMBERS.items()}
@@ -101,7 +101,7 @@ def _numberings(categories: Sequence[Category]) -> dict[str, dict[Id | None, int
 def _likeliest(
     numberings: dict[str, dict], results: Records, split: Annotations, images: np.ndarray, boxes: np.ndarray
 ) -> str:
-    """The split's own ids, unless the rows that lie on its boxes clearly speak for another numbering."""
+    """Choose the split's own ids, unless the rows that lie on its boxes clearly fit another numbering better."""
     numbers = list(map(id_key, results.column("category_id")))
     possible = {name: known for name, known in numberings.items() if set(numbers) <= set(known)}
     if all(known == numberings["ids"] for known in possible.values()):
@@ -119,7 +119,7 @@ def _likeliest(
 
 
 def _best_rows(results: Records, split: Annotations, images: np.ndarray, boxes: np.ndarray) -> list[tuple[int, int]]:
-    """For each true box that a row covers at IoU 0.5, the most confident such row and the box's category."""
+    """Return for each true box that a row covers at IoU 0.5 the most confident such row, and the box's category."""
     rows_of = defaultdict(list)
     for row in np.argsort(-results.numbers("score"), kind="stable").tolist():
         rows_of[images[row]].append(row)

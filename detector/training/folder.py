@@ -22,7 +22,7 @@ CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json
 
 
 def quoted(path: Path) -> str:
-    """For a command that the user may paste into a shell."""
+    """Quote a path for a command that the user may paste into a shell."""
     return shlex.quote(str(path))
 
 
@@ -56,7 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def stored_config(config: RunConfig) -> dict[str, Any]:
-    """Without `output` and `resume`, so that the folder can be moved and the config can start another run."""
+    """Return the config without `output` and `resume`, so that the folder can move and the config start a new run."""
     return {key: value for key, value in to_dict(config).items() if key not in ("output", "resume")}
 
 
@@ -78,7 +78,7 @@ def copy_best(folder: Path, to: Path) -> None:
 
 
 def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
-    """The run's config, and its last checkpoint unless it was stopped before the first."""
+    """Read the run's config, and its last checkpoint unless it was stopped before the first."""
     last, best = folder / LAST, folder / BEST
     if not last.exists() and not best.exists():
         return _read_config(folder), None

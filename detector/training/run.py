@@ -63,7 +63,7 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) ->
     start = ranks.on_first(lambda: find_start(layers))
     config = with_absolute_paths(start.resolved.config)
     ranks.on_first(lambda: _refuse_early(config, start, own_model))
-    device = _borrow_device(config, cleanup)
+    device = _enter_device(config, cleanup)
 
     def claim_folder() -> Path:
         folder = start.origin if start.in_place else output_folder(config.output)
@@ -121,8 +121,8 @@ def _refuse_early(config: RunConfig, start: Start, own_model: FasterRCNN | None)
         )
 
 
-def _borrow_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
-    """Select the device. The caller gets back its current GPU, its random state and its warning filters."""
+def _enter_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
+    """Select the device. `cleanup` restores the caller's current GPU, its random state and its warning filters."""
     if torch.cuda.is_initialized():
         cleanup.callback(torch.cuda.set_device, torch.cuda.current_device())
     device = select_device(config.device)

@@ -92,13 +92,13 @@ def take_backbone(keys: Mapping[str, Any]) -> tuple[dict[str, Any], nn.Module | 
 
 
 def weights_file(path: Path) -> Path:
-    """The path itself, or the best checkpoint in a run's folder."""
+    """Return the path itself, or the best checkpoint if it is a run's folder."""
     path = path.expanduser()
     return path / "best.pt" if (path / "best.pt").is_file() else path
 
 
 def read_file(path: Path) -> Checkpoint | Weights:
-    """One of our own files, or else whatever named tensors the file holds. Nothing in it is run."""
+    """Read one of our own files, or else whatever named tensors the file holds. No code in it is run."""
     if not path.is_file():
         hint = " It holds no best.pt either, so name a file in it." if path.is_dir() else ""
         raise UserError(f"{path} is not a file.{hint}")
@@ -205,5 +205,5 @@ def _without_wrappers(weights: Weights) -> Weights:
 
 
 def _plain_name(name: object) -> str:
-    """Without the parts that DistributedDataParallel and torch.compile add."""
+    """Drop the parts of a tensor's name that DistributedDataParallel and torch.compile add."""
     return ".".join(part for part in str(name).split(".") if part not in ("module", "_orig_mod"))

@@ -132,7 +132,7 @@ def _fits_coco(config: ModelConfig) -> bool:
 
 
 def _imagenet_name(config: ModelConfig) -> str | None:
-    """The backbone's ImageNet weights on the Hugging Face hub."""
+    """Return the name of the backbone's ImageNet weights on the Hugging Face hub."""
     if config.from_timm:
         return timm_card(config.backbone).hf_hub_id
     has_weights = config.stem_channels == 64 and config.backbone not in ("resnet10", "custom")
