@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "detector"
 # Each may import only from the groups after its own.
 ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "scoring weights"]
-ORDER += ["data model", "ops", "config", "runtime", "batch errors"]
+ORDER += ["data model", "compat", "ops", "config", "runtime", "batch errors"]
 RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
 
 
@@ -28,6 +28,11 @@ def test_imports_run_one_way_and_take_public_names():
         if other != own:
             assert RANKS[other] > RANKS[own], f"{own} imports {node.module}"
             assert not any(name.startswith("_") for name in names), f"{own} imports {names}"
+
+
+def test_compat_imports_only_the_ops_and_nothing_imports_it():
+    imports = {(own, node.module.split(".")[1]) for own, node in nodes(ast.ImportFrom) if "detector." in node.module}
+    assert {pair for pair in imports if "compat" in pair} == {("compat", "compat"), ("compat", "ops")}
 
 
 def test_only_the_command_line_prints_or_exits():
