@@ -83,8 +83,8 @@ def _deform_roi_pool(generator: Generator) -> Iterator[Problem]:
         by_cell = input.unflatten(1, (-1, 4)).transpose(1, 2).flatten(1, 2)
         return reference.pyramid_deform_roi_pool([by_cell], [0.25], rois, None, offset, None, (3, 4), 3, 0.1, True, 2)
 
-    shapes = (2, 8 * _CHANNELS[1], 24, 25), (8, 4, 3, 4)  # two offset groups
-    yield Problem(position_sensitive, plain_position_sensitive, _normal(generator, *shapes), [_rois(generator)[:8]])
+    tensors = _normal(generator, (2, 8 * _CHANNELS[1], 24, 25), (8, 4, 3, 4))  # two offset groups
+    yield Problem(position_sensitive, plain_position_sensitive, tensors, [_rois(generator)[:8]])
 
 
 def _deform_conv(generator: Generator) -> Iterator[Problem]:
