@@ -137,4 +137,4 @@ def padded(scenes: Scenes, device: torch.device) -> Batch:
     """The batch as the loader hands it over: on the host, and pinned for a GPU."""
     boxes, labels = ([target[name] for target in scenes.targets] for name in ("boxes", "labels"))
     batch = pad_batch(scenes.images, boxes, labels, *map(round_up, scenes.images[0].shape[1:]))
-    return Batch(*(tensor.pin_memory() for tensor in batch)) if device.type == "cuda" else batch
+    return batch.map(torch.Tensor.pin_memory) if device.type == "cuda" else batch

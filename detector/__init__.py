@@ -18,9 +18,11 @@ if TYPE_CHECKING:
         stream,
         train,
     )
+    from detector.data.masks import Masks
 
 __all__ = [
     "FasterRCNN",
+    "Masks",
     "UserError",
     "build",
     "draw",
@@ -40,6 +42,8 @@ def __getattr__(name: str) -> Any:
     """Imports torch on first use, so that `detector --help` does not."""
     import importlib
 
+    if name == "Masks":
+        return importlib.import_module("detector.data.masks").Masks
     if name in __all__:
         return getattr(importlib.import_module("detector.api"), name)
     if name == "ops":

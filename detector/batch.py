@@ -1,13 +1,14 @@
 """The padded batch that the loader makes and the model takes. B images, G box slots."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 COARSEST_STRIDE = 32
+MASK_SIDE = 56  # S, twice the side of the mask head's output
 
 
 class Batch(NamedTuple):
@@ -15,9 +16,25 @@ class Batch(NamedTuple):
     sizes: Tensor  # [B, 2] int64: each image's own width and height
     gt_boxes: Tensor  # [B, G, 4] xyxy
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
+    gt_masks: Tensor | None = None  # [B, G, S, S] uint8 from 0 to 255: each object's mask inside its own box
+    has_mask: Tensor | None = None  # [B, G] bool; false for an object with only a box
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Return the batch with `change` applied to each tensor that it has."""
+        tensors: list[Any] = [None if tensor is None else change(tensor) for tensor in self]
+        return Batch(*tensors)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def with_masks(self, masks: Sequence[Tensor], has_mask: Sequence[Tensor]) -> "Batch":
+        """Add each image's masks [N, S, S], and which of its objects have one [N], padded as the boxes are."""
+        padded = self.gt_labels.new_zeros(*self.gt_labels.shape, *masks[0].shape[1:], dtype=torch.uint8)
+        present = torch.zeros_like(self.gt_labels, dtype=torch.bool)
+        for i, (image_masks, image_has_mask) in enumerate(zip(masks, has_mask)):
+            padded[i, : len(image_masks)].copy_(image_masks)
+            present[i, : len(image_masks)].copy_(image_has_mask)
+        return self._replace(gt_masks=padded, has_mask=present)
 
 
 def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:

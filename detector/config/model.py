@@ -54,6 +54,7 @@ class ModelConfig:
     version: Annotated[Literal[1, 2], means("2: torchvision's v2, with norms and more convolutions in the heads")] = 1
     head_norm: Annotated[Norm | None, means("version 2's norms; null: the weights' own, or else bn or gn")] = None
     cascade_ious: Annotated[tuple[Fraction, ...], means("one box stage per IoU, like [0.5,0.6,0.7]")] = ()
+    masks: Annotated[bool, means("Mask R-CNN: a mask for every detection")] = False
     recompute: Annotated[bool, means("save memory by running the backbone again in backward")] = False
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
     head_channels: Annotated[Width, means("the box head's width")] = 1024

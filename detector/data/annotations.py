@@ -8,15 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from detector.data.images import DecodedImage, decode_image
+from detector.data.masks import Masks, polygons_to_rle
 from detector.data.pixels import ReadOptions
 from detector.data.sample import Sample
+from detector.data.sample_masks import SampleMasks
+from detector.data.segmentations import Segmentations
 from detector.errors import UserError
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -48,6 +51,7 @@ class Annotations:
     box_categories: np.ndarray  # [B] index into categories
     areas: np.ndarray  # [B]
     crowds: np.ndarray  # [B]
+    segmentations: Segmentations | None = None  # [B], if masks were asked for
 
     left_out: tuple[Category, ...] = ()  # by data.classes
 
@@ -93,7 +97,24 @@ class Annotations:
     def sample(self, index: int, image: DecodedImage) -> Sample:
         """Pair a decoded image with the objects that training uses."""
         boxes, labels = self.targets(index)
-        return Sample(image.pixels, boxes / image.reduction, labels)
+        scale = 1 / image.reduction
+        masks = self.segmentations and SampleMasks.of(self.target_masks(index)).moved((scale, 0, 0), (0, scale, 0))
+        return Sample(image.pixels, boxes / image.reduction, labels, masks)
+
+    def target_masks(self, index: int) -> Masks:
+        """The masks of one image's `targets`. That of an object with only a box is empty."""
+        usable = self._clip(slice(self.starts[index], self.starts[index + 1]), self.sizes[index])[2]
+        rles = [self.rle(box) for box in self.starts[index] + np.flatnonzero(usable)]
+        masks = Masks.from_rle([rle for rle in rles if rle], tuple(self.sizes[index].tolist()))
+        return masks.merge(np.flatnonzero([rle is not None for rle in rles]), len(rles))
+
+    def rle(self, box: int) -> dict[str, Any] | None:
+        """One object's mask as the compressed RLE that pycocotools makes of it, or None if it has only a box."""
+        segmentation = self.segmentations and self.segmentations.get(box)
+        if not isinstance(segmentation, list):
+            return segmentation
+        height, width = self.sizes[self.starts.searchsorted(box, "right") - 1].tolist()
+        return polygons_to_rle(segmentation, (height, width))
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Return an image's xyxy boxes and labels for training: clipped, without crowds or empty boxes."""
@@ -116,7 +137,8 @@ class Annotations:
     def select_boxes(self, keep: np.ndarray) -> "Annotations":
         """Keep all images, and the boxes where the mask `keep` is true."""
         per_box = {name: getattr(self, name)[keep] for name in ("boxes", "box_categories", "areas", "crowds")}
-        return replace(self, starts=np.append(0, keep.cumsum())[self.starts], **per_box)
+        segmentations = self.segmentations and self.segmentations.select(keep)
+        return replace(self, starts=np.append(0, keep.cumsum())[self.starts], segmentations=segmentations, **per_box)
 
     def _clip(self, rows: slice, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes = corners(self.boxes[rows]).clip(0, np.tile(sizes[..., ::-1], 2)).astype(np.float32)
@@ -136,6 +158,7 @@ def collect(
     box_categories: ArrayLike,
     areas: np.ndarray | None = None,
     crowds: np.ndarray | None = None,
+    segmentations: Segmentations | None = None,
 ) -> Annotations:
     """Pack a reader's columns, whose boxes may come in any order of images."""
     if not paths:
@@ -161,6 +184,7 @@ def collect(
         box_categories=np.asarray(box_categories, np.int64)[order],
         areas=box_areas(boxes) if areas is None else areas[order],
         crowds=np.zeros(len(boxes), bool) if crowds is None else crowds[order],
+        segmentations=segmentations and segmentations.select(order),
     )
 
 

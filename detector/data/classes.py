@@ -12,6 +12,7 @@ from detector.config.data import DataConfig
 from detector.data.annotations import Annotations, Category, clean_name, collect
 from detector.data.formats.parsing import distinct_ids
 from detector.data.problems import Problems, some
+from detector.data.segmentations import Segmentations
 from detector.errors import UserError
 
 
@@ -34,6 +35,7 @@ def merge(sets: Sequence[Annotations], problems: Problems) -> Annotations:
     repeated = firsts[images] != np.arange(len(paths))
     problems.add_where("images in several sets, given the boxes of all", repeated, paths.__getitem__)
     ids = [part.image_id(index) for part in sets for index in range(len(part))]
+    segmentations = [part.segmentations for part in sets if part.segmentations]
     merged = collect(
         Path(os.path.commonpath([part.source for part in sets])),
         categories,
@@ -45,6 +47,7 @@ def merge(sets: Sequence[Annotations], problems: Problems) -> Annotations:
         box_categories=np.concatenate([_positions(part.classes, names)[part.box_categories] for part in sets]),
         areas=joined("areas"),
         crowds=joined("crowds"),
+        segmentations=Segmentations.concatenate(segmentations) if segmentations else None,
     )
     return replace(merged, upright=joined("upright")[firsts])
 

@@ -21,6 +21,7 @@ from detector.data.holdout import hold_out
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems, some
 from detector.data.verify import ImageCheck, verify
+from detector.data.verify_masks import verify_masks
 from detector.errors import UserError
 
 
@@ -32,13 +33,17 @@ class Splits:
 
 
 @naming_unreadable_paths()
-def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
-    """Read and check both splits. `decode` reads every pixel, and not only each image's header and end."""
+def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool = False) -> Splits:
+    """Read and check both splits. `decode` reads every pixel, and not only each image's header and end.
+
+    `masks` keeps the objects' outlines too.
+    """
     paths, sources = _sources(config, "train")
     val_sources = _sources(config, "val")[1] if config.val else _own_split(sources, "val", config)
     if config.val == config.train:
         config = replace(config, val_images=config.val_images or config.images)
-    reader = _SplitReader(config, "decoded" if decode else "probed", folders={path for path in paths if path.is_dir()})
+    folders = {path for path in paths if path.is_dir()}
+    reader = _SplitReader(config, "decoded" if decode else "probed", masks, folders)
     train, problems = reader.read(sources, "train")
     if not train.all_targets()[2].any():
         fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
@@ -69,7 +74,9 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False) -> Splits:
 
 
 @naming_unreadable_paths()
-def load_val(config: DataConfig, classes: Sequence[str] | None, seed: int = 0) -> tuple[Annotations, list[str]]:
+def load_val(
+    config: DataConfig, classes: Sequence[str] | None, seed: int = 0, masks: bool = False
+) -> tuple[Annotations, list[str]]:
     """Read `data.val`, or else the val split of `data.train`, for a model with these classes.
 
     None means that a results file is scored, which needs no images.
@@ -81,11 +88,11 @@ def load_val(config: DataConfig, classes: Sequence[str] | None, seed: int = 0) -
         train_sources = _sources(config, "train")[1]
         sources = _own_split(train_sources, "val", config)
     if sources:
-        reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed")
+        reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed", masks)
         val, problems = reader.read(sources, "val")
         problems += reader.notes_on_unused()
     else:
-        train, problems = _SplitReader(config, "probed").read(train_sources, "train")
+        train, problems = _SplitReader(config, "probed", masks).read(train_sources, "train")
         _, val, note = hold_out(train, config.holdout, seed)
         problems.append(note)
     return val if classes is None else match_classes(val, classes, problems), problems
@@ -97,6 +104,7 @@ class _SplitReader:
 
     config: DataConfig
     check: ImageCheck
+    masks: bool
     folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
     files_read: set[Path] = field(default_factory=set)
     image_stems: set[str] = field(default_factory=set)
@@ -113,7 +121,7 @@ class _SplitReader:
         config = replace(self.config, val_images=None, skip_unreadable=False)
         content = ""
         with suppress(UserError):
-            test, _ = replace(self, config=config, check="probed").read([source], "test")
+            test, _ = replace(self, config=config, check="probed", masks=False).read([source], "test")
             if not test.labelled or set(test.paths) == set(val.paths):
                 return []
             content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
@@ -146,9 +154,10 @@ class _SplitReader:
         self.files_read.add(source.path)
         if source.path.is_dir():
             self.folders.add(source.path)
-        reading = Reading(self.config, key, named, likely, problems, self.files_read, self.folders)
+        reading = Reading(self.config, key, named, likely, problems, self.files_read, self.folders, self.masks)
         parsed = READERS[source.format](source, reading)
-        return verify(parsed, reading, self.check)
+        annotations = verify(parsed, reading, self.check)
+        return verify_masks(annotations) if self.masks else annotations
 
 
 def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:

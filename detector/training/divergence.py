@@ -1,5 +1,7 @@
 """Telling diverged weights from healthy ones before they are saved. They can be finite and still be useless."""
 
+from operator import itemgetter
+
 import torch
 
 from detector.batch import Batch
@@ -49,7 +51,8 @@ def _mean_loss(stepper: Stepper, batch: Batch) -> float:
     """One image at a time: in fp32, a whole batch could take more memory than a step in half precision does."""
     # A BatchNorm that trains needs two values for each channel, which one small image may not have.
     group = 2 if stepper.norm_backup.statistics else 1
-    parts = [Batch(*tensors) for tensors in zip(*(x.tensor_split(max(1, len(x) // group)) for x in batch))]
+    groups = torch.arange(len(batch.images)).tensor_split(max(1, len(batch.images) // group))
+    parts = [batch.map(itemgetter(slice(int(rows[0]), int(rows[-1]) + 1))) for rows in groups]
     stepper.seed_samplers(0)
     stepper.norm_backup.save()
     try:

@@ -1,6 +1,7 @@
 """The training step as CUDA graphs: forward and backward for each shape of batch, and the update."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ class GraphedStepper(Stepper):
         self.gradients.average_over_ranks()
         self.replayer.run(self._update_part)
 
-    def _backward_into_sums(self, weight: float, *batch: Tensor) -> None:
+    def _backward_into_sums(self, weight: float, *batch: Any) -> None:
         self.optimizer.zero_grad()  # a pass that failed may have left some
         self._backward(Batch(*batch), weight)
         self.gradients.collect()

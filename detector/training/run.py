@@ -142,7 +142,7 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
     if generate_in:
         train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data"))
         data = replace(data, train=str(train), val=data.val or str(val))
-    splits = ranks.on_first(lambda: load_splits(data, config.seed))
+    splits = ranks.on_first(lambda: load_splits(data, config.seed, masks=config.model.masks))
     for problem in splits.problems:
         log.info(problem)
     return splits

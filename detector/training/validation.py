@@ -15,7 +15,7 @@ from detector.batch import Batch
 from detector.data.annotations import Annotations
 from detector.data.detections import Detections
 from detector.data.pixels import ReadOptions
-from detector.data.sample import Sample, collate
+from detector.data.sample import Sample, add_masks, collate
 from detector.data.tile_samples import cut_tile
 from detector.data.tiles import Tiling
 from detector.errors import UserError
@@ -143,7 +143,8 @@ def _image_losses(model: FasterRCNN, sample: Sample, device: torch.device) -> di
         batches = (collate([cut_tile(sample, tile)]) for level in tiling.levels(*sample.size) for tile in level)
     else:
         target, class_count = sample.as_target(), len(model.classes)
-        batches = [make_batch([sample.image], [target], model.config, class_count, torch.float32, device)[0]]
+        batch, _ = make_batch([sample.image], [target], model.config, class_count, torch.float32, device)
+        batches = [add_masks(batch, [sample])]
     return _mean([{name: float(loss) for name, loss in model.losses(batch.to(device)).items()} for batch in batches])
 
 

@@ -96,7 +96,7 @@ def test_micro_batches_add_up_to_the_batch():
     whole, split = (make_stepper(model=model, optimizer="sgd", clip_norm=None) for _ in range(2))
     batch, before = make_batch(count=3), whole.model.rpn.conv.weight.clone()
     whole.step([batch], 0.1)
-    split.step([Batch(*(x[:2] for x in batch)), Batch(*(x[2:] for x in batch))], 0.1)
+    split.step([batch.map(lambda x: x[:2]), batch.map(lambda x: x[2:])], 0.1)
     assert (whole.model.rpn.conv.weight - before).abs().max() > 1e-4
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict(), rtol=1e-4, atol=1e-6)
 

@@ -19,6 +19,7 @@ from detector.data.formats.entries import box_around_rotated, rotation_degrees
 from detector.data.formats.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.problems import Problems, some
+from detector.data.segmentations import Segmentations
 from detector.errors import UserError
 
 _FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
@@ -33,7 +34,7 @@ class _Annotation(TypedDict, total=False):
     iscrowd: Any
     ignore: Any
     attributes: Any
-    segmentation: msgspec.Raw  # polygons are most of a file, so they stay unparsed until a box is missing
+    segmentation: msgspec.Raw  # polygons are most of a file, so they stay unparsed until they are needed
 
 
 class _File(TypedDict, total=False):
@@ -125,11 +126,11 @@ class Records:
 
 
 def read_coco(source: Source, reading: Reading) -> Parsed:
-    return Parsed(_parse(source.path, reading.config, reading.problems))
+    return Parsed(_parse(source.path, reading.config, reading.problems, reading.masks))
 
 
 @paused_collector()
-def _parse(path: Path, config: DataConfig, problems: Problems) -> Annotations:
+def _parse(path: Path, config: DataConfig, problems: Problems, with_masks: bool) -> Annotations:
     content = read_json(path, config.encoding, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
@@ -166,6 +167,7 @@ def _parse(path: Path, config: DataConfig, problems: Problems) -> Annotations:
         box_categories=box_categories,
         areas=np.where(np.isnan(areas), box_areas(boxes), areas),
         crowds=_crowds(crowds > 0, rows, config),
+        segmentations=Segmentations.pack(rows.column("segmentation")) if with_masks else None,
     )
 
 

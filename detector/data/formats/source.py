@@ -30,6 +30,7 @@ class Reading:
     problems: Problems = field(default_factory=Problems)
     files_read: set[Path] = field(default_factory=set)
     folders_read: set[Path] = field(default_factory=set)  # those whose every label should have been read
+    masks: bool = False  # whether the objects' outlines are kept
 
     @property
     def image_folders(self) -> Sequence[Path]:
