@@ -83,6 +83,7 @@ class ModelConfig:
     test_candidates: Annotated[Cap, means("boxes per level before the RPN's NMS")] = 1000
     test_proposals: Annotated[Cap, means("boxes per image after it")] = 1000
 
+    roi_pooling: Annotated[Literal["align", "deformable"], means("deformable: a box moves its own bins")] = "align"
     roi_size: Annotated[int, Meta(ge=1, le=64), means("bins along a pooled box's side")] = 7
     roi_sampling_ratio: Annotated[int, Meta(ge=0, le=64), means("samples along a bin's side; 0: adaptive")] = 2
     roi_aligned: Annotated[bool, means("RoIAlign without its old shift of half a pixel")] = True

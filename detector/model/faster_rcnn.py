@@ -15,6 +15,7 @@ from detector.errors import UserError
 from detector.model.backbone import checked_pyramid, make_backbone
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
+from detector.model.deformable_pooler import DeformablePooler
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
 from detector.model.pooler import Pooler
@@ -64,6 +65,8 @@ class FasterRCNN(nn.Module):
         self.fpn = FeaturePyramid(channels, config) if neck is None else neck
         self.rpn: Any = RegionProposalNetwork(config) if rpn is None else rpn
         if roi_heads is None:
+            if pooler is None and config.roi_pooling == "deformable":
+                pooler = DeformablePooler(config, strides)
             self.pooler = pooler or Pooler(strides, config.roi_size, config.roi_sampling_ratio, config.roi_aligned)
             stage_count = len(config.cascade_ious) or 1
             stages = stages or [BoxStage(config, len(classes), index) for index in range(stage_count)]

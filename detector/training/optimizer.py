@@ -45,7 +45,7 @@ def _hidden_weights(model: FasterRCNN) -> dict[nn.Parameter, str]:
 
     An output layer is known by its name. A head that has none of these names is left to AdamW as a whole.
     """
-    second_stage = model.stages or [model.roi_heads]
+    second_stage = [model.pooler, *model.stages] if model.stages else [model.roi_heads]
     left_out: set[nn.Parameter] = set()
     for head in [model.rpn, *second_stage, *model.extra_heads.values()]:
         named = [getattr(head, name, None) for name in ("predictor", "classifier", "regressor")]

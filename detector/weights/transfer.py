@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detector.model.deformable_pooler import DeformablePooler
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers import DeformableConv
 from detector.runtime.log import log
@@ -107,7 +108,7 @@ def _log_odds_of_new_classes(old_places: Sequence[int | None]) -> Tensor:
 
 
 def with_new_offsets(module: nn.Module, state: Weights) -> Weights:
-    """Return `state` with plain convolutions' weights made into those of deformable ones with the same output."""
+    """Return `state` with plain convolutions and pooling made into deformable ones with the same output."""
     state, added = dict(state), 0
     for name, layer in module.named_modules():
         plain = f"{name}.weight" in state and f"{name}.conv_offset_mask.weight" not in state
@@ -116,6 +117,9 @@ def with_new_offsets(module: nn.Module, state: Weights) -> Weights:
             if layer.version == 2:
                 state[f"{name}.weight"] = 2 * state[f"{name}.weight"]  # the mask starts at 0.5
             added += 1
+        if isinstance(layer, DeformablePooler) and f"{name}.predictor.weight" not in state:
+            state |= layer.state_dict(prefix=f"{name}.")
+            log.info("RoI pooling is now deformable, starting from zero offsets.")
     if added:
         log.info(f"{added} convolutions are now deformable, starting from zero offsets.")
     return state

@@ -47,8 +47,9 @@ def cuda_autocast():
         {"norm": "frozen_bn"},
         {"norm": "gn", "backbone": "resnet10"},
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
+        {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
     ],
-    ids=["frozen_bn", "gn", "v2-cascade"],
+    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling"],
 )
 def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
     torch.set_autocast_dtype("cuda", dtype)
