@@ -21,17 +21,19 @@ from detector.config.training import RunConfig
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
+from detector.training.timing import Stopwatch
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. It exits with 2 for a user's mistake, 1 for a failed run, and 128 + N after signal N."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     command = command_parser().parse_args(arguments[:1] or ["--help"]).command
+    stopwatch = Stopwatch()  # a run's budget also pays for the imports
     options = options_parser(command).parse_intermixed_args(arguments[1:])
     _set_up_output()
     stop_spinning_on_shared_cores()
     try:
-        _run_jobs(command, options)
+        _run_jobs(command, options, stopwatch)
     except UserError as error:
         _fail(f"Error: {error}", 2)
     except TrainingFailed as error:
@@ -60,7 +62,7 @@ def _fail(message: str, status: int) -> None:
     sys.exit(status)
 
 
-def _run_jobs(command: str, options: argparse.Namespace) -> None:
+def _run_jobs(command: str, options: argparse.Namespace, stopwatch: Stopwatch) -> None:
     schema = COMMANDS[command].schema
     composer = Composer(schema, command, options.config_dir, options.config_name)
     jobs = composer.jobs(options.overrides, options.multirun)
@@ -84,7 +86,7 @@ def _run_jobs(command: str, options: argparse.Namespace) -> None:
                 output = Path(resolved.config.output or default_parent or "", name)
                 resolved = resolved.with_layers(user={**resolved.layers.user, "output": output})
                 log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(job.swept)}")
-            _run(command, resolved)
+            _run(command, resolved, Stopwatch() if number else stopwatch)
 
 
 def _layers_of(job: Job, composer: Composer) -> Layers:
@@ -95,12 +97,12 @@ def _layers_of(job: Job, composer: Composer) -> Layers:
     return with_recipe(job.layers, job.preset_names)
 
 
-def _run(command: str, resolved: Resolved[Any]) -> None:
+def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
     if command == "train":
         from detector.training.run import train
 
         with stop_on_signals() as stop:
-            train(resolved.layers, stop)
+            train(resolved.layers, stop, stopwatch=stopwatch)
     elif command == "eval":
         from detector.inference.evaluation import evaluate
 

@@ -12,6 +12,8 @@ from detector.errors import UserError
 Name = str | int  # YAML reads a class called 7 as a number
 Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 
+_GROWTH_START, _GROWTH_END = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale`
+
 
 @dataclass(frozen=True)
 class DataConfig:
@@ -64,3 +66,8 @@ class AugmentConfig:
             raise UserError("augment.scales must hold at least one factor; [1.0] turns it off.")
         if self.jitter is not None and (len(self.jitter) != 2 or self.jitter[0] > self.jitter[1]):
             raise UserError(f"augment.jitter must be [lowest,highest], not {list(self.jitter)}.")
+
+    def scale_at(self, progress: float) -> float:
+        """Return the share of their size that images have at this point of a run: in tenths, for few shapes."""
+        grown = min(max((progress - _GROWTH_START) / (_GROWTH_END - _GROWTH_START), 0), 1)
+        return round(self.start_scale + grown * (1 - self.start_scale), 1)

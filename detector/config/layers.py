@@ -67,9 +67,9 @@ def resolve(schema: type[Config], layers: Layers) -> Resolved[Config]:
     keys: dict[str, Any] = {}
     for layer in layers.in_order():
         _require_known(layer, known)
-        if "train.epochs" in layer:  # a lower layer's steps, or its floor on them, would win over these epochs
-            keys |= {"train.steps": None, "train.min_steps": 0}
-        keys |= layer
+        keys |= _with_own_length(layer, keys)
+        if layer.get("train.steps") and layer is not layers.stored:  # a resumed run goes on fitting its steps
+            keys["train.minutes"] = None  # a fitted run's config holds both keys, and so repeats that run
     for layer in (layers.stored, layers.weights):
         keys |= {key: layer[key] for key, value in _AUTOMATIC.items() if key in layer and keys[key] == value}
     for key, value in keys.items():
@@ -93,6 +93,16 @@ def override_model(stored: ModelConfig, keys: Mapping[str, Any]) -> ModelConfig:
     if not keys:
         return stored
     return resolve(_ModelAlone, Layers(stored=model_layer(stored), user=model_layer(keys))).config.model
+
+
+def _with_own_length(layer: Keys, lower: Keys) -> dict[str, Any]:
+    """Return the layer with the keys that stop the `lower` layers' length of a run from winning over its own."""
+    keys = dict(layer)
+    if "train.epochs" in layer:
+        keys = {"train.steps": None, "train.min_steps": 0, "train.minutes": None, "train.earlier_plans": ()} | keys
+    if layer.get("train.steps") not in (None, lower.get("train.steps")):
+        keys.setdefault("train.earlier_plans", ())
+    return keys
 
 
 def _require_known(layer: Keys, known: Collection[str]) -> None:

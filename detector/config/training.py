@@ -14,16 +14,16 @@ from detector.config.model import ModelConfig
 Decay = Annotated[float, Meta(ge=0, le=0.999999)]
 Steps = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(ge=1e-6)]
-
-# Of a run that leaves `eval_every` open.
-_MIN_EVAL_INTERVAL = 50
-_MAX_EVALUATIONS = 15
+Minutes = Annotated[float, Meta(ge=0.01, le=10**6)]
+Plans = tuple[Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)], ...]
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     epochs: Annotated[Count, means("passes over the training images")] = 12
     steps: Annotated[Count | None, means("optimiser steps; wins over epochs when set")] = None
+    minutes: Annotated[Minutes | None, means("a budget of wall time; the schedule is fitted to it")] = None
+    earlier_plans: Annotated[Plans, means("minutes writes it: pairs of a step and the total planned before it")] = ()
     min_steps: Annotated[Steps, means("a floor on the steps of a small set, unless you set the epochs")] = 0
     batch_size: Annotated[Count, means("images per optimiser step, over all ranks")] = 4
     micro_batch: Annotated[Count | None, means("the most images in one forward pass; lower it to save memory")] = None
@@ -59,13 +59,6 @@ class TrainConfig:
         elif self.schedule == "step":
             decay = 0.1 ** sum(step >= round(fraction * total_steps) for fraction in self.lr_drops)
         return peak * min((step + 1) / max(1, self.warmup_steps), decay)
-
-    def steps_between_evaluations(self, steps_per_epoch: int, total_steps: int) -> int:
-        if self.eval_every is not None:
-            return self.eval_every or total_steps
-        # Patience counts evaluations, so with it they do not grow rarer in a longer run.
-        interval = _MIN_EVAL_INTERVAL if self.patience else max(_MIN_EVAL_INTERVAL, total_steps / _MAX_EVALUATIONS)
-        return steps_per_epoch * math.ceil(interval / steps_per_epoch)
 
 
 @dataclass(frozen=True)

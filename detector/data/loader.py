@@ -19,7 +19,6 @@ from detector.data.tiles import Tiling
 from detector.errors import UserError
 from detector.runtime.log import ANY_RANK, log
 
-_GROWTH = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale` to their full size
 _MAX_REPLACEMENTS = 30  # if so many images in a row are unreadable, the disk is gone
 _ORDER_STREAM, _SAMPLE_STREAM, _TURN_STREAM = 0, 1, 3  # they keep the random generators of one seed apart
 
@@ -41,7 +40,6 @@ class TrainingBatches:
     balance: float | bool = False
     tiling: Tiling | None = None
     read_options: ReadOptions = field(default_factory=ReadOptions)
-    total_steps: int = 1
     _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
@@ -58,12 +56,13 @@ class TrainingBatches:
         passes = math.ceil(len(share) / (self.micro_batch or len(share)))
         return [part.tolist() for part in np.array_split(share, passes)]
 
-    def read(self, step: int) -> list[Batch]:
-        """Return this rank's batches for a step, one for each forward pass."""
+    def read(self, step: int, progress: float = 0.0) -> list[Batch]:
+        """Return this rank's batches for a step, one for each forward pass. `progress` runs from 0 to 1 in a run."""
         batches, first_slot = [], self.rank * self.batch_size // self.ranks
+        scale = self.augment.scale_at(progress)
         for indices in self.indices(step):
-            samples = [self._sample(index, step, slot) for slot, index in enumerate(indices, first_slot)]
-            height, width = (self._padded(side, self._scale(step)) for side in largest_size(samples))
+            samples = [self._sample(index, step, slot, scale) for slot, index in enumerate(indices, first_slot)]
+            height, width = (self._padded(side, scale) for side in largest_size(samples))
             batches.append(collate(samples, (height, width)))
             first_slot += len(indices)
         return batches
@@ -91,7 +90,7 @@ class TrainingBatches:
         heights, widths = self.annotations.sizes[order].T
         return random.permutation(order[np.argsort(heights > widths, kind="stable")].reshape(-1, self.batch_size))
 
-    def _sample(self, index: int, step: int, slot: int) -> Sample:
+    def _sample(self, index: int, step: int, slot: int, scale: float) -> Sample:
         """Read and augment the image in place `slot` of a step's batch over all ranks."""
         random = np.random.default_rng([self.seed, _SAMPLE_STREAM, step, slot])
         sample, min_size = self._read_or_replace(index, random), self.min_size
@@ -100,12 +99,7 @@ class TrainingBatches:
             min_size = min(sample.size)  # it is resized already
         # A step's images turn together, so that they keep sharing their shape.
         quarter_turn = np.random.default_rng([self.seed, _TURN_STREAM, step]).random() < self.augment.rotate90
-        scale = self._scale(step)
         return augment(sample, self.augment, min_size * scale, self.max_size * scale, random, quarter_turn)
-
-    def _scale(self, step: int) -> float:
-        """Return the share of their size that images have at this step: in tenths, so that there are few shapes."""
-        return round(float(np.interp(step / self.total_steps, _GROWTH, [self.augment.start_scale, 1])), 1)
 
     def _read_or_replace(self, index: int, random: np.random.Generator) -> Sample:
         """Read the image, or a random other one if it has become unreadable and may be skipped."""

@@ -79,6 +79,14 @@ class Tiling:
         return [(start, start + side) for start in np.linspace(0, length - side, count).round().astype(int).tolist()]
 
 
+def input_count(image_sizes: np.ndarray, tiling: Tiling | None) -> int:
+    """Count the model's inputs when it predicts on images of these heights and widths [N, 2]."""
+    if tiling is None:
+        return len(image_sizes)
+    sizes, counts = np.unique(image_sizes, axis=0, return_counts=True)
+    return sum(count * sum(map(len, tiling.levels(*size))) for size, count in zip(sizes.tolist(), counts.tolist()))
+
+
 def _inside(
     boxes: np.ndarray, columns: list[Span], rows: list[Span], height: int, width: int, margin: float
 ) -> np.ndarray:

@@ -11,18 +11,22 @@ from tqdm import tqdm
 from detector.runtime.log import log
 
 Item = TypeVar("Item")
-_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| "
 _SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressBar:
-    def __init__(self, title: str, total: int, done: int = 0, visible: bool = True, leave: bool = True) -> None:
+    def __init__(self, title: str, total: int | None, done: int = 0, visible: bool = True, leave: bool = True) -> None:
         self.title, self.total, self.done = title, total, done
         self._first, self._start = done + 1, time.time()
         hidden = not (visible and sys.stderr.isatty())
+        layout = _BAR + "{remaining} left{postfix}"
         self._bar = tqdm(
-            None, title, total, leave, initial=done, bar_format=_BAR, disable=hidden, dynamic_ncols=True, smoothing=0
+            None, title, total, leave, initial=done, bar_format=layout, disable=hidden, dynamic_ncols=True, smoothing=0
         )
+
+    def set_total(self, total: int) -> None:
+        self.total = self._bar.total = total
 
     def advance(self) -> None:
         self.done += 1
@@ -31,16 +35,17 @@ class ProgressBar:
             self._start = self._bar.start_t = time.time()
             self._bar.initial = self.done
 
-    def show(self, status: str = "") -> None:
-        """Put `status` beside the bar, or without a terminal log a line."""
+    def show(self, status: str = "", seconds_left: float | None = None) -> None:
+        """Put `status` beside the bar, or without a terminal log a line. `seconds_left` replaces the bar's guess."""
         if not self._bar.disable:
+            if seconds_left is not None:
+                self._bar.bar_format = _BAR + f"{tqdm.format_interval(seconds_left)} left{{postfix}}"
             self._bar.set_postfix_str(status)
             return
-        parts = [f"{self.title} {self.done}/{self.total}", status]
-        if self.done > self._first:
-            seconds_each = (time.time() - self._start) / (self.done - self._first)
-            parts.append(f"{tqdm.format_interval(seconds_each * (self.total - self.done))} left")
-        log.info(", ".join(filter(None, parts)))
+        if seconds_left is None and self.total and self.done > self._first:
+            seconds_left = (time.time() - self._start) / (self.done - self._first) * (self.total - self.done)
+        time_left = "" if seconds_left is None else f"{tqdm.format_interval(seconds_left)} left"
+        log.info(", ".join(filter(None, [f"{self.title} {self.done}/{self.total or '?'}", status, time_left])))
 
     def close(self) -> None:
         self._bar.close()

@@ -5,10 +5,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from importlib.machinery import ModuleSpec
+from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -30,8 +31,9 @@ class Prefetcher(Generic[Key, Item]):
     It can be iterated many times. The workers start with the first pass, and stay until `close`.
     """
 
-    def __init__(self, read: Callable[[Key], Item], keys: Sequence[Key], workers: int | None, pin: bool) -> None:
-        workers = min(worker_count(for_gpu=pin), len(keys)) if workers is None else workers
+    def __init__(self, read: Callable[[Key], Item], keys: Iterable[Key], workers: int | None, pin: bool) -> None:
+        if workers is None:
+            workers = min(worker_count(for_gpu=pin), length_hint(keys, _MAX_WORKERS))
         self._loader = DataLoader(
             _Reader(read),
             batch_size=None,
@@ -65,7 +67,7 @@ class Prefetcher(Generic[Key, Item]):
 
 @contextmanager
 def prefetch(
-    read: Callable[[Key], Item], keys: Sequence[Key], workers: int | None, pin: bool
+    read: Callable[[Key], Item], keys: Iterable[Key], workers: int | None, pin: bool
 ) -> Iterator[Iterator[Item]]:
     """Make a single pass with a `Prefetcher`."""
     with closing(Prefetcher(read, keys, workers, pin)) as prefetcher:

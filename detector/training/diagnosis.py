@@ -10,6 +10,7 @@ from detector.data.loader import TrainingBatches
 from detector.errors import TrainingFailed
 from detector.runtime import ranks
 from detector.runtime.devices import autocast
+from detector.training.schedule import Schedule
 from detector.training.step import Stepper
 from detector.training.step_log import StepSummary
 
@@ -17,7 +18,7 @@ _MAX_SKIPS_IN_A_ROW = 16
 _MIN_LOSS_SCALE = 1 / 16
 
 
-def require_healthy(stepper: Stepper, summary: StepSummary, batches: TrainingBatches) -> None:
+def require_healthy(stepper: Stepper, summary: StepSummary, batches: TrainingBatches, schedule: Schedule) -> None:
     """Raise TrainingFailed if steps keep being skipped, with what a rerun of the last shows. On all ranks."""
     if stepper.config.precision == "fp16":
         failing = summary.loss_scale < _MIN_LOSS_SCALE  # every skip halves it
@@ -28,7 +29,7 @@ def require_healthy(stepper: Stepper, summary: StepSummary, batches: TrainingBat
     step = summary.last_skipped
     stepper.seed_samplers(step)
     findings = []
-    for indices, batch in zip(batches.indices(step), batches.read(step)):
+    for indices, batch in zip(batches.indices(step), batches.read(step, schedule.image_progress(step))):
         if faults := _faults(stepper, batch.to(stepper.device), summary.loss_scale):
             findings.append([*faults, "Images: " + ", ".join(str(batches.annotations.path(i)) for i in indices)])
     found = [finding for part in ranks.gather(findings) for finding in part]

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 from detector.batch import Batch
+from detector.data.loader import TrainingBatches
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib
@@ -13,6 +15,7 @@ from detector.runtime.files import write_json
 from detector.runtime.log import log
 from detector.runtime.prefetch import prefetch, worker_count
 from detector.runtime.stop import Stop
+from detector.training.budget import keep_to_budget, suggest_minutes, warn_if_over_budget
 from detector.training.diagnosis import require_healthy
 from detector.training.divergence import DivergenceTest
 from detector.training.folder import BEST, LAST, METRICS, quoted
@@ -23,21 +26,21 @@ from detector.training.validation import evaluate, evaluation_is_due, out_of_pat
 
 def train_steps(run: RunState, stop: Stop) -> None:
     """Train until the last step, or until the patience is out. All ranks call it together."""
-    stepper, config = run.stepper, run.stepper.config
-    steps = range(stepper.steps, run.total_steps)
-    on_gpu = stepper.device.type == "cuda"
+    stepper, schedule, config = run.stepper, run.schedule, run.stepper.config
+    first_step, on_gpu = stepper.steps, stepper.device.type == "cuda"
     workers = worker_count(on_gpu) if config.data.workers is None else config.data.workers
-    with prefetch(run.batches.read, steps, workers, pin=on_gpu) as batches:
+    with prefetch(partial(_read, run.batches), schedule.steps_from(first_step), workers, pin=on_gpu) as batches:
         loader = timing_waits(batches, stepper.device, workers, run.stopwatch)
         run.stopwatch.switch_to("steps")
         if evaluation_is_due(run):  # the run was stopped during one
             _evaluate_and_save(run, stop)
-        for step in steps:
-            if out_of_patience(run):
-                break
+        while (step := stepper.steps) < schedule.total and not out_of_patience(run):
             stop.deferred = True  # from here a signal waits until the step is saved
-            stepper.step(_next_batches(run, loader), config.train.learning_rate(step, run.total_steps))
+            stepper.step(_next_batches(run, loader), schedule.learning_rate(step))
+            run.pace.step_done(step)
             run.bar.advance()
+            if config.train.minutes:
+                keep_to_budget(run)
 
             if ranks.highest(stop.signal):
                 _save_progress(run)
@@ -47,12 +50,13 @@ def train_steps(run: RunState, stop: Stop) -> None:
             elif stepper.steps % config.train.checkpoint_every == 0:
                 _save_progress(run)
                 _allow_stopping(stop)
-            elif step == steps.start or stepper.steps % config.train.log_every == 0:
+            elif step == first_step or stepper.steps % config.train.log_every == 0:
                 _log_progress(run)
 
 
 def run_to_the_end(run: RunState, stop: Stop) -> None:
     """Run `train_steps`, and say how the run ended and how to go on."""
+    was_over = run.stepper.steps == run.history.evaluated_step == run.schedule.total or out_of_patience(run)
     try:
         with closing(run.bar), _saving_on_keyboard_interrupt(run):
             ranks.on_first(lambda: run.board.start(run.stepper.steps))
@@ -62,14 +66,16 @@ def run_to_the_end(run: RunState, stop: Stop) -> None:
     except (UserError, TrainingFailed) as error:
         saved = f"{run.folder / LAST} holds step {run.saved_step}." if run.saved_step else "No step has been saved."
         raise type(error)(f"{error}\n{saved} {_how_to_go_on(run)}") from error
+    if not was_over:  # a finished run that is queued again changes no file
+        run.history.metrics["seconds"] = run.stopwatch.seconds()  # now with the last save
+        ranks.on_first(lambda: write_json(run.folder / METRICS, run.history.metrics))
+        warn_if_over_budget(run)
     _report_the_end(run)
 
 
 def _report_the_end(run: RunState) -> None:
     stepper, history = run.stepper, run.history
-    history.metrics["seconds"] = run.stopwatch.seconds()  # now with the last save
-    ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
-    if stepper.steps < run.total_steps:
+    if stepper.steps < run.schedule.total:
         log.info(f"Stopped early: no better AP in {history.evaluations_since_best} evaluations.")
     if skipped := stepper.read().skipped:
         log.info(f"{skipped} of {stepper.steps} steps were skipped because their gradients were not finite.")
@@ -100,6 +106,10 @@ def _allow_stopping(stop: Stop) -> None:
 
 def _how_to_go_on(run: RunState) -> str:
     return f"Go on with: detector train resume={quoted(run.folder)}"
+
+
+def _read(batches: TrainingBatches, step_and_progress: tuple[int, float]) -> list[Batch]:
+    return batches.read(*step_and_progress)
 
 
 def _next_batches(run: RunState, loader: Iterator[list[Batch]]) -> list[Batch]:
@@ -137,6 +147,7 @@ def _evaluate_and_save(run: RunState, stop: Stop) -> None:
         run.saved_step = run.stepper.steps
         raise
     save_last(run)
+    run.pace.evaluation_done()
     _allow_stopping(stop)
 
 
@@ -161,16 +172,17 @@ def _log_progress(run: RunState) -> None:
         speed = (step - run.logged_step) * train.batch_size / seconds
         loss = sum(summary.losses.values()) if summary.losses else math.nan
         skipped = f", {summary.skipped} skipped" if summary.skipped else ""
-        run.bar.show(f"loss {loss:.3f}, {speed:.1f} images/s{skipped}")
+        run.bar.show(f"loss {loss:.3f}, {speed:.1f} images/s{skipped}", run.seconds_left())
+        suggest_minutes(run)
         scalars = {
             "loss": loss,
             **summary.losses,
-            "lr": train.learning_rate(step - 1, run.total_steps),
+            "lr": run.schedule.learning_rate(step - 1),
             "loss_scale": summary.loss_scale,
             "skipped_steps": summary.skipped,
             "images_per_second": speed,
             "peak_memory_mib": peak_memory_mib(run.stepper.device),
         }
         ranks.on_first(lambda: run.board.write(step, {f"train/{name}": value for name, value in scalars.items()}))
-    require_healthy(run.stepper, summary, run.batches)
+    require_healthy(run.stepper, summary, run.batches, run.schedule)
     run.logged_step, run.clock = step, time.monotonic()

@@ -17,6 +17,7 @@ OWN_WEIGHTS = "custom"  # `weights` in the config of a run whose model the calle
 # Another value would make the stored optimiser or the place in the data mean something else.
 _FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")
 _FREE_MODEL_KEYS = (*DETECTION_KEYS, "recompute")
+_FITTED_KEYS = ("train.epochs", "train.steps")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ def find_start(layers: Layers) -> Start:
         return Start(resolved)
     stored, checkpoint = read_run(origin)
     resolved = resolved.with_layers(stored=flatten(to_dict(stored)), recipe={}, recipe_note="the stored run's")
+    if stored.train.minutes:  # the budget chose these in place of the presets, which a queued job names again
+        presets = {key: value for key, value in layers.presets.items() if key not in _FITTED_KEYS}
+        resolved = resolved.with_layers(presets=presets)
     _refuse_changes(stored, resolved.config, origin)
     in_place = not output or Path(output).expanduser().resolve() == origin.resolve()
     names_other_val = with_absolute_paths(resolved.config).data.val != stored.data.val

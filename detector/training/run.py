@@ -17,7 +17,7 @@ from detector.data.images import read_options
 from detector.data.loader import TrainingBatches
 from detector.data.shapes import generate_shapes
 from detector.data.splits import Splits, load_splits
-from detector.data.tiles import Tiling
+from detector.data.tiles import Tiling, input_count
 from detector.errors import UserError, advice_on_memory
 from detector.inference.sources import SplitSource
 from detector.model.faster_rcnn import FasterRCNN
@@ -27,10 +27,13 @@ from detector.runtime.devices import deterministic_algorithms, require_precision
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
+from detector.training.budget import first_total
 from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
 from detector.training.graphed_step import make_stepper
 from detector.training.loop import run_to_the_end
+from detector.training.pace import INFERENCE_COST
 from detector.training.resume import OWN_WEIGHTS, Start, find_start, with_absolute_paths, with_own_model
+from detector.training.schedule import Schedule
 from detector.training.starting_model import build_model, in_class_order, prepare_own_model
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
@@ -46,20 +49,24 @@ class Run:
 
 
 @advice_on_memory("train.micro_batch (the batch stays the same), data.val_batch_size", "model.recompute=true")
-def train(keys: Layers | Mapping[str, Any], stop: Stop | None = None, own_model: FasterRCNN | None = None) -> Run:
+def train(
+    keys: Layers | Mapping[str, Any],
+    stop: Stop | None = None,
+    own_model: FasterRCNN | None = None,
+    stopwatch: Stopwatch | None = None,
+) -> Run:
     """Train a detector: the one that the keys describe, or else `own_model`. A mapping holds only the user's keys."""
     layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys))
     if own_model is not None:
         layers = with_own_model(layers, own_model.config)
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
-        run = _set_up(layers, own_model, cleanup)
+        run = _set_up(layers, own_model, stopwatch or Stopwatch(), cleanup)
         run_to_the_end(run, stop or Stop())
     return Run(run.folder, run.folder / BEST, run.history.metrics)
 
 
-def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) -> RunState:
+def _set_up(layers: Layers, own_model: FasterRCNN | None, stopwatch: Stopwatch, cleanup: ExitStack) -> RunState:
     """Check the keys, the data and the weights, and make all that the loop needs. `cleanup` ends with the run."""
-    stopwatch = Stopwatch()
     start = ranks.on_first(lambda: find_start(layers))
     config = with_absolute_paths(start.resolved.config)
     ranks.on_first(lambda: _refuse_early(config, start, own_model))
@@ -89,21 +96,19 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, cleanup: ExitStack) ->
     if start.checkpoint and start.checkpoint.training:
         history = restore(stepper, start.checkpoint.training, start.origin / LAST)
     batches = _batches(splits, config)
-    total = config.train.steps or max(config.train.min_steps, config.train.epochs * batches.steps_per_epoch)
-    batches.total_steps = total
-    if stepper.steps > total:
-        raise UserError(f"resume: the run is at step {stepper.steps}, past the {total} asked for. Raise train.steps.")
+    stopwatch.add_earlier(history.wall_seconds or {"steps": history.seconds})
+    schedule = ranks.on_first(lambda: _schedule(stepper, batches, splits, stopwatch))
 
     folder = generate_in or ranks.on_first(claim_folder)
     if (last := start.checkpoint) and not start.in_place:
         ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
     ranks.on_first(lambda: write_config(folder, config))
     log.info(f"Recipe  {resolved.layers.recipe_note}")
-    log.info(_describe(stepper, splits, folder, total))
+    log.info(_describe(stepper, splits, folder, schedule.total))
     if resolved.layers.recipe and device.type == "cpu" and not stepper.steps:
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
     val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
-    run = RunState(stepper, history, batches, val, total, folder, stopwatch)
+    run = RunState(stepper, history, batches, val, schedule, folder, stopwatch)
     reset_best_if_val_changed(run, start.names_other_val)
     return run
 
@@ -172,6 +177,19 @@ def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
     )
 
 
+def _schedule(stepper: Stepper, batches: TrainingBatches, splits: Splits, stopwatch: Stopwatch) -> Schedule:
+    config, steps = stepper.config.train, stepper.steps
+    total = config.steps or max(config.min_steps, config.epochs * batches.steps_per_epoch)
+    plans = [(until, planned) for until, planned in config.earlier_plans]
+    if config.minutes:
+        total = first_total(config.minutes, steps, total, stopwatch.total())
+        plans = plans if steps else []
+    if steps > total:
+        raise UserError(f"resume: the run is at step {steps}, past the {total} asked for. Raise train.steps.")
+    inputs = input_count(splits.val.sizes, batches.tiling)
+    return Schedule(config, total, batches.steps_per_epoch, inputs * INFERENCE_COST / config.batch_size, plans)
+
+
 def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:
     config, model = stepper.config, stepper.model
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -179,9 +197,10 @@ def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str
     weights = "its own weights" if config.weights == OWN_WEIGHTS else config.weights or "scratch"
     origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {weights}"
     where = f"{ranks.count()} x {stepper.device.type}" if ranks.count() > 1 else str(stepper.device)
+    length = f"{config.train.minutes:g} minutes in steps" if config.train.minutes else f"{total:,} steps"
     return (
         f"Model   {name}, {parameters / 1e6:.1f}M parameters, {origin}, {config.precision} on {where}\n"
         f"Data    {len(splits.train):,} train and {len(splits.val):,} val images, {len(model.classes)} classes; "
-        f"{total:,} steps of {config.train.batch_size} images\n"
+        f"{length} of {config.train.batch_size} images\n"
         f"Folder  {folder}"
     )

@@ -12,6 +12,8 @@ from detector.reports.progress import ProgressBar
 from detector.runtime import ranks
 from detector.training.divergence import DivergenceTest
 from detector.training.folder import LAST, invalid_state, stored_config
+from detector.training.pace import Pace
+from detector.training.schedule import Schedule
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
 
@@ -36,7 +38,7 @@ class RunState:
     history: History
     batches: TrainingBatches
     val: SplitSource
-    total_steps: int
+    schedule: Schedule
     folder: Path
     stopwatch: Stopwatch
     divergence: DivergenceTest | None = None  # made from the first batch
@@ -44,9 +46,14 @@ class RunState:
     def __post_init__(self) -> None:
         self.saved_step = self.logged_step = self.stepper.steps
         self.clock = time.monotonic()  # when the steps since `logged_step` began
-        self.stopwatch.add_earlier(self.history.wall_seconds)
+        self.pace = Pace(self.schedule, self.stepper.config.augment)
+        self.has_named_minutes = False
         self.board = Board(self.folder)
-        self.bar = ProgressBar("step", self.total_steps, self.stepper.steps, visible=ranks.index() == 0)
+        self.bar = ProgressBar("step", self.schedule.known_total(), self.stepper.steps, visible=ranks.index() == 0)
+
+    def seconds_left(self, total: int | None = None) -> float | None:
+        """Predict how long the rest of the run takes, or would take with another total."""
+        return self.pace.seconds_left(self.stepper.steps, self.history.evaluated_step, total or self.schedule.total)
 
 
 def save_last(run: RunState) -> None:

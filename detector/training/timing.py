@@ -48,6 +48,9 @@ class Stopwatch:
         self.switch_to(self._phase)
         return dict(self._seconds)
 
+    def total(self) -> float:
+        return sum(self.seconds().values())
+
     def describe(self) -> str:
         seconds = self.seconds()
         parts = ", ".join(f"{title} {_duration(seconds[phase])}" for phase, title in PHASES.items())

@@ -50,9 +50,7 @@ class Validation:
 
 
 def evaluation_is_due(run: RunState) -> bool:
-    step = run.stepper.steps
-    interval = run.stepper.config.train.steps_between_evaluations(run.batches.steps_per_epoch, run.total_steps)
-    return step > run.history.evaluated_step and (step % interval == 0 or step == run.total_steps)
+    return run.schedule.evaluation_is_due(run.stepper.steps, run.history.evaluated_step)
 
 
 def out_of_patience(run: RunState) -> bool:
@@ -106,7 +104,7 @@ def evaluate(run: RunState) -> None:
     ranks.on_first(lambda: run.board.write(step, scalars, validation.pictures))
     run.history = history  # only now, so that an evaluation that is cut short counts as not done
 
-    if step == run.total_steps or out_of_patience(run):
+    if step == run.schedule.total or out_of_patience(run):
         run.bar.close()
         log.info(format_scores(validation.scores, per_class=len(run.val.split.classes) <= 20))
     else:

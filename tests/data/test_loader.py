@@ -94,8 +94,8 @@ def test_fewer_images_than_a_batch(mixed):
 
 def test_images_grow_from_their_starting_scale(mixed):
     config = AugmentConfig(scales=(1.0,), start_scale=0.5)
-    batches = TrainingBatches(mixed, config, 320, 999, seed=0, batch_size=1, total_steps=100)
-    read = [batches.read(step)[0] for step in (0, 39, 56, 80, 99)]
+    batches = TrainingBatches(mixed, config, 320, 999, seed=0, batch_size=1)
+    read = [batches.read(step, step / 100)[0] for step in (0, 39, 56, 80, 99)]
     sides = [min(batch.images.shape[2:]) for batch in read]
     assert sides == [160, 160, 224, 320, 320]
     assert all(side - batch.sizes.min() <= 1 for side, batch in zip(sides, read))

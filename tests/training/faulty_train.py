@@ -146,7 +146,7 @@ def without_boxes(batch):
 def poison_reads():
     """Unlike `change_batches`, this also reaches the diagnosis."""
     original = loader.TrainingBatches.read
-    loader.TrainingBatches.read = lambda batches, step: [poisoned(batch) for batch in original(batches, step)]
+    loader.TrainingBatches.read = lambda batches, *when: [poisoned(batch) for batch in original(batches, *when)]
 
 
 def replay_graphs():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from torch import distributed
 
 import detector
@@ -163,3 +164,11 @@ def test_ranks_that_replay_graphs_take_the_steps_of_eager_ones(start_ranks, laun
     first, second = (job.finish() for job in start_ranks(launch, *arguments, "output=graphs", faults=faults))
     assert re.search("[2-9] proven", first) and "without CUDA graphs" not in first and "without CUDA graphs" in second
     assert_same_run(tmp_path / "eager", tmp_path / "graphs")
+
+
+def test_ranks_agree_on_the_steps_that_fit_a_budget(launch, start_ranks, quick, stored, tmp_path):
+    keys = [key for key in quick if not key.startswith("train.steps")]
+    for job in start_ranks(launch, *keys, "train.minutes=0.15", "data.workers=1", "output=run"):
+        job.finish()  # ranks that disagreed would hang, or lose each other
+    planned = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]["steps"]
+    assert stored(tmp_path / "run")["training"]["history"]["evaluated_step"] == planned

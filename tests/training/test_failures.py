@@ -17,8 +17,8 @@ def test_steps_that_keep_failing_stop_at_the_next_log_line(run, quick, stored, t
     run(*quick, f"precision={precision}", "train.steps=1", "train.loss_scale=16", "output=run")
     good, read, images = (tmp_path / "run" / "last.pt").read_bytes(), TrainingBatches.read, {}
 
-    def read_with_a_bad_last_pass(self, step):
-        first, last = read(self, step)
+    def read_with_a_bad_last_pass(self, step, progress):
+        first, last = read(self, step, progress)
         images[step] = ", ".join(str(self.annotations.path(index)) for index in self.indices(step)[-1])
         return [first, last._replace(images=torch.full(last.images.shape, math.inf))]
 

@@ -15,7 +15,6 @@ import torch
 from PIL import Image
 
 from detector.cli import main
-from detector.config.training import TrainConfig
 from detector.training import validation
 from detector.weights.checkpoint import Checkpoint
 
@@ -167,11 +166,3 @@ def test_last_is_written_once_for_each_evaluation(run, quick, monkeypatch, store
     monkeypatch.setattr(Checkpoint, "save", lambda checkpoint, path: saved.append(path.name) or save(checkpoint, path))
     run(*quick, "train.eval_every=2", "train.checkpoint_every=2", "output=run")
     assert saved.count("last.pt") == 3 and stored(tmp_path / "run")["training"]["history"]["evaluated_step"] == 6
-
-
-@pytest.mark.parametrize(
-    ("steps_per_epoch", "total", "patience", "interval"),
-    [(5, 3000, None, 200), (112, 3000, None, 224), (112, 784, None, 112), (7, 84, None, 56), (5, 3000, 4, 50)],
-)
-def test_the_default_evaluates_after_whole_epochs_and_at_most_15_times(steps_per_epoch, total, patience, interval):
-    assert TrainConfig(patience=patience).steps_between_evaluations(steps_per_epoch, total) == interval

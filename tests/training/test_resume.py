@@ -33,7 +33,7 @@ def contents(folder):
 
 def test_a_longer_schedule_goes_on_without_replaying_the_loader(run, folder, board, monkeypatch):
     read, steps = TrainingBatches.read, []
-    monkeypatch.setattr(TrainingBatches, "read", lambda self, step: steps.append(step) or read(self, step))
+    monkeypatch.setattr(TrainingBatches, "read", lambda self, *when: steps.append(when[0]) or read(self, *when))
     assert "resumed at step 6" in run("train", "resume=run", "train.steps=8")
     assert steps == [6, 7]
     assert dict(board(folder)["train/lr"])[7] == pytest.approx(1e-3 * (0.5 - 0.5**0.5 / 2))  # 3/4 along the cosine
