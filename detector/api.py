@@ -6,9 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig, InferenceConfig
@@ -22,6 +24,7 @@ from detector.inference import evaluation
 from detector.inference.inputs import inputs_of, one_image
 from detector.inference.predictor import CAP_ADVICE, Prediction, Predictor
 from detector.model.faster_rcnn import FasterRCNN
+from detector.reports.mask_pictures import masks_to_draw
 from detector.reports.pictures import draw_boxes
 from detector.runtime import ranks
 from detector.runtime.log import log
@@ -85,10 +88,12 @@ def stream(
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
-    """Draw on a copy of the image all the boxes of `result`, which is one of `predict`'s or a training target."""
+    """Draw on a copy of the image the boxes and masks of `result`: one of `predict`'s, or a training target."""
     if not isinstance(result, Mapping):
         raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
-    return draw_boxes(one_image(image), result["boxes"], result["labels"], classes, result.get("scores"))
+    pixels = one_image(image)
+    masks = masks_to_draw(result.get("masks"), len(result["labels"]), (pixels.shape[1], pixels.shape[2]))
+    return draw_boxes(pixels, result["boxes"], result["labels"], classes, result.get("scores"), masks)
 
 
 def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **overrides: Any) -> FasterRCNN:
@@ -135,7 +140,7 @@ def _as_results(predictions: Iterable[Prediction], max_detections: int) -> Itera
         if len(found) == max_detections and not has_reported:
             image, has_reported = source.path or f"images[{number}]", True
             log.info(f"{image} hit the cap of {max_detections} detections, and may hold more. {CAP_ADVICE}")
-        tensors = {name: torch.from_numpy(column) for name, column in found.columns().items()}
+        tensors = tree_map_only(np.ndarray, torch.from_numpy, found.columns())
         yield {**tensors, **found.extra, **({"path": source.path} if source.path else {})}
 
 

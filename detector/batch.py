@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
     gt_masks: Tensor | None = None  # [B, G, S, S] uint8 from 0 to 255: each object's mask inside its own box
     has_mask: Tensor | None = None  # [B, G] bool; false for an object with only a box
+    mask_windows: Tensor | None = None  # [B, G, 4]: what each of `gt_masks` shows of the image, if not its box
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Return the batch with `change` applied to each tensor that it has."""

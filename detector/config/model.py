@@ -91,7 +91,7 @@ class ModelConfig:
     roi_positive_iou: Annotated[Fraction, means("a proposal from it up is an object")] = 0.5
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
     roi_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.25
-    shared_regressor: Annotated[bool, means("one box regressor for all classes, which learns sooner")] = False
+    shared_regressor: Annotated[bool, means("all classes share a box regressor and a mask, to learn sooner")] = False
     box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
 
     @property

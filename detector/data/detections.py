@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from detector.data.masks import Masks, Size
+from detector.data.pasting import paste_masks
+
 PER_OBJECT_FIELDS = ("boxes", "scores", "labels")  # named as in the model's result
 
 
@@ -15,19 +18,32 @@ class Detections:
     scores: np.ndarray  # [N]
     labels: np.ndarray  # [N] from 1
     extra: Mapping[str, Any] = field(default_factory=dict)  # whatever else a user's own model returned, untouched
+    masks: Masks | None = None  # from a model with masks
 
     @staticmethod
     def concatenate(parts: Sequence["Detections"]) -> "Detections":
-        columns = [part.columns() for part in parts]
-        joined: dict[str, Any] = {name: np.concatenate([one[name] for one in columns]) for name in columns[0]}
-        return Detections(**joined)
+        """Join detections. If they have masks, they must be of one image."""
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in PER_OBJECT_FIELDS}
+        masks = [part.masks for part in parts if part.masks is not None]
+        return Detections(**joined, extra={}, masks=Masks.concatenate(masks) if masks else None)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def columns(self) -> dict[str, Any]:
         """Return the fields that hold one entry for each object, by name."""
-        return {name: getattr(self, name) for name in PER_OBJECT_FIELDS}
+        columns = {name: getattr(self, name) for name in PER_OBJECT_FIELDS}
+        return columns if self.masks is None else columns | {"masks": self.masks}
+
+    def with_masks(self, grids: np.ndarray, size: Size, aligned: bool) -> "Detections":
+        """Paste the mask head's grids onto the boxes. That is sharpest once these are in the image's own pixels."""
+        return replace(self, masks=paste_masks(grids, self.boxes, size, aligned))
+
+    def mask_fields(self) -> list[dict[str, Any]]:
+        """Return for each the `segmentation` and the `area` in pixels of a COCO results file, if there are masks."""
+        if self.masks is None:
+            return [{}] * len(self)
+        return [{"segmentation": rle, "area": area} for rle, area in zip(self.masks.rle(), self.masks.areas().tolist())]
 
     def select(self, rows: np.ndarray | slice) -> "Detections":
         return Detections(**{name: column[rows] for name, column in self.columns().items()})
@@ -37,10 +53,11 @@ class Detections:
 
     def scaled(self, factor: float) -> "Detections":
         """Return them for the image enlarged by `factor`."""
-        return replace(self, boxes=self.boxes * factor)
+        masks = None if self.masks is None else self.masks.resize(*(round(side * factor) for side in self.masks.size))
+        return replace(self, boxes=self.boxes * factor, masks=masks)
 
     def placed_in(self, window: tuple[int, int, int, int], size: tuple[int, int]) -> "Detections":
-        """Map them to the whole image from its `window`, x1, y1, x2, y2, which was resized to that height and width."""
+        """Map the boxes to the whole image from its `window`, x1, y1, x2, y2, which was resized to `size`."""
         x1, y1, x2, y2 = window
         corner, extent, resized = np.array([(x1, y1) * 2, (x2 - x1, y2 - y1) * 2, size[::-1] * 2], self.boxes.dtype)
         return replace(self, boxes=np.minimum(self.boxes * (extent / resized), extent) + corner)

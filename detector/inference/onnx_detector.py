@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from detector.config.layers import override_model
 from detector.errors import UserError
 from detector.inference.inputs import as_bytes
 from detector.model.faster_rcnn import FasterRCNN
+from detector.model.mask_head import PaddedMasks
 from detector.model.selection import PaddedDetections
 from detector.weights.checkpoint import parse_header
 
@@ -34,22 +35,24 @@ class OnnxDetector(nn.Module):
             if not (key in _OUTSIDE_THE_GRAPH or wanted == stored or (key == "score_threshold" and wanted > stored)):
                 raise UserError(f"model.{key}={stored} is built into {path}. Export it again with the new value.")
 
-    def forward(self, images: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    def forward(self, images: Sequence[Tensor], *, pasted: Literal[False] = False) -> list[dict[str, Tensor]]:
+        """Return what `FasterRCNN.forward` does. A file's masks are always grids."""
         return [self._detect_one(image) for image in images]
 
-    def detect(self, batch: Batch) -> PaddedDetections:
+    def detect(self, batch: Batch) -> PaddedDetections | PaddedMasks:
         """Detect in resized tiles. They are padded to squares with the mean colour, or the graph would resize them."""
         side, found = min(self.config.min_size, self.config.max_size), []
         for tile, (width, height) in zip(batch.images, batch.sizes.tolist()):
             square = as_bytes(torch.tensor(self.config.image_mean))[:, None, None].repeat(1, side, side)
             square[:, :height, :width] = as_bytes(tile[:, :height, :width])
             found.append(self._detect_one(square))
-        columns = ([one[key] for one in found] for key in ("boxes", "scores", "labels"))
-        boxes, scores, labels = (nn.utils.rnn.pad_sequence(column, batch_first=True) for column in columns)
-        return PaddedDetections(boxes, scores, labels, torch.tensor([len(one["scores"]) for one in found]))
+        padded = {name: nn.utils.rnn.pad_sequence([one[name] for one in found], batch_first=True) for name in found[0]}
+        counts = torch.tensor([len(one["scores"]) for one in found])
+        return (PaddedMasks if self.config.masks else PaddedDetections)(**padded, counts=counts)
 
     def _detect_one(self, image: Tensor) -> dict[str, Tensor]:
-        pixels, names = as_bytes(image).contiguous().numpy(), ["boxes", "scores", "labels"]
+        pixels = as_bytes(image).contiguous().numpy()
+        names = ["boxes", "scores", "labels", *["masks"] * self.config.masks]
         if self._session.get_inputs()[0].name == "images":
             *padded, [count] = self._session.run([*names, "counts"], {"images": pixels[None]})
             outputs = [output[0, :count] for output in padded]

@@ -1,8 +1,9 @@
 """Running a detector over images: the one loop behind `predict`, `stream`, `eval` and training's validation."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from detector.config.inference import InferenceConfig
 from detector.config.layers import Resolved
 from detector.data.detections import PER_OBJECT_FIELDS, Detections
 from detector.data.images import DecodedImage
+from detector.data.masks import Masks
 from detector.data.tiles import Tiling
 from detector.errors import UserError, advice_on_memory
 from detector.inference.inputs import Input
@@ -90,6 +92,8 @@ class Predictor:
             if tiling := Tiling.of(self.model.config):
                 require_unit_range(pixels, self.model.config)
                 found = [detect_in_tiles(self.model, image, tiling, self.device) for image in pixels]
+            elif self.model.config.masks:
+                return _detect_with_masks(self.model, images)
             else:
                 found = [_from_result(result) for result in self.model(pixels)]
         return [detections.scaled(image.reduction) for detections, image in zip(found, images)]
@@ -121,6 +125,21 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def _detect_with_masks(model: Detector, images: Sequence[DecodedImage]) -> list[Detections]:
+    """Detect without a dense mask for each object, unless a subclass's own `forward` cannot leave those out."""
+    options = {"pasted": False} if "pasted" in inspect.signature(model.forward).parameters else {}
+    found = []
+    for result, image in zip(model([image.pixels for image in images], **options), images):
+        masks = result.pop("masks").cpu().numpy()
+        detections = _from_result(result)
+        if options:
+            full_size = detections.scaled(image.reduction)
+            found.append(full_size.with_masks(masks, image.original_size, model.config.roi_aligned))
+        else:
+            found.append(replace(detections, masks=Masks.from_dense(masks[:, 0] > 0.5)).scaled(image.reduction))
+    return found
 
 
 def _from_result(result: Mapping[str, Tensor]) -> Detections:

@@ -23,18 +23,23 @@ def detect_in_tiles(model: Detector, image: Tensor, tiling: Tiling, device: torc
     for level in tiling.levels(*whole.size):
         for first in range(0, len(level), _TILES_PER_BATCH):
             tiles = level[first : first + _TILES_PER_BATCH]
-            for tile, found in zip(tiles, _detect_batch(model, whole, tiles, device)):
+            for tile, (found, grids) in zip(tiles, _detect_batch(model, whole, tiles, device)):
                 placed = found.placed_in(tile.window, tile.size)
-                kept.append(placed.select(tiling.keeps(tile, placed.boxes, *whole.size)))
+                keep = tiling.keeps(tile, placed.boxes, *whole.size)
+                kept.append(placed.select(keep))
+                if grids is not None:
+                    kept[-1] = kept[-1].with_masks(grids[keep], whole.size, model.config.roi_aligned)
     return _without_duplicates(Detections.concatenate(kept), model.config)
 
 
-def _detect_batch(model: Detector, whole: Sample, tiles: Sequence[Tile], device: torch.device) -> Iterator[Detections]:
-    """Yield each tile's detections, in the pixels of the resized tile."""
+def _detect_batch(
+    model: Detector, whole: Sample, tiles: Sequence[Tile], device: torch.device
+) -> Iterator[tuple[Detections, np.ndarray | None]]:
+    """Yield each tile's detections, in the pixels of the resized tile, and the grids of their masks if any."""
     batch = collate([cut_tile(whole, tile) for tile in tiles])
-    boxes, scores, labels, counts = (tensor.cpu().numpy() for tensor in model.detect(batch.to(device)))
+    boxes, scores, labels, counts, *grids = (tensor.cpu().numpy() for tensor in model.detect(batch.to(device)))
     for i, count in enumerate(counts):
-        yield Detections(boxes[i], scores[i], labels[i]).select(slice(count))
+        yield Detections(boxes[i], scores[i], labels[i]).select(slice(count)), grids[0][i, :count] if grids else None
 
 
 def _without_duplicates(found: Detections, config: ModelConfig) -> Detections:

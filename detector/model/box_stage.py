@@ -7,7 +7,7 @@ from torch.nn import functional
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals, clip, decode, encode, regression_loss, sizes_of, take
-from detector.model.folding import conv_norm, fold_layers, residual_relu
+from detector.model.folding import roi_convolutions
 from detector.model.layers import Conv, Linear
 from detector.model.norms import make_norm
 from detector.model.sampling import Samples, sample
@@ -43,13 +43,7 @@ class BoxStage(nn.Module):
 
     def forward(self, pooled: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
         """Return logits [B, R, 1 + K] and deltas [B, R, K, 4] for pooled features. `valid` [B, R] marks real boxes."""
-        folds = fold_layers(zip(self.convs, self.norms), pooled.dtype)
-        for conv, norm in zip(self.convs, self.norms):
-            if getattr(norm, "leaves_out_padding", False):  # by attribute, since wrappers pass those on
-                normalized = norm(conv_norm(conv, None, pooled, folds), valid.flatten())
-                pooled = residual_relu(norm, normalized, None, relu=True)
-            else:
-                pooled = conv_norm(conv, norm, pooled, folds, relu=True)
+        pooled = roi_convolutions(self.convs, self.norms, pooled, valid)
         hidden = self.fc1(pooled.permute(0, 2, 3, 1).flatten(1)).relu()
         if self.fc2 is not None:
             hidden = self.fc2(hidden).relu()

@@ -16,8 +16,11 @@ from detector.model.backbone import checked_pyramid, make_backbone
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
 from detector.model.deformable_pooler import DeformablePooler
+from detector.model.dense_masks import with_dense_masks
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
+from detector.model.mask_grids import paste
+from detector.model.mask_head import MaskHead, PaddedMasks
 from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
 from detector.model.roi_heads import RoIHeads
@@ -77,13 +80,18 @@ class FasterRCNN(nn.Module):
         else:
             raise UserError("roi_heads takes the place of pooler and stages. Pass either it or those.")
         self.extra_heads = nn.ModuleDict(extra_heads)
+        if config.masks:
+            self.mask_head = MaskHead(config, strides, len(classes))
         self.postprocess = postprocess
         self.to(memory_format=torch.channels_last).train()
 
     def forward(
-        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None
+        self, images: Sequence[Tensor], targets: Sequence[Mapping[str, Tensor]] | None = None, *, pasted: bool = True
     ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
-        """Return the losses in training mode, or else each image's boxes, scores and labels, as torchvision does."""
+        """Return the losses in training mode, or else each image's boxes, scores and labels, as torchvision does.
+
+        With `model.masks` there are also `masks`: [N, 1, H, W] if `pasted`, or else grids [N, 28, 28] over the boxes.
+        """
         if self.training and targets is None:
             raise ValueError("targets are needed in training mode; call model.eval() to detect")
         weight = self._example_weight()
@@ -91,14 +99,19 @@ class FasterRCNN(nn.Module):
         batch, original_sizes = make_batch(
             images, targets, self.config, len(self.classes), wide_dtype(weight.dtype), weight.device
         )
-        if self.training:
-            return self.losses(batch)
+        if targets is not None:
+            return self.losses(with_dense_masks(batch, images, targets, self.config) if self.config.masks else batch)
         found = self.detect(batch)
         boxes = to_original(found.boxes, batch.sizes, original_sizes)
-        return [
+        results = [
             {"boxes": boxes[i, :count], "scores": found.scores[i, :count], "labels": found.labels[i, :count]}
             for i, count in enumerate(found.counts.tolist())
         ]
+        if isinstance(found, PaddedMasks):
+            for result, grids, image in zip(results, found.masks, images):
+                grids, boxes = grids[: len(result["boxes"])], result["boxes"]
+                result["masks"] = paste(grids, boxes, image.shape[1:], self.config.roi_aligned) if pasted else grids
+        return results
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Return every part's losses by name. Training minimises their sum."""
@@ -108,18 +121,21 @@ class FasterRCNN(nn.Module):
         with _fast_half_layers(self.roi_heads, batch):
             losses, rois = self.roi_heads.losses(levels, proposals, batch)
         losses = _merged(losses, self.rpn.losses(levels, anchors, batch))
+        if self.config.masks:
+            losses = _merged(losses, self.mask_head.losses(levels, rois, batch))
         for head in self.extra_heads.values():
             with _fast_half_layers(head, batch):
                 losses = _merged(losses, head(levels, rois, batch))
         return losses
 
-    def detect(self, batch: Batch) -> PaddedDetections:
+    def detect(self, batch: Batch) -> PaddedDetections | PaddedMasks:
         """Return the detections, in the pixels of the batch's resized images."""
         levels = self.features(batch)
         proposals, _ = self.propose(levels, batch, training=False)
         with _fast_half_layers(self.roi_heads, batch):
             scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
-        return self.postprocess(scores, boxes, batch.sizes, self.config)
+        found = self.postprocess(scores, boxes, batch.sizes, self.config)
+        return self.mask_head.segment(levels, found) if self.config.masks else found
 
     def features(self, batch: Batch) -> list[Tensor]:
         """Return the pyramid's levels, finest first."""

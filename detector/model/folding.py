@@ -48,6 +48,18 @@ def conv_norm(
     return residual_relu(norm, norm(output), residual, relu)
 
 
+def roi_convolutions(convs: nn.ModuleList, norms: nn.ModuleList, pooled: Tensor, valid: Tensor) -> Tensor:
+    """Run convolutions, each with its norm and a ReLU, on pooled features. `valid` marks the rows of real boxes."""
+    folds = fold_layers(zip(convs, norms), pooled.dtype)
+    for conv, norm in zip(convs, norms):
+        if getattr(norm, "leaves_out_padding", False):  # by attribute, since wrappers pass those on
+            normalized = norm(conv_norm(conv, None, pooled, folds), valid.flatten())
+            pooled = residual_relu(norm, normalized, None, relu=True)
+        else:
+            pooled = conv_norm(conv, norm, pooled, folds, relu=True)
+    return pooled
+
+
 def is_fused(conv: nn.Module, norm: nn.Module | None, folds: Folds) -> bool:
     """Return whether `conv`, with its weight and bias in `folds`, also does all that `norm` would."""
     return conv in folds and (norm is None or is_unmodified(norm, nn.Identity) or _can_fold(conv, norm))

@@ -1,4 +1,4 @@
-"""Boxes and their names, drawn on an image."""
+"""Boxes or masks, and their names, drawn on an image."""
 
 import colorsys
 from collections.abc import Sequence
@@ -12,6 +12,9 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
+from detector.data.masks import Masks
+from detector.reports.mask_pictures import draw_masks
+
 _SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side
 _FORBIDDEN = 2  # the cost of covering a small box's pixel; another name's pixel costs 1
 _MAX_HIDDEN = 0.15  # of a name, by better ones
@@ -23,6 +26,7 @@ def draw_boxes(
     labels: ArrayLike | torch.Tensor,
     classes: Sequence[str],
     scores: ArrayLike | torch.Tensor | None = None,
+    masks: Masks | None = None,
 ) -> Image.Image:
     """Draw xyxy boxes, with labels from 1, on a copy of a uint8 [3, H, W] image. Lines and text grow with it."""
     picture = Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())
@@ -34,7 +38,10 @@ def draw_boxes(
     confidences = None if scores is None else _array(scores)
     order = range(len(corners)) if confidences is None else np.argsort(confidences, kind="stable")  # the best on top
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
-    for index in drawable:
+    outlined = np.zeros(len(corners), bool) if masks is None else masks.areas() > 0  # these need no box
+    if masks is not None:
+        draw_masks(picture, masks[drawable], [class_colour(numbers[index]) for index in drawable], max(1, line // 2))
+    for index in (index for index in drawable if not outlined[index]):
         draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
     small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL_BOX * largest_font.size
     cost, tags = np.zeros((picture.height, picture.width), np.uint8), []

@@ -77,11 +77,19 @@ class Checkpoint:
     def to_model(self, source: object, overrides: Mapping[str, Any] | None = None) -> FasterRCNN:
         """Build the model, in eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
         keys, backbone = take_backbone(overrides or {})
+        config = override_model(self.config, keys)
+        if config.masks and not self.config.masks:
+            raise UserError(f"model.masks: {source} has no mask head. Train one, with weights= set to this file.")
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = FasterRCNN(override_model(self.config, keys), self.classes, backbone)
+            model = FasterRCNN(config, self.classes, backbone)
         model.category_ids = list(self.category_ids)
-        load_weights(model, self.weights, source)
+        drops_masks = self.config.masks and not config.masks
+        load_weights(model, without_mask_head(self.weights) if drops_masks else self.weights, source)
         return model.eval()
+
+
+def without_mask_head(weights: Weights) -> Weights:
+    return {name: tensor for name, tensor in weights.items() if not name.startswith("mask_head.")}
 
 
 def take_backbone(keys: Mapping[str, Any]) -> tuple[dict[str, Any], nn.Module | None]:

@@ -13,13 +13,12 @@ _BYSTANDERS = (
     *(f"{module}.{kind}Path" for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
 )
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "model_state", "net")
-# A part of a weight's name that gives the detector away. Detectron2 has mask heads too, so it comes first.
+# A part of a weight's name that gives the detector away.
 _OTHER_DETECTORS = {
     "proposal_generator.rpn_head.": "a Detectron2",
     "backbone.bottom_up.": "a Detectron2",
     "roi_head.bbox_head.": "an MMDetection",
     "neck.lateral_convs.": "an MMDetection",
-    "roi_heads.mask_head.": "a Mask R-CNN",
     "roi_heads.keypoint_head.": "a Keypoint R-CNN",
 }
 
@@ -55,5 +54,5 @@ def refuse_other_detectors(path: Path, names: bytes) -> None:
         if marker.encode() in names:
             raise UserError(
                 f"{path} is {detector} checkpoint, whose layers differ from this detector's.\n"
-                "Use one of ours, or the weights of torchvision's Faster R-CNN or of a ResNet."
+                "Use one of ours, or the weights of torchvision's Faster R-CNN, of its Mask R-CNN or of a ResNet."
             )

@@ -17,8 +17,13 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.model.timm_backbone import timm_card, timm_features
 from detector.weights import download
 from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file, take_backbone, weights_file
-from detector.weights.torchvision_import import COCO_WEIGHTS, from_state_dict, is_torchvision_detector
-from detector.weights.transfer import with_new_offsets, with_new_rows, with_new_stages
+from detector.weights.torchvision_import import (
+    COCO_MASK_WEIGHTS,
+    COCO_WEIGHTS,
+    from_state_dict,
+    is_torchvision_detector,
+)
+from detector.weights.transfer import with_mask_head, with_new_offsets, with_new_rows, with_new_stages
 
 # What a detector's weights were trained with. These carry over to any model that starts from them.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
@@ -62,9 +67,10 @@ class StartingWeights:
             return
         if isinstance(content, Checkpoint):
             state = with_new_stages(model, with_new_offsets(model, with_new_rows(model, content)))
-            load_weights(model, state, self.name)
+            load_weights(model, with_mask_head(model, state), self.name)
         elif any(name.startswith("box_head.") for name in content):  # our own model's state dict
-            load_weights(model, with_new_stages(model, with_new_offsets(model, content)), self.name)
+            state = with_new_stages(model, with_new_offsets(model, content))
+            load_weights(model, with_mask_head(model, state), self.name)
         elif config.from_timm:
             load_weights(model.backbone.body, timm_features(config.backbone, self.path).state_dict(), self.name)
         else:
@@ -143,7 +149,8 @@ def _locate(weights: str, config: ModelConfig) -> Path:
     if weights == "coco":
         if not _fits_coco(config):
             raise UserError("weights=coco fits only model=r50_fpn and its variants. Set weights=imagenet or null.")
-        return download.from_torchvision_url(COCO_WEIGHTS[config.version].url, weights)
+        by_version = COCO_MASK_WEIGHTS if config.masks else COCO_WEIGHTS
+        return download.from_torchvision_url(by_version[config.version].url, weights)
     if weights_file(Path(weights)).is_file():
         return weights_file(Path(weights))
     if not re.fullmatch(r"imagenet|(timm|torchvision)/[\w.-]+", weights):

@@ -1,4 +1,4 @@
-"""torchvision's Faster R-CNN, as a model or as a state dict, in our form."""
+"""torchvision's Faster R-CNN and Mask R-CNN, as a model or as a state dict, in our form."""
 
 import hashlib
 import re
@@ -21,9 +21,13 @@ COCO_WEIGHTS = {  # by model.version
     1: detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1,
     2: detection.FasterRCNN_ResNet50_FPN_V2_Weights.COCO_V1,
 }
+COCO_MASK_WEIGHTS = {
+    1: detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1,
+    2: detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1,
+}
 COCO_CLASSES = list(COCO_WEIGHTS[1].meta["categories"][1:])  # 90 labels, of which ten are unused and named "N/A"
 _CONVENTIONS = {"dcn_stages": [], "roi_aligned": False, "box_loss": "smooth_l1"}
-# Before torchvision 0.13 the pyramid's and the RPN's convolutions were not wrapped in a Sequential.
+# Before torchvision 0.13 the convolutions of the pyramid, the RPN and the mask head were not wrapped in a Sequential.
 _RENAMES = {
     r"backbone\.body\.(.+)": r"backbone.\1",
     r"backbone\.fpn\.inner_blocks\.(\d)(?:\.0)?\.(weight|bias)": r"fpn.lateral.\1.\2",
@@ -39,6 +43,11 @@ _RENAMES = {
     r"roi_heads\.box_head\.fc7\.(weight|bias)": r"box_head.fc2.\1",
     r"roi_heads\.box_predictor\.cls_score\.(weight|bias)": r"box_head.classifier.\1",
     r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)": r"box_head.regressor.\1",
+    r"roi_heads\.mask_head\.([0-3])\.0\.(weight|bias)": r"mask_head.convs.\1.\2",
+    r"roi_heads\.mask_head\.([0-3])\.1\.(\w+)": r"mask_head.norms.\1.\2",
+    **{rf"roi_heads\.mask_head\.mask_fcn{n + 1}\.(weight|bias)": rf"mask_head.convs.{n}.\1" for n in range(4)},
+    r"roi_heads\.mask_predictor\.conv5_mask\.(weight|bias)": r"mask_head.upsample.\1",
+    r"roi_heads\.mask_predictor\.mask_fcn_logits\.(weight|bias)": r"mask_head.predictor.\1",
 }
 
 
@@ -54,6 +63,8 @@ def convert_weights(weights: Weights, source: object) -> Weights:
             ours[f"rpn.predictor.{kind}"] = torch.cat([logits[:, None], deltas.unflatten(0, (-1, 4))], 1).flatten(0, 1)
             regressor = f"box_head.regressor.{kind}"
             ours[regressor] = ours[regressor][4:]  # the background's box is never used
+            if (predictor := f"mask_head.predictor.{kind}") in ours:
+                ours[predictor] = ours[predictor][1:]  # nor is its mask
         by_channel = ours["box_head.fc1.weight"].unflatten(1, (len(ours["rpn.conv.weight"]), -1))
     except KeyError as error:
         raise UserError(f"{source} is not a whole Faster R-CNN with FPN: it has nothing for {error}.") from error
@@ -65,7 +76,8 @@ def rename(name: str, source: object) -> str:
     for pattern, replacement in _RENAMES.items():
         if match := re.fullmatch(pattern, name):
             return match.expand(replacement)
-    raise UserError(f"{source} has '{name}'. Only fasterrcnn_resnet50_fpn's architecture and its v2's are supported.")
+    supported = "fasterrcnn_resnet50_fpn, maskrcnn_resnet50_fpn and their v2s"
+    raise UserError(f"{source} has '{name}'. Only the architectures of {supported} are supported.")
 
 
 def from_state_dict(weights: Weights, path: Path) -> Checkpoint:
@@ -144,7 +156,8 @@ def _architecture(weights: Weights, source: object) -> dict[str, Any]:
     channels = len(weights["rpn.conv.weight"])
     roi_size = round((pooled / channels) ** 0.5)
     sizes = {"fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
-    return {"backbone": backbone, "version": 2 if "box_head.convs.0.weight" in weights else 1, **sizes}
+    version, has_masks = 2 if "box_head.convs.0.weight" in weights else 1, "mask_head.predictor.weight" in weights
+    return {"backbone": backbone, "version": version, "masks": has_masks, **sizes}
 
 
 def _frozen_stages(body: Any) -> int:
@@ -154,8 +167,10 @@ def _frozen_stages(body: Any) -> int:
 
 def _is_coco_release(path: Path) -> bool:
     """By its name, or by the start of its SHA-256, which is part of that name."""
-    name = Path(COCO_WEIGHTS[1].url).name
-    return path.name == name or hashlib.sha256(path.read_bytes()).hexdigest().startswith(Path(name).stem[-8:])
+    releases = [Path(weights[1].url) for weights in (COCO_WEIGHTS, COCO_MASK_WEIGHTS)]
+    if any(path.name == release.name for release in releases):
+        return True
+    return hashlib.sha256(path.read_bytes()).hexdigest().startswith(tuple(release.stem[-8:] for release in releases))
 
 
 def _refuse_other_architectures(model: Any) -> None:
@@ -168,7 +183,7 @@ def _refuse_other_architectures(model: Any) -> None:
         require(found in kinds, f"{name or 'it'} is a {found.__name__}, not a {kinds[0].__name__}")
 
     require(isinstance(model, nn.Module), f"it is a {type(model).__name__}, not a FasterRCNN")
-    require_type("", detection.FasterRCNN)
+    require_type("", detection.FasterRCNN, detection.MaskRCNN)
     require_type("backbone", detection.backbone_utils.BackboneWithFPN)
     require_type("roi_heads.box_head", detection.faster_rcnn.TwoMLPHead, detection.faster_rcnn.FastRCNNConvFCHead)
     require_type("roi_heads.box_predictor", detection.faster_rcnn.FastRCNNPredictor)
@@ -186,7 +201,7 @@ def _refuse_other_architectures(model: Any) -> None:
             require(module.dilation == (1, 1) and module.groups == 1, f"{name} is dilated or grouped")
         elif not isinstance(module, containers):
             require(module.eps == body.bn1.eps, f"{name} has another eps than bn1")
-    in_heads = [*model.backbone.fpn.modules(), *model.roi_heads.box_head.modules()]
+    in_heads = [*model.backbone.fpn.modules(), *model.roi_heads.modules()]
     head_norms = {(type(module), module.eps) for module in in_heads if hasattr(module, "eps")}
     allowed = [{(kind, body.bn1.eps)} for kind in (ops.FrozenBatchNorm2d, nn.BatchNorm2d)]
     require(not head_norms or head_norms in allowed, "its heads' norms are not all one BatchNorm with bn1's eps")
@@ -195,6 +210,15 @@ def _refuse_other_architectures(model: Any) -> None:
     require(list(pool.featmap_names) == list(body.return_layers.values()), "box_roi_pool does not use all four levels")
     require((pool.canonical_scale, pool.canonical_level) == (224, 4), "box_roi_pool has its own canonical scale")
     require(pool.output_size[0] == pool.output_size[1], "box_roi_pool's output is not square")
+    if model.roi_heads.has_mask():
+        require_type("roi_heads.mask_roi_pool", ops.MultiScaleRoIAlign)
+        require_type("roi_heads.mask_head", detection.mask_rcnn.MaskRCNNHeads)
+        require_type("roi_heads.mask_predictor", detection.mask_rcnn.MaskRCNNPredictor)
+        mask_pool = model.roi_heads.mask_roi_pool
+        require(tuple(mask_pool.output_size) == (14, 14), "mask_roi_pool's output is not 14 x 14")
+        for name in ("featmap_names", "sampling_ratio", "canonical_scale", "canonical_level"):
+            require(getattr(mask_pool, name) == getattr(pool, name), f"mask_roi_pool has its own {name}")
+        require(all(block[0].dilation == (1, 1) for block in model.roi_heads.mask_head), "mask_head is dilated")
     require(tuple(model.roi_heads.box_coder.weights) == (10, 10, 5, 5), "bbox_reg_weights is not (10, 10, 5, 5)")
     require(model.rpn.score_thresh == 0, "rpn_score_thresh is not 0")
     require(model.transform.fixed_size is None, "its transform has a fixed_size")

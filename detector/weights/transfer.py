@@ -1,4 +1,4 @@
-"""Fitting weights from another task to a model: other classes and anchors, deformable layers, more box stages."""
+"""Fitting weights from another task to a model: other classes and anchors, deformable layers, more stages, masks."""
 
 import re
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ from detector.model.deformable_pooler import DeformablePooler
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers import DeformableConv
 from detector.runtime.log import log
-from detector.weights.checkpoint import Checkpoint, Weights
+from detector.weights.checkpoint import Checkpoint, Weights, without_mask_head
 from detector.weights.torchvision_import import COCO_CLASSES
 
 # Trained logits sum to about zero, so the more classes lose on a box, the higher the background's logit is. Beside
 # that of COCO's 80, a freshly drawn row would all but rule its class out. Beside that of a few, it learns faster.
 _MANY_CLASSES = 20
 _NEW_CLASS_ODDS = 1 / 3  # of all new classes together, against the background
+_MASK_PREDICTOR = "mask_head.predictor"
 
 
 def with_new_stages(model: FasterRCNN, state: Weights) -> Weights:
@@ -30,6 +31,19 @@ def with_new_stages(model: FasterRCNN, state: Weights) -> Weights:
     return state
 
 
+def with_mask_head(model: FasterRCNN, state: Weights) -> Weights:
+    """Return `state` with a mask head if and only if the model has one. One that it lacks starts afresh."""
+    without_head = without_mask_head(state)
+    has_head = len(without_head) < len(state)
+    if has_head and not model.config.masks:
+        log.info("The weights' mask head is left out. model.masks=true keeps it.")
+        return without_head
+    if model.config.masks and not has_head:
+        log.info("The weights have no mask head, so it starts afresh.")
+        return state | model.mask_head.state_dict(prefix="mask_head.")
+    return state
+
+
 def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     """Return the source's weights, with the output layers' rows rearranged for the model's classes and anchors."""
     state, fresh = dict(source.weights), model.state_dict()
@@ -37,8 +51,8 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     def rearrange(layer: str, old_count: int, old_places: Sequence[int | None]) -> None:
         """Give the layer a group of rows for each of `old_places`: the source's group, or for None a fresh one."""
         for name in (f"{layer}.weight", f"{layer}.bias"):
-            if name not in state or state[name].shape[1:] != fresh[name].shape[1:]:
-                continue  # load_weights names it
+            if name not in state or name not in fresh or state[name].shape[1:] != fresh[name].shape[1:]:
+                continue  # a mask head that one side lacks, or else load_weights names it
             old_rows = state[name].unflatten(0, (old_count, -1))
             rows = fresh[name].clone().unflatten(0, (len(old_places), -1))
             for place, old_place in enumerate(old_places):
@@ -48,8 +62,8 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
 
     is_shared = model.config.shared_regressor
     if is_shared != source.config.shared_regressor:
-        regressors = {name: rows for name, rows in state.items() if ".regressor." in name}
-        state |= {name: _convert_regressor(rows, source.classes, is_shared) for name, rows in regressors.items()}
+        by_class = [name for name in state if ".regressor." in name or name.startswith(f"{_MASK_PREDICTOR}.")]
+        state |= {name: _convert_class_rows(state[name], source.classes, is_shared) for name in by_class}
 
     if model.classes != source.classes:
         old_places = _match_classes(model.classes, source.classes)
@@ -62,6 +76,8 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
                 state[bias] = state[bias] + _log_odds_of_new_classes(old_places)
             if not is_shared:
                 rearrange(f"{stage}.regressor", len(source.classes), old_places)
+        if not is_shared:
+            rearrange(_MASK_PREDICTOR, len(source.classes), old_places)
         kept = [name for name, place in zip(model.classes, old_places) if place is not None]
         new = [name for name, place in zip(model.classes, old_places) if place is None]
         log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
@@ -91,10 +107,10 @@ def _trained_classes(classes: Sequence[str]) -> list[int]:
     return [place for place, name in enumerate(classes) if not (is_coco and name == "N/A")]
 
 
-def _convert_regressor(rows: Tensor, classes: Sequence[str], to_shared: bool) -> Tensor:
-    """Return the mean of the classes' own regressors, or else a copy of the shared one for each class."""
+def _convert_class_rows(rows: Tensor, classes: Sequence[str], to_shared: bool) -> Tensor:
+    """Return the mean of the classes' own rows of a layer, or else a copy of the shared ones for each class."""
     if to_shared:
-        return rows.unflatten(0, (-1, 4))[_trained_classes(classes)].mean(0)
+        return rows.unflatten(0, (len(classes), -1))[_trained_classes(classes)].mean(0)
     return torch.cat([rows] * len(classes))
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.ops import FrozenBatchNorm2d
@@ -31,7 +32,7 @@ def targets():
 def small_torchvision():
     """torchvision's Faster R-CNN with two classes on a ResNet-10, whose norms are not the identity."""
 
-    def build(norm=FrozenBatchNorm2d, version=1, **options):
+    def build(norm=FrozenBatchNorm2d, version=1, masks=False, **options):
         body, layers = ResNet(BasicBlock, [1, 1, 1, 1], norm_layer=norm), {f"layer{k + 1}": str(k) for k in range(4)}
         backbone = BackboneWithFPN(body, layers, [64, 128, 256, 512], 16, norm_layer=norm if version == 2 else None)
         heads = {"box_head": TwoMLPHead(16 * 49, 32), "box_predictor": FastRCNNPredictor(32, 3)}
@@ -40,7 +41,10 @@ def small_torchvision():
             heads["rpn_head"] = RPNHead(16, 3, conv_depth=2)
             for conv in heads["rpn_head"].conv:
                 conv[0].weight.data *= 8  # or the proposals' scores would all but tie
-        model = FasterRCNN(backbone, **{"min_size": 96, "max_size": 160, **heads, **options})
+        if masks:
+            heads["mask_head"] = MaskRCNNHeads(16, [16] * 4, 1, norm_layer=norm if version == 2 else None)
+            heads["mask_predictor"] = MaskRCNNPredictor(16, 16, 3)
+        model = (MaskRCNN if masks else FasterRCNN)(backbone, **{"min_size": 96, "max_size": 160, **heads, **options})
         for name, tensor in (
             pair for one in model.modules() if isinstance(one, norm) for pair in one.state_dict().items()
         ):

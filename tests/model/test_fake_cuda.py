@@ -48,8 +48,9 @@ def cuda_autocast():
         {"norm": "gn", "backbone": "resnet10"},
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
         {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
+        {"norm": "gn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "masks": True},
     ],
-    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling"],
+    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks"],
 )
 def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
     torch.set_autocast_dtype("cuda", dtype)
@@ -66,6 +67,9 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
             torch.zeros(2, 32, 4),
             torch.zeros(2, 32, dtype=torch.int64),
         )
+        if model.config.masks:
+            has_mask = torch.zeros(2, 32, dtype=torch.bool)
+            batch = batch._replace(gt_masks=torch.zeros(2, 32, 56, 56, dtype=torch.uint8), has_mask=has_mask)
         with Recorder() as recorder:
             losses = model.losses(batch.to(torch.device("cuda")))
         assert not recorder.blocking_copies
@@ -73,9 +77,10 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
             batch.sizes.to("cuda")
         assert recorder.blocking_copies
     assert [(loss.device.type, loss.dtype, loss.dim()) for loss in losses.values()] == [("cuda", torch.float32, 0)] * (
-        2 + 2 * len(model.stages)
+        2 + 2 * len(model.stages) + model.config.masks
     )
     for op in ("aten::convolution", "aten::addmm", "detector::roi_align", "detector::deform_conv2d"):
-        assert recorder.dtypes[op] == {dtype}, op
+        makes_mask_targets = model.config.masks and op == "detector::roi_align"
+        assert recorder.dtypes[op] == ({dtype, torch.float32} if makes_mask_targets else {dtype}), op
     for op in ("aten::exp", "aten::log", "aten::_log_softmax", "detector::match_boxes", "detector::nms"):
         assert recorder.dtypes[op] == {torch.float32}, op
