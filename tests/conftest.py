@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     generate_shapes(folder, train=22, val=7)
     return folder
+
+
+@pytest.fixture(scope="session")
+def with_masks(shapes):
+    """Further arguments for `quick`. Each object's mask is a triangle in its box, but every fifth has only a box."""
+    content = json.loads((shapes / "train.json").read_bytes())
+    for row in content["annotations"]:
+        x, y, width, height = row["bbox"]
+        row["segmentation"] = [[x, y, x + width, y + height, x, y + height]] if row["id"] % 5 else []
+    path = shapes.parent / "triangles.json"
+    path.write_text(json.dumps(content))
+    return ["model.masks=true", f"data.train={path}", f"data.images={shapes}"]
 
 
 @pytest.fixture(scope="session")

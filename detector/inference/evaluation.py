@@ -32,6 +32,7 @@ from detector.runtime.paths import output_folder
 from detector.scoring.analysis import analyse
 from detector.scoring.coco_metrics import score_and_match
 from detector.scoring.matching import Matches
+from detector.scoring.result_masks import mentions_masks
 from detector.scoring.results import Results, read_results
 from detector.scoring.scores import Scores
 from detector.weights.torchvision_import import numbered_classes
@@ -56,7 +57,7 @@ def evaluate(resolved: Resolved[EvalConfig], own_model: nn.Module | None = None)
 
 def _score_model(predictor: Predictor, config: EvalConfig, seed: int) -> dict[str, Any]:
     model = predictor.model
-    val = _read_val(config.data, seed, model.classes, model.config)
+    val = _read_val(config.data, seed, model.classes, model.config, model.config.masks)
     folder = ranks.on_first(lambda: output_folder(config.output))
     with closing(SplitSource(val, model.config, config.data, predictor.device)) as source:
         found = {one.input.id: one.detections for one in predictor.stream(source)}
@@ -70,8 +71,9 @@ def _score_model(predictor: Predictor, config: EvalConfig, seed: int) -> dict[st
 
 
 def _score_results_file(config: EvalConfig, seed: int) -> dict[str, Any]:
-    val = _read_val(config.data, seed, None, config.model)
-    results = read_results(Path(config.detections or ""), val, config.numbering)
+    path = Path(config.detections or "")
+    val = _read_val(config.data, seed, None, config.model, mentions_masks(path))
+    results = read_results(path, val, config.numbering)
     return ranks.on_first(
         lambda: _score(_with_images(val, config), results, config.model, output_folder(config.output))
     )
@@ -99,10 +101,10 @@ def _report_inherited(given: DataConfig, used: DataConfig) -> None:
         log.info(f"From the run's config.yaml: {' '.join(inherited)}")
 
 
-def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig) -> Annotations:
+def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, masks: bool) -> Annotations:
     if classes and classes == numbered_classes(len(classes)):
         classes = _names_for_numbers(load_val(data, None, seed)[0], classes)
-    val, problems = load_val(data, classes, seed)
+    val, problems = load_val(data, classes, seed, masks)
     for problem in filter(None, [*problems, crowding_warning([val], model)]):
         log.info(problem)
     return val

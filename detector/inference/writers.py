@@ -39,7 +39,10 @@ class ResultsWriter:
         self._rows += [
             {"image_id": source.id, "category_id": self._category_ids[label - 1], "bbox": box, "score": score}
             | {"file_name": source.name, "category_name": self._classes[label - 1]}
-            for box, score, label in zip(found.coco_boxes().tolist(), found.scores.tolist(), found.labels.tolist())
+            | mask
+            for box, score, label, mask in zip(
+                found.coco_boxes().tolist(), found.scores.tolist(), found.labels.tolist(), found.mask_fields()
+            )
         ]
         self._has_images = True
         if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:

@@ -12,14 +12,19 @@ import numpy as np
 from PIL import Image
 
 from detector.data.annotations import Annotations, corners
+from detector.data.masks import Masks
 from detector.data.pixels import ReadOptions
 from detector.errors import UserError
+from detector.reports.mask_pictures import draw_masks
 from detector.reports.scores import threshold_advice
 from detector.runtime.files import write_text
 from detector.scoring.scores import Scores
 
 _MATRIX_CLASSES, _SUSPECTS = 20, 24  # on the page; errors.json has all
 _PICTURE_SIDE, _CROP_SIDE = 720, 260
+_RIGHT, _WRONG, _LABEL, _FOUND = (57, 217, 138), (255, 107, 129), (255, 210, 63), (76, 201, 240)  # as in the template
+
+Coloured = Sequence[tuple[dict[str, Any], tuple[int, ...]]]  # objects of errors.json, each with its colour
 
 
 def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder: Path, options: ReadOptions) -> None:
@@ -34,11 +39,8 @@ def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder:
         advice=threshold_advice(scores),
         curves=_data_url("png", (folder / "pr_curves.png").read_bytes()),
         matrix=_matrix(errors["classes"], np.array(errors["confusion"])),
-        worst=[(one, _picture(val, options, one["image"], [])) for one in errors["worst_images"]],
-        suspects=[
-            (one, _picture(val, options, one["image"], [one["found"], one["truth"] or one["found"]]))
-            for one in suspects
-        ],
+        worst=[(one, _worst_pictures(val, options, one)) for one in errors["worst_images"]],
+        suspects=[(one, _suspect_picture(val, options, one)) for one in suspects],
         file_name=lambda one: Path(one["file_name"]).name,
     )
     write_text(folder / "report.html", text)
@@ -59,8 +61,21 @@ def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
     return {"names": names, "rows": cells.tolist(), "own": len(shown)}
 
 
+def _worst_pictures(val: Annotations, options: ReadOptions, image: dict[str, Any]) -> list[dict[str, Any] | None]:
+    """Encode the image for its labels and for its detections. The two differ only in their masks."""
+    sides = [[(one, _RIGHT if one["kind"] == "hit" else _WRONG) for one in image[key]] for key in ("truth", "found")]
+    if val.segmentations is None:
+        return [_picture(val, options, image["image"], [], [])] * 2
+    return [_picture(val, options, image["image"], [], objects) for objects in sides]
+
+
+def _suspect_picture(val: Annotations, options: ReadOptions, suspect: dict[str, Any]) -> dict[str, Any] | None:
+    objects = [(one, colour) for one, colour in ((suspect["truth"], _LABEL), (suspect["found"], _FOUND)) if one]
+    return _picture(val, options, suspect["image"], [one for one, _ in objects], objects)
+
+
 def _picture(
-    val: Annotations, options: ReadOptions, index: int, around: Sequence[dict[str, Any]]
+    val: Annotations, options: ReadOptions, index: int, around: Sequence[dict[str, Any]], objects: Coloured
 ) -> dict[str, Any] | None:
     """Encode the whole image, or a square around some boxes. `window` is what it shows, as x, y, width, height."""
     limits = None if around else (_PICTURE_SIDE, _PICTURE_SIDE)
@@ -80,6 +95,11 @@ def _picture(
         window = [int(left), int(top), side, side]
         picture = picture.crop((int(left), int(top), int(left) + side, int(top) + side)).resize((_CROP_SIDE,) * 2)
     picture.thumbnail((_PICTURE_SIDE,) * 2)
+    if masked := [(one["segmentation"], colour) for one, colour in objects if "segmentation" in one]:
+        x, y, width, height = window
+        masks = Masks.from_rle([rle for rle, _ in masked], tuple(masked[0][0]["size"]))
+        shown = masks.crop(x, y, x + width, y + height).resize(picture.height, picture.width)
+        draw_masks(picture, shown, [colour for _, colour in masked])
     picture.save(file := io.BytesIO(), "JPEG", quality=80)
     return {"url": _data_url("jpeg", file.getvalue()), "window": window}
 

@@ -19,20 +19,27 @@ def format_scores(scores: Scores, per_class: bool) -> str:
     metrics = scores.metrics
     rows = [("AP", "AP50", "AP75", "APs", "APm", "APl"), ("AR1", "AR10", "AR100", "ARs", "ARm", "ARl")]
     titles = {"AR100": f"AR{scores.max_detections}"}
-    lines = ["  ".join(f"{titles.get(key, key):<5} {_fraction(metrics[key])}" for key in row) for row in rows]
+
+    def summary(heading: str, prefix: str) -> list[str]:
+        cells = [[f"{titles.get(key, key):<5} {_fraction(metrics[prefix + key])}" for key in row] for row in rows]
+        return [heading + "  ".join(row) for row in cells]
+
+    mask_aps = metrics.get("mask_per_class")
+    lines = [*summary("box   ", ""), *summary("mask  ", "mask_")] if mask_aps else summary("", "")
     if not per_class:
         return "\n".join(lines)
     # Names come last, since their width on screen depends on the script.
-    lines += ["", "   AP   AP50    boxes  best threshold  precision  recall  class"]
+    lines += ["", ("mask AP  " if mask_aps else "") + "   AP   AP50    boxes  best threshold  precision  recall  class"]
     shown = list(scores.classes.items())
     if len(shown) > _MAX_ROWS:
         lines.insert(-1, f"The worst {_WORST_ROWS} of {len(shown):,} classes. metrics.json has the AP of all.")
         shown = sorted(shown, key=lambda row: row[1].AP)[:_WORST_ROWS]
     for name, one in shown:
         best = f"{_fraction(one.threshold):>14}  {_fraction(one.precision):>9}  {one.recall:>6.3f}"
-        lines.append(f"{one.AP:.3f}  {one.AP50:.3f}  {one.boxes:>7,}  {best}  {name}")
+        mask_ap = f"{_fraction(mask_aps[name]):>7}  " if mask_aps else ""
+        lines.append(f"{mask_ap}{one.AP:.3f}  {one.AP50:.3f}  {one.boxes:>7,}  {best}  {name}")
     if absent := [name for name, value in metrics["per_class"].items() if value is None]:
-        lines.append(f"  n/a    n/a        0  {'':33}  {some(absent)}")
+        lines.append(("    n/a  " if mask_aps else "") + f"  n/a    n/a        0  {'':33}  {some(absent)}")
     if metrics["best_f1_threshold"] is not None:
         threshold, precision, recall, f1 = scores.thresholds[scores.thresholds[:, 3].argmax()]
         key = _threshold_key(threshold)

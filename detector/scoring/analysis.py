@@ -135,7 +135,8 @@ def _image(val: Annotations, index: int) -> dict[str, Any]:
 
 
 def _truth(val: Annotations, box: int) -> dict[str, Any]:
-    return {"class": val.categories[val.box_categories[box]].name, "bbox": val.boxes[box].tolist()}
+    mask = {"segmentation": rle} if (rle := val.rle(box)) else {}
+    return {"class": val.categories[val.box_categories[box]].name, "bbox": val.boxes[box].tolist(), **mask}
 
 
 def _found(val: Annotations, matches: Matches, row: int) -> dict[str, Any]:
@@ -145,4 +146,5 @@ def _found(val: Annotations, matches: Matches, row: int) -> dict[str, Any]:
         "bbox": found.boxes[row].tolist(),
         "score": float(found.scores[row]),
         "kind": _KINDS[matches.kinds[row]],
+        **({} if found.masks is None else found.masks[row]),
     }

@@ -10,8 +10,9 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detector.data.annotations import Annotations, clean_name
+from detector.data.annotations import Annotations, clean_name, corners
 from detector.data.formats.parsing import paused_collector
+from detector.data.masks import polygons_to_rle
 from detector.errors import UserError
 from detector.scoring.matching import HIT, Matches, image_ranks, match, split_by, threshold_table
 from detector.scoring.results import Results
@@ -38,16 +39,15 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     common, *_, best_f1 = _best_f1_row(thresholds)
     per_class = {name: None for name, count in Counter(map(clean_name, annotations.classes)).items() if count == 1}
     metrics: dict[str, Any] = {
-        "AP": _mean(precision[..., 0]),
-        "AP50": _mean(precision[0, ..., 0]),
-        "AP75": _mean(precision[5, ..., 0]),
-        **{f"AP{size}": _mean(precision[..., index]) for index, size in enumerate("sml", 1)},
-        **{f"AR{count}": _mean(recall[..., 0, index]) for index, count in enumerate((1, 10, 100))},
-        **{f"AR{size}": _mean(recall[..., index, -1]) for index, size in enumerate("sml", 1)},
+        **_summary(precision, recall),
         "best_f1": best_f1,
         "best_f1_threshold": common,
-        "per_class": per_class | {name: _mean(precision[:, :, index, 0]) for index, name in enumerate(names)},
+        "per_class": per_class | _class_aps(precision, names),
     }
+    if detections.masks is not None and annotations.segmentations and annotations.segmentations.present.any():
+        mask_precision, mask_recall = _evaluate(annotations, detections, cap, "segm")
+        metrics |= {f"mask_{name}": value for name, value in _summary(mask_precision, mask_recall).items()}
+        metrics["mask_per_class"] = per_class | _class_aps(mask_precision, names)
     curves, classes = {}, {}
     for index, rows in enumerate(split_by(matches.found.categories, len(names))):
         if precision[0, 0, index, 0] > -1:
@@ -61,8 +61,26 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     return Scores(metrics, cap, classes, curves, thresholds), matches
 
 
+def _summary(precision: np.ndarray, recall: np.ndarray) -> dict[str, float | None]:
+    """Return COCO's twelve figures."""
+    return {
+        "AP": _mean(precision[..., 0]),
+        "AP50": _mean(precision[0, ..., 0]),
+        "AP75": _mean(precision[5, ..., 0]),
+        **{f"AP{size}": _mean(precision[..., index]) for index, size in enumerate("sml", 1)},
+        **{f"AR{count}": _mean(recall[..., 0, index]) for index, count in enumerate((1, 10, 100))},
+        **{f"AR{size}": _mean(recall[..., index, -1]) for index, size in enumerate("sml", 1)},
+    }
+
+
+def _class_aps(precision: np.ndarray, names: list[str]) -> dict[str, float | None]:
+    return {name: _mean(precision[:, :, index, 0]) for index, name in enumerate(names)}
+
+
 @paused_collector()
-def _evaluate(annotations: Annotations, detections: Results, cap: int) -> tuple[np.ndarray, np.ndarray]:
+def _evaluate(
+    annotations: Annotations, detections: Results, cap: int, kind: str = "bbox"
+) -> tuple[np.ndarray, np.ndarray]:
     """Return pycocotools' precision at the cap, and its recall. hotcoco, if installed, gives the same faster."""
     ranks = image_ranks(annotations)
 
@@ -88,8 +106,10 @@ def _evaluate(annotations: Annotations, detections: Results, cap: int) -> tuple[
         area=detections.boxes[:, 2:].prod(1),
         score=detections.scores,
     )
+    if kind == "segm":
+        _add_masks(truth, found, annotations, detections)
     with redirect_stdout(io.StringIO()):
-        evaluation = _evaluator(truth, found)
+        evaluation = _evaluator(truth, found, kind)
         evaluation.params.maxDets = [1, 10, cap]
         evaluation.evaluate()
         evaluation.accumulate()
@@ -97,16 +117,32 @@ def _evaluate(annotations: Annotations, detections: Results, cap: int) -> tuple[
     return results["precision"][..., -1], results["recall"]
 
 
-def _evaluator(truth: dict[str, Any], found: dict[str, Any]) -> Any:
+def _add_masks(truth: dict[str, Any], found: dict[str, Any], annotations: Annotations, detections: Results) -> None:
+    """Give the two data sets their masks. An object with only a box is a crowd that fills it, so it does not count."""
+    assert detections.masks is not None
+    sizes = annotations.sizes.tolist()
+    for rank, (height, width) in zip(image_ranks(annotations).tolist(), sizes):
+        for dataset in (truth, found):
+            dataset["images"][rank] |= {"height": height, "width": width}
+    for box, (row, image) in enumerate(zip(truth["annotations"], annotations.box_images().tolist())):
+        row["segmentation"] = annotations.rle(box)
+        if row["segmentation"] is None:
+            x1, y1, x2, y2 = corners(annotations.boxes[[box]])[0].clip(0, sizes[image][::-1] * 2).tolist()
+            row |= {"segmentation": polygons_to_rle([[x1, y1, x2, y1, x2, y2, x1, y2]], sizes[image]), "iscrowd": True}
+    for row, mask in zip(found["annotations"], detections.masks):
+        row |= mask if detections.sized_by_masks else {"segmentation": mask["segmentation"]}
+
+
+def _evaluator(truth: dict[str, Any], found: dict[str, Any], kind: str) -> Any:
     if find_spec("hotcoco"):
         import hotcoco
 
-        return hotcoco.COCOeval(hotcoco.COCO(truth), hotcoco.COCO(found), "bbox")
+        return hotcoco.COCOeval(hotcoco.COCO(truth), hotcoco.COCO(found), kind)
     indexes = [COCO(), COCO()]
     for index, dataset in zip(indexes, (truth, found)):
         index.dataset = dataset
         index.createIndex()
-    return COCOeval(*indexes, "bbox")
+    return COCOeval(*indexes, kind)
 
 
 def _best_f1_row(table: np.ndarray) -> list[Any]:

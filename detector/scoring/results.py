@@ -1,7 +1,7 @@
 """A whole split's detections as a table: from the model or from a COCO results file, and back into one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from detector.data.formats.parsing import naming_unreadable_paths, read_json
 from detector.data.problems import Problems
 from detector.runtime.log import log
 from detector.scoring.result_ids import LEFT_OUT, categories_of, images_of
+from detector.scoring.result_masks import masks_of
 
 
 @dataclass(frozen=True)
@@ -24,29 +25,35 @@ class Results:
     categories: np.ndarray  # [D] index into its categories
     boxes: np.ndarray  # [D, 4] float64 x, y, width, height
     scores: np.ndarray  # [D]
+    masks: np.ndarray | None = None  # [D] dicts of a row's `segmentation`, as compressed RLE, and its `area`
+    sized_by_masks: bool = False  # small, medium or large: pycocotools goes by the boxes, unless a file has none
 
     @staticmethod
     def of(per_image: Sequence[Detections], annotations: Annotations) -> "Results":
         """Join the detections of all the split's images. Classes that the split lacks and NaNs are left out."""
-        found = Detections.concatenate(per_image)
+        found = Detections.concatenate([replace(one, masks=None) for one in per_image])
         images = np.repeat(np.arange(len(per_image)), list(map(len, per_image)))
         positions = {category.id: index for index, category in enumerate(annotations.categories)}
         category_of_class = np.array([-1 if id is None else positions[id] for id in annotations.category_ids])
         categories = category_of_class[found.labels - 1]
         keep = np.isfinite(found.boxes).all(1) & np.isfinite(found.scores) & (categories >= 0)
-        found = found.select(keep)
-        return Results(images[keep], categories[keep], found.coco_boxes(), found.scores.astype(np.float64))
+        found, masks = found.select(keep), None
+        if per_image[0].masks is not None:
+            masks = np.array([fields for one in per_image for fields in one.mask_fields()], object)[keep]
+        return Results(images[keep], categories[keep], found.coco_boxes(), found.scores.astype(np.float64), masks)
 
     def select(self, rows: np.ndarray) -> "Results":
-        return Results(self.images[rows], self.categories[rows], self.boxes[rows], self.scores[rows])
+        columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        return replace(self, **columns)
 
     def rows(self, annotations: Annotations) -> list[dict[str, Any]]:
         """Return the rows of a COCO results file, with the split's own ids."""
         columns = (column.tolist() for column in (self.images, self.categories, self.boxes, self.scores))
+        masks = [{}] * len(self.scores) if self.masks is None else self.masks
         return [
             {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
-            | {"bbox": box, "score": score}
-            for image, category, box, score in zip(*columns)
+            | {"bbox": box, "score": score, **mask}
+            for image, category, box, score, mask in zip(*columns, masks)
         ]
 
 
@@ -65,7 +72,9 @@ def read_results(path: Path, annotations: Annotations, numbering: str = "auto") 
         raise results.error(int(backwards.argmax()), "has a negative size. A bbox is [x, y, width, height].")
     images = images_of(results, annotations)
     categories = categories_of(results, annotations, images, boxes, numbering)
+    keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
+    masks = masks_of(results, annotations, images, keep)
     for line in results.problems.lines("detections"):
         log.info(line)
-    keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
-    return Results(images, categories, boxes, scores).select(keep)
+    sized_by_masks = bool(results.rows) and not results.rows[0].get("bbox")
+    return Results(images, categories, boxes, scores, masks, sized_by_masks).select(keep)

@@ -28,6 +28,11 @@ class Scores:
     thresholds: np.ndarray  # [T, 4] score threshold, precision, recall and F1 over all classes, at IoU 0.5
 
     @property
+    def main_metric(self) -> str:
+        """The name of the metric by which the best weights are chosen."""
+        return "AP" if self.metrics.get("mask_AP") is None else "mask_AP"
+
+    @property
     def lost_classes(self) -> list[str]:
         """Those of which the common threshold keeps less than a third of what their own does."""
         return [name for name, one in self.classes.items() if 3 * one.common_recall < one.recall]

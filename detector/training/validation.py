@@ -62,7 +62,10 @@ def reset_best_if_val_changed(run: RunState, names_other_val: bool) -> None:
     history, val = run.history, run.val.split
     names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
     columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
-    digest = hashlib.sha256(b"".join(column.tobytes() for column in columns)).hexdigest()
+    outlines = (
+        [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
+    )
+    digest = hashlib.sha256(b"".join([*(column.tobytes() for column in columns), *outlines])).hexdigest()
     differs = digest != history.val_digest if history.val_digest else names_other_val
     if differs and history.evaluated_step:
         kept = run.folder / f"best-at-step-{history.best_step}.pt"
@@ -79,7 +82,7 @@ def evaluate(run: RunState) -> None:
     metrics, summary = dict(validation.scores.metrics), stepper.read()
     if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
         metrics["loss"] = loss
-    ap = metrics["AP"] or 0.0
+    ap = metrics[validation.scores.main_metric] or 0.0
     if improved := ap > history.best_ap:
         history.best_ap, history.best_step = ap, step
         with run.stopwatch.timing("saving"):
@@ -88,7 +91,7 @@ def evaluate(run: RunState) -> None:
     history.evaluations_since_best = 0 if improved else history.evaluations_since_best + 1
     history.metrics = metrics | {
         "step": step,
-        "best_AP": history.best_ap,
+        f"best_{validation.scores.main_metric}": history.best_ap,
         "best_step": history.best_step,
         "precision": stepper.config.precision,
         "skipped_steps": summary.skipped,
@@ -100,6 +103,7 @@ def evaluate(run: RunState) -> None:
     }
     scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
     scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
+    scalars |= {f"val_class_mask_AP/{name}": value for name, value in metrics.get("mask_per_class", {}).items()}
     ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
     ranks.on_first(lambda: run.board.write(step, scalars, validation.pictures))
     run.history = history  # only now, so that an evaluation that is cut short counts as not done
@@ -108,7 +112,8 @@ def evaluate(run: RunState) -> None:
         run.bar.close()
         log.info(format_scores(validation.scores, per_class=len(run.val.split.classes) <= 20))
     else:
-        shown = [f"{name} {metrics[name]:.3f}" for name in ("AP", "AP50", "loss") if metrics.get(name) is not None]
+        names = [name for name in ("AP", "AP50", "mask_AP", "loss") if metrics.get(name) is not None]
+        shown = [f"{name} {metrics[name]:.3f}" for name in names]
         log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
 
 

@@ -1,0 +1,199 @@
+"""Masks from the model to the scores, the files and the pictures."""
+
+import copy
+import json
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from torch.nn import functional
+
+import detector
+from detector.config.model import ModelConfig
+from detector.data.masks import Masks
+from detector.data.pasting import paste_masks
+from detector.data.tiles import Tiling
+from detector.inference.tiled import detect_in_tiles
+from detector.model.mask_grids import paste
+from detector.model.mask_head import PaddedMasks
+from detector.scoring import coco_metrics
+from tests.inference.test_scoring import TWELVE, content
+from tests.inference.test_tiled import Finder
+
+
+@pytest.fixture(params=["pycocotools", "hotcoco"])
+def evaluator(request, monkeypatch):
+    pytest.importorskip(request.param)
+    if request.param == "pycocotools":
+        monkeypatch.setitem(sys.modules, "hotcoco", None)
+    else:
+        monkeypatch.setattr(coco_metrics, "COCOeval", None)
+
+
+@pytest.fixture(scope="module")
+def segmenter(trained, tmp_path_factory):
+    """The stored box detector with an untrained mask head, whose masks are blotchy and mostly filled."""
+    boxes_only = detector.load(trained)
+    torch.manual_seed(0)
+    model = detector.build("tiny", boxes_only.classes, trained, **vars(boxes_only.config) | {"masks": True})
+    with torch.no_grad():
+        model.mask_head.predictor.weight.normal_(std=1)
+        model.mask_head.predictor.bias.fill_(0.3)
+    return detector.save(model, tmp_path_factory.mktemp("segmenter") / "model.pt")
+
+
+def official(truth, results):
+    truth = COCO(str(truth))
+    evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), "segm")
+    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+    return pytest.approx([None if value == -1 else value for value in evaluation.stats], abs=1e-9)
+
+
+def evaluate(truth, results, folder):
+    (folder / "results.json").write_text(json.dumps(results))
+    return detector.evaluate(detections=folder / "results.json", data={"val": truth}, output=folder / "eval")
+
+
+@pytest.mark.parametrize("aligned", [True, False])
+def test_compact_pasting_gives_the_pixels_of_dense_pasting(aligned):
+    generator = torch.Generator().manual_seed(0)
+    grids = functional.interpolate(torch.rand(60, 1, 5, 5, generator=generator), (28, 28), mode="bilinear")[:, 0]
+    corners = torch.rand(60, 2, generator=generator) * 100 - 20
+    boxes = torch.cat([corners, corners + 100 ** torch.rand(60, 2, generator=generator)], 1).clamp(0, 90)
+    dense = paste(grids, boxes, (90, 90), aligned)[:, 0]
+    differs = paste_masks(grids.numpy(), boxes.numpy(), (90, 90), aligned).dense() != (dense > 0.5)
+    assert (dense > 0.5).sum() > 3000 and not differs[(dense - 0.5).abs() > 1e-5].any()
+
+
+def test_pasting_makes_nothing_of_the_images_size():
+    corners = np.random.default_rng(0).uniform(0, 2900, (1000, 2))
+    grids, boxes = np.ones((1000, 28, 28), np.float32), np.concatenate([corners, corners + 60], 1)
+    tracemalloc.start()
+    masks = paste_masks(grids, boxes, (3000, 4000), True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert masks.areas().min() > 59 * 59 and peak < 3000 * 4000
+
+
+def test_predict_gives_the_models_own_masks(segmenter, shapes):
+    class OwnForward(detector.FasterRCNN):
+        def forward(self, images, targets=None):
+            return super().forward(images, targets)
+
+    path, model = min((shapes / "val").iterdir()), detector.load(segmenter)
+    [found] = detector.predict(segmenter, path, device="cpu")
+    with torch.no_grad():
+        [expected] = model([torch.from_numpy(np.array(Image.open(path))).permute(2, 0, 1)])
+    assert isinstance(found["masks"], detector.Masks) and 0 < found["masks"].areas().max() < 56 * 56
+    assert torch.equal(found["masks"].dense(), expected["masks"][:, 0] > 0.5)
+    model.__class__ = OwnForward
+    assert detector.predict(model, path)[0]["masks"].rle() == found["masks"].rle()
+    assert "masks" not in detector.predict(segmenter, path, device="cpu", masks=False)[0]
+    assert len(detector.predict(segmenter, path, device="cpu", score_threshold=1.0)[0]["masks"]) == 0
+
+    drawn = [np.array(detector.draw(path, one, model.classes)) for one in (found, expected, found | {"masks": None})]
+    assert (drawn[0] == drawn[1]).all() and (drawn[0] != drawn[2]).any(2).sum() > 100
+
+
+def test_the_command_writes_masks_and_areas_at_the_files_full_size(run, segmenter, shapes, tmp_path):
+    Image.open(min((shapes / "val").iterdir())).resize((1024, 768)).save(tmp_path / "large.jpg")  # is decoded reduced
+    run("predict", f"checkpoint={segmenter}", "source=large.jpg", "output=out", "device=cpu")
+    rows = json.loads((tmp_path / "out/detections.json").read_bytes())
+    assert rows and (tmp_path / "out/pictures/large.jpg").is_file()
+    for row in rows:
+        assert row["segmentation"]["size"] == [768, 1024] and row["area"] == coco_mask.area(row["segmentation"])
+    assert coco_mask.iou([coco_mask.toBbox(rows[0]["segmentation"])], [rows[0]["bbox"]], [0]) > 0.8
+
+
+def test_eval_scores_what_it_writes_as_pycocotools_does(run, segmenter, shapes, tmp_path):
+    file = json.loads((shapes / "val.json").read_bytes())
+    for row in file["annotations"]:
+        x, y, width, height = row["bbox"]
+        row["segmentation"] = [[x, y, x + width, y, x + width, y + height, x + 4, y + height]]
+    (tmp_path / "val.json").write_text(json.dumps(file))
+    printed = run("eval", f"checkpoint={segmenter}", "data.val=val.json", f"data.val_images={shapes}", "output=out")
+    metrics, rows = (json.loads((tmp_path / f"out/{name}.json").read_bytes()) for name in ("metrics", "detections"))
+    assert [metrics[f"mask_{name}"] for name in TWELVE] == official(tmp_path / "val.json", rows)
+    assert metrics["mask_AP50"] > 0.05 and f"mask  AP    {metrics['mask_AP']:.3f}" in printed
+    assert f"mask AP<b>{metrics['mask_AP']:.3f}" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_split_without_masks_gets_the_box_metrics(segmenter, shapes, tmp_path):
+    file = json.loads((shapes / "val.json").read_bytes())
+    file["annotations"] = [row | {"segmentation": []} for row in file["annotations"]]
+    (tmp_path / "val.json").write_text(json.dumps(file))
+    data = {"val": tmp_path / "val.json", "val_images": shapes, "workers": 0}
+    metrics = detector.evaluate(checkpoint=segmenter, data=data, output=tmp_path / "out")
+    assert metrics["AP"] > 0.1 and "mask_AP" not in metrics
+
+
+@pytest.mark.parametrize("with_boxes", [True, False])
+def test_mask_ap_equals_pycocotools_on_coco(real_data, evaluator, with_boxes, tmp_path):
+    path, random = real_data / "coco_sample/annotations/instances_val2017.json", np.random.default_rng(0)
+    truth, rows = COCO(str(path)), []
+    for row in truth.dataset["annotations"] * 2:  # with polygons and crowds
+        rle = truth.annToRLE(row)
+        mask, (x, y) = Masks.from_rle([rle], tuple(rle["size"])), random.integers(-5, 6, 2).tolist()
+        moved = mask.crop(x, y, x + mask.size[1], y + mask.size[0]).rle()[0]
+        kept = {key: row[key] for key in ["image_id", "category_id", *["bbox"] * with_boxes]}
+        rows.append(kept | {"segmentation": moved, "score": round(random.random(), 1)})
+    metrics = evaluate(path, rows, tmp_path)
+    assert [metrics[f"mask_{name}"] for name in TWELVE] == official(path, rows) and 0.1 < metrics["mask_AP"] < 0.8
+
+
+@pytest.fixture
+def two_objects(tmp_path):
+    """The second has only a box. Also returns a perfect result for the first, and a poor one for the second."""
+    file = content([(5, 7, [10, 10, 40, 40]), (5, 7, [100, 100, 50, 50])])
+    file["annotations"][0]["segmentation"] = [[10, 10, 50, 10, 10, 50]]
+    (tmp_path / "val.json").write_text(json.dumps(file))
+    first, second = file["annotations"]
+    return tmp_path / "val.json", [
+        first | {"score": 0.5},
+        second | {"segmentation": [[100, 100, 120, 100, 100, 120]], "score": 0.9},
+    ]
+
+
+def test_an_object_with_only_a_box_does_not_count_for_mask_ap(two_objects, evaluator, tmp_path):
+    truth, rows = two_objects
+    assert evaluate(truth, rows, tmp_path)["mask_AP"] == pytest.approx(1)
+    assert evaluate(truth, rows[1:], tmp_path)["mask_AP"] == 0
+
+
+@pytest.mark.parametrize(
+    "mask", [None, "x", [[1, 2, 3]], [[0, 0, 1e12, 0, 5, 5]], {"size": [9, 9], "counts": [81]}, {"counts": 3}]
+)
+def test_a_result_without_a_usable_mask_is_named_and_the_boxes_are_scored(two_objects, mask, run, tmp_path):
+    truth, (first, second) = two_objects
+    (tmp_path / "results.json").write_text(json.dumps([first, second | {"segmentation": mask}]))
+    printed = run("eval", "detections=results.json", f"data.val={truth}", "output=out")
+    assert "only the boxes are scored: 1 (results[1]" in printed and "AP    1.000" in printed
+
+
+class MaskFinder(Finder):
+    """It also gives each object's visible part as a grid."""
+
+    def detect(self, batch):
+        found = super().detect(batch)
+        grids = torch.zeros(*found.scores.shape, 28, 28)
+        for grid, image, (x1, y1, x2, y2), count in zip(grids, batch.images, found.boxes[:, 0].long(), found.counts):
+            if count:
+                grid[0] = functional.interpolate(image[None, :1, y1:y2, x1:x2] / 255, (28, 28), mode="area")[0, 0]
+        return PaddedMasks(*found, grids)
+
+
+@pytest.mark.parametrize("radius", [10, 30, 90])
+def test_an_object_on_a_seam_has_one_whole_mask(radius):
+    y, x = np.mgrid[:300, :420]
+    ring = np.abs(np.hypot(x - 100, y - 100) - 0.7 * radius) < 0.3 * radius  # the first tile ends at its centre
+    image = torch.zeros(3, 300, 420, dtype=torch.uint8)
+    image[0][ring] = 255
+    found = detect_in_tiles(MaskFinder(ModelConfig(masks=True)), image, Tiling(100, 0.25, 96), torch.device("cpu"))
+    [mask] = found.masks.numpy()
+    assert (mask & ring).sum() > 0.85 * (mask | ring).sum()
