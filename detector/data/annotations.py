@@ -125,6 +125,11 @@ class Annotations:
         """Return every box clipped [B, 4], its label [B], and whether `targets` keeps it [B]."""
         return self._clip(slice(None), self.sizes[self.box_images()])
 
+    def target_has_mask(self) -> np.ndarray:
+        """Whether each object that `targets` keeps has a mask."""
+        usable = self.all_targets()[2]
+        return self.segmentations.present[usable] if self.segmentations else np.zeros(usable.sum(), bool)
+
     def box_images(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 

@@ -39,7 +39,7 @@ def check_data(resolved: Resolved[RunConfig]) -> DataCheck:
         folder = output_folder(config.output)
         train, val = generate_shapes(folder / "data")
         data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
-    loaded = load_splits(data, config.seed, decode=True)
+    loaded = load_splits(data, config.seed, decode=True, masks=config.model.masks)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
     problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"], counts["val"]["per_class"])
@@ -68,6 +68,7 @@ def _count(split: Annotations) -> dict[str, Any]:
         "source": str(split.source),
         "images": len(split),
         "boxes": int(usable.sum()),
+        "masks": int(split.target_has_mask().sum()),
         "crowds": int(split.crowds.sum()),
         "classes": list(split.classes),
         "per_class": dict(zip(split.classes, per_class.tolist())),

@@ -62,7 +62,7 @@ def read_options(model: ModelConfig, exif: str = "auto") -> ReadOptions:
 
 def decode_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> DecodedImage:
     """Read a file, at a reduced size if the options allow that."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         reduction = request_reduced_decoding(image, options)
         return DecodedImage(to_tensor(image, options), reduction)
 
@@ -78,7 +78,7 @@ def to_tensor(image: Image.Image, options: ReadOptions = _DEFAULT_OPTIONS) -> to
 
 def probe_image(path: str | Path, decode: bool = False) -> tuple[int, int, int]:
     """Return the stored height, width and EXIF orientation. It decodes only on request, or if the end looks cut off."""
-    with _opened(path) as image:
+    with opened_image(path) as image:
         orientation = exif_orientation(image)
         if decode or not _ends_with(path, _END_MARKERS.get(image.format or "")):
             image.load()
@@ -88,13 +88,14 @@ def probe_image(path: str | Path, decode: bool = False) -> tuple[int, int, int]:
 def is_animated(path: Path) -> bool:
     if path.suffix.lower() not in (".gif", ".webp", ".png", ".avif"):  # a JPEG's or TIFF's further frames are no video
         return False
-    with suppress(UserError), _opened(path) as image:
+    with suppress(UserError), opened_image(path) as image:
         return getattr(image, "is_animated", False)
     return False
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def opened_image(path: str | Path) -> Iterator[Image.Image]:
+    """Open a file with Pillow. A fault, while it is decoded too, becomes an error that names it."""
     try:
         with _lifted_limit, Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -102,6 +103,8 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
             yield image
     except UnidentifiedImageError as error:
         raise UserError(f"{path} is not an image, or its header is damaged.") from error
+    except UserError:
+        raise
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
         raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 

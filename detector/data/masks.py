@@ -209,6 +209,23 @@ class Masks:
         """Return `count` masks, of which number k is the union of those whose entry in `groups` [N] is k."""
         return _tidied(self.size, count, np.asarray(groups, np.int64)[self._owners()], *self.runs.T)
 
+    def parts(self) -> tuple["Masks", np.ndarray]:
+        """Split the masks into their connected regions, in which pixels touch at an edge or a corner.
+
+        Also return which object each region is from.
+        """
+        owners, stride = self._owners(), self.size[0] + 1
+        columns = (owners * (self.size[1] + 1) + self.runs[:, 0]) * stride
+        begins, ends = columns + self.runs[:, 1], columns + self.runs[:, 2]
+        left, right = _ranges(ends.searchsorted(begins + stride), begins.searchsorted(ends + stride, "right"))
+        roots = np.arange(len(self.runs))
+        while not np.array_equal(roots[left], roots[right]):  # union-find, on all pairs of touching runs at once
+            np.minimum.at(roots, np.maximum(roots[left], roots[right]), np.minimum(roots[left], roots[right]))
+            while not np.array_equal(roots, roots[roots]):
+                roots = roots[roots]
+        firsts, regions = np.unique(roots, return_inverse=True)
+        return _tidied(self.size, len(firsts), regions, *self.runs.T), owners[firsts]
+
     def _shifted(self, right: int, down: int, size: Size) -> "Masks":
         return _tidied(size, len(self), self._owners(), *(self.runs + np.array([right, down, down])).T)
 

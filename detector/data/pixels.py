@@ -42,8 +42,11 @@ def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:
 def to_array(image: Image.Image, options: ReadOptions) -> np.ndarray:
     """Return the pixels as uint8 RGB [H, W, 3]."""
     orientation = 1 if options.exif == "ignore" else exif_orientation(image)
-    rgb = _to_rgb(image, options.contrast)
-    return np.array(rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb)
+    return np.array(turned_upright(_to_rgb(image, options.contrast), orientation))
+
+
+def turned_upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
 
 def exif_orientation(image: Image.Image) -> int:

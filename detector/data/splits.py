@@ -21,7 +21,6 @@ from detector.data.holdout import hold_out
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems, some
 from detector.data.verify import ImageCheck, verify
-from detector.data.verify_masks import verify_masks
 from detector.errors import UserError
 
 
@@ -36,7 +35,7 @@ class Splits:
 def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool = False) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end.
 
-    `masks` keeps the objects' outlines too.
+    `masks` is for a model with masks. With either, the objects keep their outlines.
     """
     paths, sources = _sources(config, "train")
     val_sources = _sources(config, "val")[1] if config.val else _own_split(sources, "val", config)
@@ -52,6 +51,9 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
                 [f"data.train: {train.source} has no boxes to train on.", *problems, *reader.notes_on_unused(), fix]
             )
         )
+    if masks and not train.target_has_mask().any():
+        fix = "Name a set with polygons or masks, as docs/data.md lists them, or set model.masks=false."
+        raise UserError("\n".join([f"data.train: {train.source} has no masks to train on.", *problems, fix]))
 
     train_paths = {source.path for source in sources}
     if val_sources:
@@ -142,7 +144,8 @@ class _SplitReader:
                 problems.add(f"{format} files outside the splits in use, left out ({remedy})", file)
                 labelled.add(file.stem)
         for file in files if self.check != "unused" else []:
-            if file.name.lower().endswith(IMAGE_SUFFIXES) and stem_of(file.name) not in labelled:
+            is_image = file.name.lower().endswith(IMAGE_SUFFIXES) and file not in self.files_read
+            if is_image and stem_of(file.name) not in labelled:
                 problems.add("images that the splits in use have no label file or entry for, left out", file)
         return problems.lines("unused")
 
@@ -154,10 +157,11 @@ class _SplitReader:
         self.files_read.add(source.path)
         if source.path.is_dir():
             self.folders.add(source.path)
-        reading = Reading(self.config, key, named, likely, problems, self.files_read, self.folders, self.masks)
-        parsed = READERS[source.format](source, reading)
-        annotations = verify(parsed, reading, self.check)
-        return verify_masks(annotations) if self.masks else annotations
+        keeps_outlines = self.masks or self.check == "decoded"
+        reading = Reading(
+            self.config, key, named, likely, problems, self.files_read, self.folders, self.masks, keeps_outlines
+        )
+        return verify(READERS[source.format](source, reading), reading, self.check)
 
 
 def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:

@@ -15,6 +15,7 @@ from detector.data.formats.locate import FileFinder, path_parts
 from detector.data.formats.source import Parsed, Reading
 from detector.data.images import IMAGE_SUFFIXES, probe_image
 from detector.data.problems import Problems, some
+from detector.data.verify_masks import verify_masks
 from detector.errors import UserError
 
 ImageCheck = Literal["unused", "probed", "decoded"]  # not opened, the header and the end, or every pixel
@@ -23,12 +24,21 @@ _ROUNDING = 0.01  # pixels past the edge that come from writing numbers down
 
 
 def verify(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
-    """Find and measure the images that a reader named, repair the boxes, and count what is amiss.
+    """Find and measure the images that a reader named, repair the boxes and masks, and count what is amiss.
 
-    The boxes come back in pixels. Normalised ones need the images' sizes, so those are opened whatever `check` says.
+    The boxes come back in pixels. Normalised boxes and masks need the images' sizes, so if those are not known
+    the images are opened whatever `check` says.
     """
+    annotations = _verify_boxes(parsed, reading, check)
+    return (
+        verify_masks(annotations, reading.mask_problems, parsed.normalised) if reading.keeps_outlines else annotations
+    )
+
+
+def _verify_boxes(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
     annotations = parsed.annotations
-    if check == "unused" and not parsed.normalised:
+    needs_sizes = parsed.normalised or (reading.masks and not annotations.sizes.all())
+    if check == "unused" and not needs_sizes:
         return _with_ordered_corners(annotations, reading.problems)
     if not parsed.located:
         if parsed.likely_folders:

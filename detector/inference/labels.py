@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from detector.data.annotations import Id, clean_name
+from detector.data.contours import joined
 from detector.data.formats.label_index import CLASS_LIST, INDEX_NAME, LabelIndex, label_name, write_index
+from detector.data.masks import Masks
 from detector.errors import UserError
 from detector.runtime.files import write_json, write_text
 
@@ -19,6 +21,7 @@ class Labelled(NamedTuple):
     width: int
     height: int
     objects: list[tuple[int, list[float]]]  # a label from 1, and x, y, width and height
+    masks: Masks | None = None  # one for each object
 
 
 def require_room(format: str, names: Sequence[str], folder: Path) -> None:
@@ -56,11 +59,7 @@ def write_labels(format: str, images: Sequence[Labelled], classes: list[str], id
 
 
 def _coco(images: Sequence[Labelled], classes: list[str], ids: list[Id]) -> dict[str, Any]:
-    boxes = [
-        {"image_id": image.id, "category_id": ids[label - 1], "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
-        for image in images
-        for label, box in image.objects
-    ]
+    boxes = [box for image in images for box in _coco_annotations(image, ids)]
     return {
         "info": {"description": "Model-labelled: these boxes are a detector's."},
         "images": [{"id": one.id, "file_name": one.name, "width": one.width, "height": one.height} for one in images],
@@ -69,11 +68,24 @@ def _coco(images: Sequence[Labelled], classes: list[str], ids: list[Id]) -> dict
     }
 
 
+def _coco_annotations(image: Labelled, ids: list[Id]) -> list[dict[str, Any]]:
+    rows = [
+        {"image_id": image.id, "category_id": ids[label - 1], "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+        for label, box in image.objects
+    ]
+    if image.masks is not None:
+        for row, rle, area in zip(rows, image.masks.rle(), image.masks.areas().tolist(), strict=True):
+            row.update({"segmentation": rle, "area": area} if area else {"segmentation": []})
+    return rows
+
+
 def _yolo(image: Labelled) -> str:
+    """Return a row for each object: the polygon of its mask, or its box if the mask is missing or empty."""
+    polygons = [[]] * len(image.objects) if image.masks is None else image.masks.polygons()
     lines = []
-    for label, (x, y, width, height) in image.objects:
-        centre = (x + width / 2) / image.width, (y + height / 2) / image.height
-        fractions = (f"{value:.8f}" for value in (*centre, width / image.width, height / image.height))
+    for (label, (x, y, width, height)), parts in zip(image.objects, polygons, strict=True):
+        pairs = joined(parts).tolist() if parts else [(x + width / 2, y + height / 2), (width, height)]
+        fractions = (f"{across / image.width:.8f} {down / image.height:.8f}" for across, down in pairs)
         lines.append(f"{label - 1} {' '.join(fractions)}\n")
     return "".join(lines)
 

@@ -35,6 +35,11 @@ def write_data_report(check: DataCheck) -> str:
     _draw_sheet(check.splits, options, np.random.default_rng(config.seed), check.folder / "samples.jpg")
 
     lines = [f"{name}: {c['images']:,} images, {c['boxes']:,} boxes, from {c['source']}" for name, c in counts.items()]
+    if counts["train"]["masks"]:
+        use = "" if config.model.masks else " model.masks=true trains on them."
+        lines.append(
+            f"Objects with a mask: {counts['train']['masks']:,} in train, {counts['val']['masks']:,} in val.{use}"
+        )
     lines += ["", f"{'train':>9} {'val':>9}  class"]
     for name, count in counts["train"]["per_class"].items():
         lines.append(f"{count:>9,} {counts['val']['per_class'][name]:>9,}  {name}")

@@ -126,3 +126,15 @@ def load_coco(write, write_image, load):
         return splits.train, "\n".join(line for line in splits.problems if line.startswith("train"))
 
     return load_coco
+
+
+@pytest.fixture
+def load_masks(tmp_path):
+    """All that a path holds for a model with masks: each image's masks [N, H, W], the split, and its notes."""
+
+    def load_masks(path, **keys):
+        splits = load_splits(DataConfig(root=str(tmp_path), train=path, **{"val": path, **keys}), 0, masks=True)
+        dense = [splits.train.target_masks(index).numpy() for index in range(len(splits.train))]
+        return dense, splits.train, "\n".join(line for line in splits.problems if not line.startswith("val"))
+
+    return load_masks

@@ -80,6 +80,14 @@ def test_label_images(dense):
     assert same(masks, labels * 1000 == values[:, None, None]) and set(values) == set(labels.ravel() * 1000) - {0}
 
 
+def test_connected_parts(dense):
+    label = pytest.importorskip("scipy.ndimage").label
+    parts, owners = Masks.from_dense(dense).parts()
+    for index, mask in enumerate(dense):
+        expected = Masks.from_label_image(label(mask, np.ones((3, 3)))[0])[0]
+        assert sorted(map(str, parts[owners == index].rle())) == sorted(map(str, expected.rle()))
+
+
 def test_masks_need_no_pytorch():
     script = "import sys, detector; detector.Masks; assert not {'torch', 'PIL', 'pycocotools'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,9 +3,11 @@
 import random
 from pathlib import PurePosixPath
 
+import numpy as np
 import pytest
 from PIL import Image
 
+from detector import Masks
 from detector.config.data import DataConfig
 from detector.data.annotations import clean_name
 from detector.data.splits import load_splits, load_val
@@ -91,6 +93,33 @@ def test_random_trees_and_names(format, tmp_path):
         val, _ = load_val(DataConfig(root=str(folder), val="labels", images="photos"), printable(classes))
         assert contents(folder, val) == expected, seed
     assert refused < 30
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo"])
+def test_random_masks(format, tmp_path):
+    """Noise has holes, islands in holes, parts that touch at a corner, and overlaps. Some masks are empty or full."""
+    (tmp_path / "photos").mkdir()
+    rng, images = np.random.default_rng(0), []
+    for number in range(40):
+        height, width = rng.integers(2, 30, 2).tolist()
+        Image.new("RGB", (width, height)).save(tmp_path / f"photos/{number:02}.png")
+        shares = rng.choice([0, 0.05, 0.5, 0.8, 1], (rng.integers(5), 1, 1))
+        masks = Masks.from_dense(rng.random((len(shares), height, width)) < shares)
+        boxes = [[x1, y1, max(1, x2 - x1), max(1, y2 - y1)] for x1, y1, x2, y2 in masks.boxes().tolist()]
+        images.append(Labelled(number, f"{number:02}.png", width, height, [(1, box) for box in boxes], masks))
+    write_labels(format, images, ["cell"], [1], tmp_path / "labels")
+    val, notes = load_val(DataConfig(root=str(tmp_path), val="labels", images="photos"), ["cell"], masks=True)
+    assert len(val) == 40 and all("only a box" in note or "background" in note for note in notes)
+    for index, image in enumerate(images):
+        assert val.target_masks(index).rle() == image.masks.rle(), index
+    assert np.allclose(val.boxes, [box for image in images for _, box in image.objects], atol=1e-4)
+
+
+def test_a_polygon_along_the_edges_is_not_taken_for_keypoints(tmp_path):
+    (tmp_path / "photos").mkdir(), Image.new("RGB", (4, 4)).save(tmp_path / "photos/a.png")
+    write_labels("yolo", [Labelled(1, "a.png", 4, 4, [])], ["cell"], [1], tmp_path / "labels")
+    (tmp_path / "labels/a.txt").write_text("0 0 0 0.5 0 1 0 1 1 0 1")
+    assert read_back(tmp_path).train.boxes.tolist() == [[0, 0, 4, 4]]
 
 
 @pytest.mark.parametrize(("format", "suffix"), [("yolo", ".txt"), ("voc", ".xml")])

@@ -126,11 +126,11 @@ class Records:
 
 
 def read_coco(source: Source, reading: Reading) -> Parsed:
-    return Parsed(_parse(source.path, reading.config, reading.problems, reading.masks))
+    return Parsed(_parse(source.path, reading.config, reading.problems, reading.keeps_outlines))
 
 
 @paused_collector()
-def _parse(path: Path, config: DataConfig, problems: Problems, with_masks: bool) -> Annotations:
+def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: bool) -> Annotations:
     content = read_json(path, config.encoding, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
@@ -167,7 +167,7 @@ def _parse(path: Path, config: DataConfig, problems: Problems, with_masks: bool)
         box_categories=box_categories,
         areas=np.where(np.isnan(areas), box_areas(boxes), areas),
         crowds=_crowds(crowds > 0, rows, config),
-        segmentations=Segmentations.pack(rows.column("segmentation")) if with_masks else None,
+        segmentations=Segmentations.pack(rows.column("segmentation")) if keeps_outlines else None,
     )
 
 

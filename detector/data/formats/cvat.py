@@ -3,20 +3,26 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from detector.data.formats.entries import (
-    OUTLINE_NOTE,
     ROTATED_NOTE,
     Box,
     Entry,
     Instance,
-    box_around,
     box_around_rotated,
+    ellipse_object,
     from_entries,
+    joined_pieces,
     numbers_at,
+    polygon_object,
     record_errors,
 )
+from detector.data.formats.outlines import BROKEN_NOTE, patch, polygon
 from detector.data.formats.parsing import read_xml, to_number
 from detector.data.formats.source import Parsed, Reading, Source
+from detector.data.images import MAX_PIXELS
+from detector.data.segmentations import Segmentation
 from detector.errors import UserError
 
 
@@ -39,25 +45,51 @@ def cvat_entries(path: Path, reading: Reading) -> list[Entry]:
             size = [to_number(image.get(side) or 0) for side in ("height", "width")]
             # A project keeps each subset's images in a folder of its name.
             entry = Entry(f"{subset}/{name}" if subset else name, size, subset=subset)
-            for shape in image:
-                if shape.tag in ("box", "ellipse", "polygon", "mask"):
-                    entry.objects.append(Instance(shape.attrib["label"], _box(shape, name, reading)))
-                else:
-                    reading.problems.add(f"<{shape.tag}> annotations, which have no box, left out", name)
+            entry.objects = _objects(image, name, reading)
         entries.append(entry)
     return entries
 
 
-def _box(shape: Element, image: str, reading: Reading) -> Box:
-    degrees = to_number(shape.get("rotation") or 0)
-    if shape.tag != "box" or degrees:
-        reading.problems.add(ROTATED_NOTE if shape.tag == "box" else OUTLINE_NOTE, image)
+def _objects(image: Element, name: str, reading: Reading) -> list[Instance]:
+    objects: dict[object, Instance] = {}
+    for index, shape in enumerate(image):
+        if shape.tag not in ("box", "ellipse", "polygon", "mask"):
+            reading.problems.add(f"<{shape.tag}> annotations, which have no box, left out", name)
+            continue
+        one = _object(shape, name, reading)
+        is_piece = reading.masks and shape.tag == "polygon" and shape.get("group_id", "0") != "0"
+        key = (one.name, shape.get("group_id")) if is_piece else index
+        if key in objects:
+            reading.problems.add("polygons of one class and group, joined as the pieces of one object", name)
+            one = joined_pieces(objects[key], one)
+        objects[key] = one
+    return list(objects.values())
+
+
+def _object(shape: Element, image: str, reading: Reading) -> Instance:
+    label, degrees = shape.attrib["label"], to_number(shape.get("rotation") or 0)
+    if shape.tag == "box":
+        if degrees:
+            reading.problems.add(ROTATED_NOTE, image)
+        x0, y0, x1, y1 = numbers_at(shape.attrib, "xtl", "ytl", "xbr", "ybr")
+        return Instance(label, box_around_rotated((x0, y0, x1 - x0, y1 - y0), degrees))
+    reading.note_outline(image)
     if shape.tag == "polygon":
-        return box_around([point.split(",") for point in shape.attrib["points"].split(";")])
-    if shape.tag == "mask":
-        return numbers_at(shape.attrib, "left", "top", "width", "height")
+        return polygon_object(label, polygon(point.split(",") for point in shape.attrib["points"].split(";")))
     if shape.tag == "ellipse":
-        x, y, rx, ry = numbers_at(shape.attrib, "cx", "cy", "rx", "ry")
-        return box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
-    x0, y0, x1, y1 = numbers_at(shape.attrib, "xtl", "ytl", "xbr", "ybr")
-    return box_around_rotated((x0, y0, x1 - x0, y1 - y0), degrees)
+        return ellipse_object(label, *numbers_at(shape.attrib, "cx", "cy", "rx", "ry"), degrees=degrees)
+    box = numbers_at(shape.attrib, "left", "top", "width", "height")
+    try:
+        return Instance(label, box, outline=_brush_mask(shape.get("rle", ""), box) if reading.keeps_outlines else None)
+    except ValueError as error:
+        reading.mask_problems.add(BROKEN_NOTE, f"{image}, a {label}: {error}")
+        return Instance(label, box)
+
+
+def _brush_mask(rle: str, box: Box) -> Segmentation:
+    """Read the lengths of the runs of background and object, which go along the rows of the box."""
+    left, top, width, height = map(round, box)
+    counts = [int(to_number(count)) for count in rle.split(",")]
+    if sum(counts) != width * height or width * height > MAX_PIXELS:
+        raise ValueError(f"its rle does not add up to {width}x{height} pixels")
+    return patch((np.arange(len(counts)) % 2 == 1).repeat(counts).reshape(height, width), left, top)

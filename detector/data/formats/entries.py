@@ -11,15 +11,16 @@ import numpy as np
 
 from detector.data.annotations import Annotations, Category, clean_name, collect
 from detector.data.formats.locate import split_of
+from detector.data.formats.outlines import ellipse
 from detector.data.formats.parsing import distinct_ids, to_number
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
 from detector.data.problems import Problems
+from detector.data.segmentations import Segmentation, Segmentations
 from detector.errors import UserError
 
 Box = Sequence[float]  # x, y, width, height
 
-OUTLINE_NOTE = "polygons, masks and other outlines, given the box around them"
 ROTATED_NOTE = "rotated boxes, given the upright box around them"
 
 
@@ -29,6 +30,7 @@ class Instance(NamedTuple):
     name: str  # of its class
     box: Box
     crowd: bool = False
+    outline: Segmentation | None = None
 
 
 @dataclass
@@ -51,10 +53,12 @@ def from_entries(source: Source, entries: list[Entry], reading: Reading, classes
         raise UserError(f"{source.path}: an object of {image} has an empty name, so its class is unknown.")
     categories = [Category(number, name) for number, name in enumerate(dict.fromkeys([*classes, *names]), 1)]
     other_names = [entry.other_name for entry in entries]
-    return Parsed(to_annotations(source.path, entries, categories), other_names if any(other_names) else ())
+    return Parsed(to_annotations(source.path, entries, categories, reading), other_names if any(other_names) else ())
 
 
-def to_annotations(path: Path, entries: Sequence[Entry], categories: Sequence[Category]) -> Annotations:
+def to_annotations(
+    path: Path, entries: Sequence[Entry], categories: Sequence[Category], reading: Reading
+) -> Annotations:
     """Turn entries into the columns of `Annotations`."""
     positions = {category.name: index for index, category in enumerate(categories)}
     objects = [one for entry in entries for one in entry.objects]
@@ -68,6 +72,7 @@ def to_annotations(path: Path, entries: Sequence[Entry], categories: Sequence[Ca
         boxes=[one.box for one in objects],
         box_categories=[positions[clean_name(one.name)] for one in objects],
         crowds=np.array([one.crowd for one in objects], bool),
+        segmentations=Segmentations.pack(one.outline for one in objects) if reading.keeps_outlines else None,
     )
 
 
@@ -103,6 +108,23 @@ def box_around(points: Sequence[Sequence[object]]) -> Box:
     """Return the smallest box that holds the points."""
     xs, ys = zip(*([to_number(x), to_number(y)] for x, y in points))
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
+def polygon_object(name: str, parts: list[list[float]]) -> Instance:
+    """Return the object of these polygons, [x1, y1, x2, y2, ...] each, with the box around them."""
+    return Instance(name, box_around([point for part in parts for point in zip(part[::2], part[1::2])]), outline=parts)
+
+
+def joined_pieces(*pieces: Instance) -> Instance:
+    """Return one object with the polygons of all."""
+    parts = [part for piece in pieces if isinstance(piece.outline, list) for part in piece.outline]
+    return polygon_object(pieces[0].name, parts)
+
+
+def ellipse_object(name: str, x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Instance:
+    """Return the object of an ellipse around x and y, turned clockwise."""
+    box = box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
+    return Instance(name, box, outline=ellipse(x, y, rx, ry, degrees))
 
 
 def box_around_rotated(box: Box, degrees: float, ellipse: bool = False) -> Box:

@@ -5,16 +5,16 @@ import re
 from typing import Any
 
 from detector.data.formats.entries import (
-    OUTLINE_NOTE,
     ROTATED_NOTE,
-    Box,
     Entry,
     Instance,
     box_around,
-    box_around_rotated,
+    ellipse_object,
     from_entries,
+    polygon_object,
     record_errors,
 )
+from detector.data.formats.outlines import polygon
 from detector.data.formats.parsing import read_json, to_number
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.images import IMAGE_SUFFIXES
@@ -49,26 +49,29 @@ def _entry(name: str, results: list[dict], reading: Reading) -> Entry:
         labels = next((labels for key, labels in value.items() if key.endswith("labels")), None)
         if labels and ("points" in value or "height" in value or "radiusX" in value):
             entry.size = [to_number(result[side]) for side in ("original_height", "original_width")]
-            entry.objects.append(Instance(str(labels[0]), _box(value, entry, reading)))
+            entry.objects.append(_object(str(labels[0]), value, entry, reading))
         else:
             reading.problems.add(f"'{result.get('type')}' results, which are no box with a class, left out", name)
     return entry
 
 
-def _box(value: dict[str, Any], entry: Entry, reading: Reading) -> Box:
+def _object(label: str, value: dict[str, Any], entry: Entry, reading: Reading) -> Instance:
     def pixels(x: object, y: object) -> tuple[float, float]:
         return to_number(x) * entry.size[1] / 100, to_number(y) * entry.size[0] / 100
 
     degrees = to_number(value.get("rotation") or 0)
-    if "height" not in value or degrees:
-        reading.problems.add(ROTATED_NOTE if "height" in value else OUTLINE_NOTE, entry.image)
+    if "height" not in value:
+        reading.note_outline(entry.image)
+    elif degrees:
+        reading.problems.add(ROTATED_NOTE, entry.image)
     if "points" in value:
-        return box_around([pixels(*point) for point in value["points"]])
+        return polygon_object(label, polygon(pixels(*point) for point in value["points"]))
     x, y = pixels(value["x"], value["y"])
     if "radiusX" in value:
         rx, ry = pixels(value["radiusX"], value["radiusY"])
-        return box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
+        return ellipse_object(label, x, y, rx, ry, degrees)
     # A rectangle turns clockwise about its top left corner.
     width, height = pixels(value["width"], value["height"])
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    return box_around([(x + u * cos - v * sin, y + u * sin + v * cos) for u in (0, width) for v in (0, height)])
+    corners = [(x + u * cos - v * sin, y + u * sin + v * cos) for u in (0, width) for v in (0, height)]
+    return Instance(label, box_around(corners))

@@ -3,15 +3,15 @@
 from typing import Any
 
 from detector.data.formats.entries import (
-    OUTLINE_NOTE,
     Entry,
     Instance,
-    box_around,
     class_name,
     from_entries,
     numbers_at,
+    polygon_object,
     record_errors,
 )
+from detector.data.formats.outlines import polygon
 from detector.data.formats.parsing import read_json_lines, to_number
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.errors import UserError
@@ -58,12 +58,12 @@ def _objects(items: list[dict[str, Any]], image: str, reading: Reading) -> list[
     for item in items:
         if "bounding_box" in item or item.get("annotation_kind") == "ImageBoundingBox":
             box = numbers_at(item["bounding_box"], "left", "top", "width", "height")
+            objects.append(Instance(class_name(item["name"]), box))
         elif "polygon" in item:
-            reading.problems.add(OUTLINE_NOTE, image)
-            box = box_around([(point["x"], point["y"]) for point in item["polygon"]])
+            reading.note_outline(image)
+            parts = polygon((point["x"], point["y"]) for point in item["polygon"])
+            objects.append(polygon_object(class_name(item["name"]), parts))
         else:
             kind = "masks, which the export only links to" if "mask" in item else "points and lines, which have no box"
             reading.problems.add(f"{kind}, left out", image)
-            continue
-        objects.append(Instance(class_name(item["name"]), box))
     return objects

@@ -1,18 +1,26 @@
 """LabelMe: one JSON file of shapes per image."""
 
+import base64
+import io
 import math
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from detector.data.formats.entries import (
-    OUTLINE_NOTE,
     Entry,
     Instance,
     box_around,
     class_name,
+    ellipse_object,
     from_entries,
+    joined_pieces,
+    polygon_object,
     record_errors,
 )
 from detector.data.formats.locate import files_in
+from detector.data.formats.outlines import BROKEN_NOTE, patch, polygon
 from detector.data.formats.parsing import read_json, to_number
 from detector.data.formats.sniff import files_holding
 from detector.data.formats.source import Parsed, Reading, Source
@@ -35,22 +43,40 @@ def label_files(folder: Path) -> list[Path]:
 
 
 def _entry(file: Path, content: dict, reading: Reading) -> Entry:
-    outlines: dict[tuple[str, str], list] = {}
+    objects: dict[object, Instance] = {}
     for index, shape in enumerate(content["shapes"] or []):
-        kind, points = shape.get("shape_type") or "polygon", shape["points"]
+        kind = shape.get("shape_type") or "polygon"
         if kind in ("point", "points", "line", "linestrip"):
             reading.problems.add("points and lines, which have no box, left out", file.name)
             continue
         if kind != "rectangle":
-            reading.problems.add(OUTLINE_NOTE, file.name)
-        if kind == "circle":
-            (x, y), rim = ([to_number(value) for value in point] for point in points)
-            radius = math.dist((x, y), rim)
-            points = [(x - radius, y - radius), (x + radius, y + radius)]
+            reading.note_outline(file.name)
+        one = _object(kind, shape, file, reading)
         # Polygons of one class and group are the visible pieces of one object.
         is_piece = kind == "polygon" and shape.get("group_id") is not None
-        owner = f"group {shape['group_id']}" if is_piece else f"shape {index}"
-        outlines.setdefault((class_name(shape["label"]), owner), []).extend(points)
+        key = (one.name, str(shape["group_id"])) if is_piece else index
+        objects[key] = joined_pieces(objects[key], one) if key in objects else one
     size = [to_number(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
-    objects = [Instance(label, box_around(points)) for (label, _), points in outlines.items()]
-    return Entry(file.stem, size, objects, other_name=str(content.get("imagePath") or ""))
+    return Entry(file.stem, size, list(objects.values()), other_name=str(content.get("imagePath") or ""))
+
+
+def _object(kind: str, shape: dict, file: Path, reading: Reading) -> Instance:
+    label, points = class_name(shape["label"]), shape["points"]
+    if kind == "polygon":
+        return polygon_object(label, polygon(points))
+    if kind == "circle":
+        (x, y), rim = ([to_number(value) for value in point] for point in points)
+        radius = math.dist((x, y), rim)
+        return ellipse_object(label, x, y, radius, radius)
+    box = box_around(points)
+    if kind != "mask" or not reading.keeps_outlines:
+        return Instance(label, box)
+    try:
+        with Image.open(io.BytesIO(base64.b64decode(shape.get("mask") or "")), formats=["PNG"]) as picture:
+            bitmap = np.asarray(picture.convert("L")) > 0
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        reading.mask_problems.add(BROKEN_NOTE, f"{file.name}, a {label}: its mask is no PNG in base64")
+        return Instance(label, box)
+    # The points are the mask's first and last pixel, so their box is one pixel short of it.
+    left, top = int(box[0]), int(box[1])
+    return Instance(label, (left, top, *bitmap.shape[::-1]) if reading.masks else box, outline=patch(bitmap, left, top))

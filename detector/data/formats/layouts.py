@@ -9,6 +9,7 @@ from detector.config.data import DataConfig
 from detector.data.formats import createml, kitti, labelme, voc, yolo
 from detector.data.formats.cvat import cvat_entries
 from detector.data.formats.edge_impulse import edge_impulse_entries
+from detector.data.formats.label_images import LABEL_IMAGES, label_image_sources
 from detector.data.formats.label_index import labelled_images, read_index
 from detector.data.formats.locate import SPLIT_NAMES, SPLIT_WORD, files_in, folders_at, folders_in, split_of
 from detector.data.formats.parsing import first_bytes
@@ -90,6 +91,9 @@ def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
     beside = Path(f"{path}.json")  # val.json for the images in val/
     if path.is_dir() and beside.is_file() and (sources := _sources_at(beside, split, config)):
         return sources
+    # Last, since sets in other formats often have pictures of their masks too.
+    if path.is_dir() and (sources := label_image_sources(path, (split, _FALLBACK_SPLITS[split]))):
+        return sources
     raise refusal(path, split)
 
 
@@ -109,6 +113,9 @@ def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source
     paths = sibling_splits(train.path, split)
     if split_of(train.path.parent.name) == "train":
         paths += sibling_splits(train.path.parent, split)
+    if train.format == LABEL_IMAGES:
+        beside = (label_image_sources(path, ()) for path in paths)
+        return next(filter(None, beside), []) or label_image_sources(train.path, (split,), whole=False)
     labelled = [path for path in paths if path.suffix.lower() not in TABLE_SUFFIXES or format_of(path)]
     return next(filter(None, (_sources_at(path, "val", config) for path in labelled)), [])
 

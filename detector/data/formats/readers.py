@@ -7,6 +7,7 @@ from detector.data.formats.createml import read_createml
 from detector.data.formats.cvat import read_cvat
 from detector.data.formats.edge_impulse import read_edge_impulse
 from detector.data.formats.kitti import read_kitti
+from detector.data.formats.label_images import LABEL_IMAGES, read_label_images
 from detector.data.formats.label_studio import read_label_studio
 from detector.data.formats.labelbox import read_labelbox
 from detector.data.formats.labelme import read_labelme
@@ -31,4 +32,5 @@ READERS: dict[str, Callable[[Source, Reading], Parsed]] = {
     "Edge Impulse": read_edge_impulse,
     "SageMaker": read_sagemaker,
     "Labelbox": read_labelbox,
+    LABEL_IMAGES: read_label_images,
 }

@@ -9,6 +9,8 @@ from detector.config.data import DataConfig
 from detector.data.annotations import Annotations
 from detector.data.problems import Problems
 
+_OUTLINE_NOTE = "polygons, masks and other outlines, given the box around them"
+
 
 class Source(NamedTuple):
     """Where one split's annotations are."""
@@ -30,7 +32,18 @@ class Reading:
     problems: Problems = field(default_factory=Problems)
     files_read: set[Path] = field(default_factory=set)
     folders_read: set[Path] = field(default_factory=set)  # those whose every label should have been read
-    masks: bool = False  # whether the objects' outlines are kept
+    masks: bool = False  # the model has masks
+    keeps_outlines: bool = False  # with masks, or so that check-data can tell of them
+
+    @property
+    def mask_problems(self) -> Problems:
+        """Where faults of masks are counted. Those go unsaid for a model without masks."""
+        return self.problems if self.masks else Problems()
+
+    def note_outline(self, where: object, kind: str = _OUTLINE_NOTE) -> None:
+        """Count an outline, if only its box is used."""
+        if not self.masks:
+            self.problems.add(kind, where)
 
     @property
     def image_folders(self) -> Sequence[Path]:

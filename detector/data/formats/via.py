@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detector.data.formats.entries import (
-    OUTLINE_NOTE,
-    Box,
     Entry,
     Instance,
-    box_around,
-    box_around_rotated,
     class_name,
+    ellipse_object,
     from_entries,
     numbers_at,
+    polygon_object,
     record_errors,
 )
+from detector.data.formats.outlines import polygon
 from detector.data.formats.parsing import first_bytes, read_json, to_number
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.formats.table import find_table
@@ -32,7 +31,7 @@ _COLUMNS = ("filename", "regionshapeattributes", "regionattributes")
 
 class _Region(NamedTuple):
     image: str
-    box: Box
+    shape: Instance  # as yet without a name
     attributes: dict[str, list[str]]  # the values of those that are filled in; a checkbox may have several
 
 
@@ -42,8 +41,8 @@ def read_via(source: Source, reading: Reading) -> Parsed:
     regions = []
     for image, where, shape, attributes in records:
         with record_errors(where):
-            if shape and (box := _box(shape, image, reading.problems)):
-                regions.append(_Region(image, box, _filled_in(attributes or {})))
+            if shape and (one := _unnamed_object(shape, image, reading)):
+                regions.append(_Region(image, one, _filled_in(attributes or {})))
 
     attribute = _class_attribute(regions, source.path, reading.problems)
     entries = {record.image: Entry(record.image) for record in records}
@@ -54,7 +53,7 @@ def read_via(source: Source, reading: Reading) -> Parsed:
             raise UserError(
                 f"{source.path}: a region of {region.image} has {fault} for '{attribute}', which is read as its class."
             )
-        entries[region.image].objects.append(Instance(names[0], region.box))
+        entries[region.image].objects.append(region.shape._replace(name=names[0]))
     return from_entries(source, list(entries.values()), reading)
 
 
@@ -110,23 +109,23 @@ def _json_cell(cell: str) -> Any:
         raise ValueError(f"the cell {reprlib.repr(cell)} is not JSON") from error
 
 
-def _box(shape: dict[str, Any], image: str, problems: Problems) -> Box | None:
+def _unnamed_object(shape: dict[str, Any], image: str, reading: Reading) -> Instance | None:
     kind = shape["name"]
     if kind == "rect":
-        return numbers_at(shape, "x", "y", "width", "height")
+        return Instance("", numbers_at(shape, "x", "y", "width", "height"))
     if kind in ("point", "polyline"):
-        problems.add("points and lines, which have no box, left out", image)
+        reading.problems.add("points and lines, which have no box, left out", image)
         return None
-    problems.add(OUTLINE_NOTE, image)
+    reading.note_outline(image)
     if kind == "polygon":
         if len(shape["all_points_x"]) != len(shape["all_points_y"]):
             raise ValueError("a polygon's all_points_x and all_points_y differ in length")
-        return box_around(list(zip(shape["all_points_x"], shape["all_points_y"])))
+        return polygon_object("", polygon(zip(shape["all_points_x"], shape["all_points_y"])))
     if kind not in ("circle", "ellipse"):
         raise ValueError(f"{kind!r} is not a known shape")
     x, y, rx, ry = numbers_at(shape, "cx", "cy", *(("r", "r") if kind == "circle" else ("rx", "ry")))
     degrees = math.degrees(to_number(shape.get("theta") or 0))
-    return box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
+    return ellipse_object("", x, y, rx, ry, degrees)
 
 
 def _filled_in(attributes: dict[str, Any]) -> dict[str, list[str]]:

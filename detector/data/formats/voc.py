@@ -20,6 +20,7 @@ from detector.data.formats.parsing import read_xml, to_number
 from detector.data.formats.sniff import files_holding, format_of
 from detector.data.formats.source import Parsed, Reading, Source
 from detector.data.formats.split_lists import listed_files
+from detector.data.formats.voc_masks import add_voc_masks
 from detector.data.problems import Problems
 from detector.errors import UserError
 
@@ -41,7 +42,10 @@ def read_voc(source: Source, reading: Reading) -> Parsed:
         folder = label_folder(path)
         files = listed_files(path, folder, ".xml", reading)
     reading.files_read.update(files)
-    return from_entries(source, [_entry(file, folder, reading) for file in files], reading)
+    entries = [_entry(file, folder, reading) for file in files]
+    if reading.keeps_outlines:
+        add_voc_masks(entries, folder, reading)
+    return from_entries(source, entries, reading)
 
 
 def xml_files(folder: Path) -> list[Path]:

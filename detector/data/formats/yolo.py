@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from detector.data.annotations import Category, clean_name
 from detector.data.formats import yolo_settings
-from detector.data.formats.entries import Box, Entry, Instance, box_around, to_annotations
+from detector.data.formats.entries import Entry, Instance, polygon_object, to_annotations
 from detector.data.formats.label_index import CLASS_LIST, LabelIndex, labelled_images, read_index
 from detector.data.formats.locate import FileFinder, files_in, folders_at
 from detector.data.formats.parsing import first_bytes, read_lines, to_number
@@ -43,8 +43,9 @@ def read_yolo(source: Source, reading: Reading) -> Parsed:
         _note_spare_labels(label_folders, reading)
 
     path, settings = _class_settings(source, label_folders, rows, reading)
-    categories = _add_objects(rows, path, settings, [path.parent, *label_folders], reading)
-    return Parsed(to_annotations(source.path, entries, categories), normalised=True, located=True)
+    keypoints = "kpt_shape" in settings or _look_like_keypoints(rows)
+    categories = _add_objects(rows, path, settings, [path.parent, *label_folders], reading, keypoints)
+    return Parsed(to_annotations(source.path, entries, categories, reading), normalised=True, located=True)
 
 
 def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
@@ -55,12 +56,12 @@ def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
     class_list = folder / CLASS_LIST  # a labelling tool adds new classes to it
     settings = read_settings(class_list, reading.config.encoding)
     subfolders = sorted({file.parent for file in entries})
-    categories = _add_objects(rows, class_list, settings, subfolders, reading)
-    return Parsed(to_annotations(folder, list(entries.values()), categories), normalised=True)
+    categories = _add_objects(rows, class_list, settings, subfolders, reading, keypoints=False)
+    return Parsed(to_annotations(folder, list(entries.values()), categories, reading), normalised=True)
 
 
 def _add_objects(
-    rows: list[_Row], path: Path, settings: dict[str, Any], folders: list[Path], reading: Reading
+    rows: list[_Row], path: Path, settings: dict[str, Any], folders: list[Path], reading: Reading, keypoints: bool
 ) -> list[Category]:
     """Add each row to its entry, with the class names of the file `path`, and return the classes."""
     problems, names = reading.problems, numbered_names(path, settings)
@@ -68,12 +69,11 @@ def _add_objects(
         problems.add("lines of a class list that start with '# ', taken as comments and not as classes", comment)
     _note_other_class_lists(path, names, folders, reading)
     categories = _categories(names, problems)
-    keypoints = "kpt_shape" in settings or _look_like_keypoints(rows)
     for row in rows:
         if row.label not in names:
             hint = " Its lines that start with '# ' are comments." if settings.get("comment lines") else ""
             raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.{hint}")
-        row.entry.objects.append(Instance(names[int(row.label)] or str(int(row.label)), _box(row, keypoints, problems)))
+        row.entry.objects.append(_object(names[int(row.label)] or str(int(row.label)), row, keypoints, reading))
     return categories
 
 
@@ -208,17 +208,17 @@ def _look_like_keypoints(rows: list[_Row]) -> bool:
     return len(set(map(len, tails))) == 1 and all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails)
 
 
-def _box(row: _Row, keypoints: bool, problems: Problems) -> Box:
-    values = row.values
+def _object(name: str, row: _Row, keypoints: bool, reading: Reading) -> Instance:
+    values, problems = row.values, reading.problems
     if len(values) > 4 and keypoints:
         problems.add("rows with keypoints, read without them", row.where)
     elif len(values) == 5:
         problems.add("rows with a sixth number (a score or a track), read without it", row.where)
     elif len(values) >= 6 and len(values) % 2 == 0:
-        problems.add("polygons, given the box around them (kpt_shape in data.yaml marks keypoints)", row.where)
-        return box_around(list(zip(values[::2], values[1::2])))
+        reading.note_outline(row.where, "polygons, given the box around them (kpt_shape in data.yaml marks keypoints)")
+        return polygon_object(name, [values])
     elif len(values) != 4:
         fault = f"a row is 'class cx cy w h' or a class and a polygon, but this has {len(values) + 1} numbers"
         raise UserError(f"{row.where}: {fault}.")
     x, y, width, height = values[:4]
-    return x - width / 2, y - height / 2, width, height
+    return Instance(name, (x - width / 2, y - height / 2, width, height))
