@@ -97,8 +97,7 @@ class Annotations:
     def sample(self, index: int, image: DecodedImage) -> Sample:
         """Pair a decoded image with the objects that training uses."""
         boxes, labels = self.targets(index)
-        scale = 1 / image.reduction
-        masks = self.segmentations and SampleMasks.of(self.target_masks(index)).moved((scale, 0, 0), (0, scale, 0))
+        masks = SampleMasks.of(self.target_masks(index), 1 / image.reduction) if self.segmentations else None
         return Sample(image.pixels, boxes / image.reduction, labels, masks)
 
     def target_masks(self, index: int) -> Masks:
@@ -110,7 +109,7 @@ class Annotations:
 
     def rle(self, box: int) -> dict[str, Any] | None:
         """One object's mask as the compressed RLE that pycocotools makes of it, or None if it has only a box."""
-        segmentation = self.segmentations and self.segmentations.get(box)
+        segmentation = self.segmentations.get(box) if self.segmentations else None
         if not isinstance(segmentation, list):
             return segmentation
         height, width = self.sizes[self.starts.searchsorted(box, "right") - 1].tolist()

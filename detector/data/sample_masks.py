@@ -16,8 +16,9 @@ class SampleMasks:
     to_sample: np.ndarray  # [N, 3, 3] maps x, y, 1 from each mask's pixels to the sample's. It keeps boxes upright
 
     @staticmethod
-    def of(masks: Masks) -> "SampleMasks":
-        return SampleMasks(masks, np.tile(np.eye(3), (len(masks), 1, 1)))
+    def of(masks: Masks, scale: float = 1) -> "SampleMasks":
+        """Lay them over an image that is `scale` times their size."""
+        return SampleMasks(masks, np.tile(np.diag([scale, scale, 1.0]), (len(masks), 1, 1)))
 
     @property
     def present(self) -> np.ndarray:
@@ -63,7 +64,7 @@ def _resampled(bitmap: np.ndarray, left: int, top: int, window: list[float], sid
     canvas = np.zeros((canvas_bottom - canvas_top, canvas_right - canvas_left), np.uint8)
     canvas[top - canvas_top :, left - canvas_left :][:height, :width] = bitmap * np.uint8(255)
     box = x1 - canvas_left, y1 - canvas_top, x2 - canvas_left, y2 - canvas_top
-    picture = Image.frombuffer("L", (canvas.shape[1], canvas.shape[0]), canvas.data, "raw", "L", 0, 1)
+    picture = Image.frombuffer("L", (canvas.shape[1], canvas.shape[0]), canvas.tobytes(), "raw", "L", 0, 1)
     return np.frombuffer(picture.resize((side, side), Image.Resampling.BILINEAR, box).tobytes(), np.uint8).reshape(
         side, side
     )

@@ -69,7 +69,7 @@ def _coco(images: Sequence[Labelled], classes: list[str], ids: list[Id]) -> dict
 
 
 def _coco_annotations(image: Labelled, ids: list[Id]) -> list[dict[str, Any]]:
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"image_id": image.id, "category_id": ids[label - 1], "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
         for label, box in image.objects
     ]

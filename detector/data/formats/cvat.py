@@ -77,7 +77,8 @@ def _object(shape: Element, image: str, reading: Reading) -> Instance:
     if shape.tag == "polygon":
         return polygon_object(label, polygon(point.split(",") for point in shape.attrib["points"].split(";")))
     if shape.tag == "ellipse":
-        return ellipse_object(label, *numbers_at(shape.attrib, "cx", "cy", "rx", "ry"), degrees=degrees)
+        x, y, rx, ry = numbers_at(shape.attrib, "cx", "cy", "rx", "ry")
+        return ellipse_object(label, x, y, rx, ry, degrees)
     box = numbers_at(shape.attrib, "left", "top", "width", "height")
     try:
         return Instance(label, box, outline=_brush_mask(shape.get("rle", ""), box) if reading.keeps_outlines else None)
