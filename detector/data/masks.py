@@ -64,11 +64,11 @@ class Masks:
         """Make them from COCO's RLE, whose `counts` are compressed text or a list."""
         height, width = size
         spans = [np.zeros((0, 2), np.int64)]
-        for rle in rles:
-            given = rle["counts"]
-            counts = decode_counts(given) if isinstance(given, str | bytes) else np.array(given, np.int64)
+        given = [rle["counts"] for rle in rles]
+        texts = [one if isinstance(one, str | bytes) else encode_counts(np.array(one)) for one in given]
+        for rle, counts in zip(rles, decode_counts(texts)):
             ends = counts.cumsum()
-            if tuple(rle["size"]) != (height, width) or not len(ends) or ends[-1] > height * width or counts.min() < 0:
+            if tuple(rle["size"]) != (height, width) or ends[-1] > height * width or counts.min() < 0:
                 raise ValueError(f"the RLE is not one of an image of {width}x{height}")
             spans.append(ends[: len(ends) // 2 * 2].reshape(-1, 2))
         owners = np.arange(len(rles)).repeat([len(one) for one in spans[1:]])

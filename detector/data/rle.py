@@ -4,6 +4,9 @@ The counts are the lengths of alternating runs of background and object, down ea
 after the third is its difference from the one two before, in groups of five bits with a sixth that says more follow.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 
 _FIRST_CHARACTER = ord("0")
@@ -11,20 +14,25 @@ _MORE, _SIGN, _BITS = 0x20, 0x10, 0x1F
 _MAX_GROUPS = 7  # of one count, which has 32 bits
 
 
-def decode_counts(text: str | bytes) -> np.ndarray:
-    """Return the counts that compressed text stands for. Raise ValueError if it is no such text."""
-    groups = np.frombuffer(text.encode() if isinstance(text, str) else text, np.uint8) - np.int64(_FIRST_CHARACTER)
-    groups = groups.astype(np.int64, copy=False)
-    if not len(groups) or (groups >> 6).any() or groups[-1] & _MORE:
+def decode_counts(texts: Sequence[str | bytes]) -> list[np.ndarray]:
+    """Return the counts that each compressed text stands for. Raise ValueError if one is no such text."""
+    if not texts:
+        return []
+    joined = b"".join(text.encode() if isinstance(text, str) else text for text in texts)  # one pass is faster
+    groups = np.frombuffer(joined, np.uint8).astype(np.int64) - _FIRST_CHARACTER
+    text_lasts = np.cumsum([len(text) for text in texts]) - 1
+    if not all(texts) or (groups >> 6).any() or (groups[text_lasts] & _MORE).any():
         raise ValueError("the counts are not COCO's compressed text")
     lasts = np.flatnonzero(groups < _MORE)
     firsts = np.concatenate([[0], lasts[:-1] + 1])
     lengths = lasts - firsts + 1
     shifts = 5 * (np.arange(len(groups)) - firsts.repeat(lengths))
-    counts = np.add.reduceat((groups & _BITS) << shifts, firsts)
-    counts -= (groups[lasts] >= _SIGN).astype(np.int64) << 5 * lengths
-    counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
-    return counts
+    values = np.add.reduceat((groups & _BITS) << shifts, firsts)
+    values -= (groups[lasts] >= _SIGN).astype(np.int64) << 5 * lengths
+    all_counts = [values[begin:end] for begin, end in pairwise([0, *lasts.searchsorted(text_lasts, "right").tolist()])]
+    for counts in all_counts:
+        counts[1::2], counts[2::2] = counts[1::2].cumsum(), counts[2::2].cumsum()
+    return all_counts
 
 
 def encode_counts(counts: np.ndarray) -> str:

@@ -40,13 +40,16 @@ class SampleMasks:
 
     def inside(self, boxes: np.ndarray, side: int = MASK_SIDE) -> np.ndarray:
         """Resample each mask bilinearly inside its box [N, 4], as uint8 [N, side, side] from 0 to 255."""
-        squares = np.zeros((len(boxes), side, side), np.uint8)
+        sheet = Image.new("L", (side, side * len(boxes)))  # one conversion to an array is faster than N
         windows = _mapped(boxes, np.linalg.inv(self.to_sample)).tolist()
         for index, (box, bitmap) in enumerate(self.masks.bitmaps()):
-            square = _resampled(bitmap, box[0], box[1], windows[index], side)
-            (x_by_x, x_by_y, _), (y_by_x, y_by_y, _), _ = self.to_sample[index].tolist()
-            square = square.T if x_by_y else square
-            squares[index] = square[:: 1 if y_by_x + y_by_y > 0 else -1, :: 1 if x_by_x + x_by_y > 0 else -1]
+            sheet.paste(_resampled(bitmap, box[0], box[1], windows[index], side), (0, side * index))
+        squares = np.array(sheet, np.uint8).reshape(len(boxes), side, side)
+        transposed = self.to_sample[:, 0, 1] != 0
+        mirrored, upside_down = (self.to_sample[:, :2, :2].sum(2) < 0).T
+        squares[transposed] = squares[transposed].transpose(0, 2, 1)
+        squares[mirrored] = squares[mirrored, :, ::-1]
+        squares[upside_down] = squares[upside_down, ::-1]
         return squares
 
 
@@ -55,7 +58,7 @@ def _mapped(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     return np.sort(corners, axis=1).reshape(-1, 4)
 
 
-def _resampled(bitmap: np.ndarray, left: int, top: int, window: list[float], side: int) -> np.ndarray:
+def _resampled(bitmap: np.ndarray, left: int, top: int, window: list[float], side: int) -> Image.Image:
     """Resample the `window`, x1, y1, x2, y2, of a mask whose bitmap has its top left there."""
     x1, y1, x2, y2 = window
     height, width = bitmap.shape
@@ -65,6 +68,4 @@ def _resampled(bitmap: np.ndarray, left: int, top: int, window: list[float], sid
     canvas[top - canvas_top :, left - canvas_left :][:height, :width] = bitmap * np.uint8(255)
     box = x1 - canvas_left, y1 - canvas_top, x2 - canvas_left, y2 - canvas_top
     picture = Image.frombuffer("L", (canvas.shape[1], canvas.shape[0]), canvas.tobytes(), "raw", "L", 0, 1)
-    return np.frombuffer(picture.resize((side, side), Image.Resampling.BILINEAR, box).tobytes(), np.uint8).reshape(
-        side, side
-    )
+    return picture.resize((side, side), Image.Resampling.BILINEAR, box)

@@ -115,7 +115,7 @@ def _rle(outline: dict[str, Any], size: Size) -> _Checked:
         raise ValueError("RLE needs a size and counts")
     height, width = (int(to_number(side)) for side in outline["size"])
     text = outline["counts"]
-    counts = decode_counts(text) if isinstance(text, str) else np.array(text, np.int64).ravel()
+    counts = decode_counts([text])[0] if isinstance(text, str) else np.array(text, np.int64).ravel()
     if "corner" not in outline and (height, width) != size:
         raise _WrongSizeError(f"it is {width}x{height}, and the image {size[1]}x{size[0]}")
     if counts.sum() != height * width or counts.min() < 0:

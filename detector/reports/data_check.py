@@ -105,9 +105,11 @@ def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np
 
 
 def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:
-    """Resize an image and then draw its boxes, so that their names stay sharp."""
+    """Resize an image and then draw its boxes and masks, so that their names stay sharp."""
     image = Image.fromarray(split.decode_image(index, options).pixels.permute(1, 2, 0).numpy())
     scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)
-    return draw_boxes(torch.from_numpy(np.array(image)).permute(2, 0, 1), boxes * scale, labels, split.classes)
+    masks = split.target_masks(index).resize(image.height, image.width) if split.segmentations else None
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    return draw_boxes(pixels, boxes * scale, labels, split.classes, masks=masks)
