@@ -69,7 +69,7 @@ class LabelWriter:
         source, found = prediction.input, prediction.detections.at_least(self._threshold)
         height, width = source.image.original_size
         objects = list(zip(found.labels.tolist(), found.coco_boxes().tolist()))
-        self._images.append(Labelled(source.id, source.name, width, height, objects))
+        self._images.append(Labelled(source.id, source.name, width, height, objects, found.masks))
 
     def close(self) -> None:
         if self._images:

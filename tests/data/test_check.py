@@ -35,6 +35,16 @@ def test_the_report(coco, load_coco, tmp_path):
             assert np.asarray(picture).std() > 10
 
 
+def test_masks_are_counted_and_drawn_for_a_model_without_them(coco, load_coco, tmp_path):
+    assert "mask" not in check(load_coco(coco)[0].source).replace(tmp_path.name, "")
+    boxes_only = (tmp_path / "out/samples.jpg").read_bytes()
+    coco["annotations"][0]["segmentation"] = [[10, 10, 40, 10, 10, 30]]
+    (tmp_path / "out").rename(tmp_path / "before")
+    assert "Objects with a mask: 1 in train, 1 in val. model.masks=true" in check(load_coco(coco)[0].source)
+    assert json.loads((tmp_path / "out/check.json").read_text(encoding="utf-8"))["train"]["masks"] == 1
+    assert (tmp_path / "out/samples.jpg").read_bytes() != boxes_only
+
+
 def test_damage_inside_a_file_is_found(coco, load_coco, write_image):
     path = write_image("c.png")
     path.write_bytes(path.read_bytes()[:500] + bytes(500) + path.read_bytes()[1000:])
