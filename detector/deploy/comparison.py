@@ -19,16 +19,18 @@ from torch.nn import functional
 from detector.batch import Batch, resized_size
 from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import make_batch, to_original
-from detector.model.selection import select_proposals
+from detector.model.inputs import make_batch, rescale, to_original
+from detector.model.selection import PaddedDetections, select_proposals
 
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")
+PER_DETECTION = (*OUTPUTS, "masks")
 INNER = "inner."  # in a graph, starts the name of a recorded value
 
 _MAX_ERROR = {torch.float32: 1e-3, torch.float16: 5e-2}
 _MIN_AGREEMENT = 0.95
 _BOX_TOLERANCE, _SCORE_TOLERANCE = 0.5, 1e-5
+_SATURATED = 1e-3  # nearer than this to 0 or 1, a probability says little of its logit
 
 
 class Mismatch(Exception):
@@ -64,9 +66,12 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
 def compare_weights(model: FasterRCNN, stored: FasterRCNN, dtype: torch.dtype) -> str:
     """For an export that runs on this package's own code. Returns a summary, or raises `Mismatch`."""
     errors = []
+    stored = copy.copy(stored)
+    stored.score_threshold = 0.0  # so that there are masks to compare
     for image in _probe_images(model):
         with recorded(stored) as found:
-            stored([image])
+            [result] = stored([image], pasted=False) if model.config.masks else stored([image])
+        errors.append(_compare_masks(model, image, result, dtype))
         errors.append(_compare_layers(found, _follow(model, _batch(model, image)[0], found)[0], dtype))
     return f"layer outputs differ by at most {max(errors):.1e}"
 
@@ -78,6 +83,7 @@ def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Value
         found, (batch, original_sizes) = run(image, threshold), _batch(model, image)
         expected, anchors, candidates = _follow(model, batch, found)
         errors.append(_compare_layers(found, expected, dtype))
+        errors.append(_compare_masks(model, image, found, dtype))
         if dtype == torch.float16:
             _require_fp16_range(model, batch, found)
         _compare_proposals(model, found, anchors, batch.sizes)
@@ -96,19 +102,20 @@ def compare_program(model: FasterRCNN, run: Callable[[list[tuple[Tensor, float |
     for image, threshold, result in zip(images, thresholds, results):
         twin = copy.copy(model)
         twin.score_threshold = model.score_threshold if threshold is None else threshold
-        rows, expected = (
-            torch.column_stack([one[name] for name in OUTPUTS]) for one in (last_image(result), twin([image])[0])
-        )
+        found, [wanted] = last_image(result), twin([image], pasted=False) if model.config.masks else twin([image])
+        rows, expected = (torch.column_stack([one[name] for name in OUTPUTS]) for one in (found, wanted))
         tolerances = torch.tensor([*[_BOX_TOLERANCE] * 4, _MAX_ERROR[torch.float32], 0])
         tallies.append(_require_agreement("detections", rows, expected, len(expected), tolerances))
+        _compare_masks(model, image, found, torch.float32)
     agreed, total = map(sum, zip(*tallies))
-    return f"in a fresh process, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px"
+    masks = ", and so do their masks" if model.config.masks else ""
+    return f"in a fresh process, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px{masks}"
 
 
 def last_image(values: Values) -> Values:
     """From a batch's padded outputs and inner values, those that its last image alone would give."""
     count = int(values["counts"][-1])
-    return {name: value[-1, :count] if name in OUTPUTS else value[-1:] for name, value in values.items()}
+    return {name: value[-1, :count] if name in PER_DETECTION else value[-1:] for name, value in values.items()}
 
 
 def exact_resized_size(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
@@ -163,6 +170,26 @@ def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> floa
         if errors[-1] > _MAX_ERROR[dtype]:
             raise Mismatch(f"{name} differs by {errors[-1]:.1e}, and the limit is {_MAX_ERROR[dtype]:.0e}")
     return max(errors)
+
+
+def _compare_masks(model: FasterRCNN, image: Tensor, found: Values, dtype: torch.dtype) -> float:
+    """Compare the export's masks with the model's for the same boxes and labels, and return the error.
+
+    They are compared as logits, since an untrained head's probabilities are all about 0.5.
+    """
+    if not model.config.masks or not len(found["labels"]):
+        return 0.0
+    batch, original_sizes = _batch(model, image)
+    boxes, count = rescale(found["boxes"][None], original_sizes, batch.sizes), torch.tensor([len(found["labels"])])
+    detections = PaddedDetections(boxes, found["scores"][None], found["labels"][None], count)
+    levels = model.features(batch)
+    if dtype == torch.float16:  # an overflow gives NaN in the next layer
+        with torch.autocast("cpu", torch.float16):
+            if model.mask_head.segment([level.half() for level in levels], detections).masks.isnan().any():
+                raise Mismatch("the mask head overflows in fp16 arithmetic")
+    own, wanted = found["masks"][None], model.mask_head.segment(levels, detections).masks
+    name = "logits of the masks"
+    return _compare_layers({name: own.logit(_SATURATED)}, {name: wanted.logit(_SATURATED)}, dtype)
 
 
 def _require_fp16_range(model: FasterRCNN, batch: Batch, found: Values) -> None:

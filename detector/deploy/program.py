@@ -22,6 +22,7 @@ from detector.deploy.comparison import Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import to_original
+from detector.model.mask_head import PaddedMasks
 
 OPEN = torch.export.Dim.DYNAMIC
 _IN_A_FRESH_PROCESS = """
@@ -42,7 +43,7 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
     found = model.detect(Batch(images, sizes, torch.empty(1, 0, 4), torch.empty(1, 0)))
     filled = torch.arange(found.scores.shape[1]) < found.counts[:, None]
     room = model.config.max_detections - found.scores.shape[1]
-    return {
+    outputs = {
         "boxes": functional.pad(
             to_original(found.boxes, sizes, original_sizes).where(filled[..., None], 0), (0, 0, 0, room)
         ),
@@ -50,6 +51,9 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
         "labels": functional.pad(found.labels.where(filled, 0), (0, room)),
         "counts": found.counts,
     }
+    if isinstance(found, PaddedMasks):
+        outputs["masks"] = functional.pad(found.masks, (0, 0, 0, 0, 0, room))
+    return outputs
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from onnxscript import ir, optimizer
 from torch import Tensor, nn
 
 from detector import __version__
-from detector.deploy.comparison import INNER, OUTPUTS, Values, recorded
+from detector.deploy.comparison import INNER, PER_DETECTION, Values, recorded
 from detector.deploy.half import to_half
 from detector.deploy.operators import OPSET, resizing, translations
 from detector.deploy.program import OPEN, padded_outputs, tracing_to
 from detector.model.faster_rcnn import FasterRCNN
+from detector.model.mask_grids import MASK_SIZE
 
 _IR_VERSION = 9  # that of the opset. Older runtimes refuse the exporter's own.
 
@@ -29,7 +30,7 @@ class _FromResized(nn.Module):
             found = padded_outputs(self.model, images, sizes, original_sizes, score_threshold)
         if not self.batch:
             filled = (found["labels"][0] > 0).nonzero()[:, 0]
-            found = {name: found[name][0].index_select(0, filled) for name in OUTPUTS}
+            found = {name: found[name][0].index_select(0, filled) for name in PER_DETECTION if name in found}
         return found | {INNER + name: value for name, value in inner.items()}
 
 
@@ -40,7 +41,7 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
     if dtype == torch.float16:
         to_half(graph)
     rows: list[Any] = ["batch", model.config.max_detections] if batch else ["detections"]
-    shapes = [[*rows, 4], rows, rows, *[["batch"]] * batch]
+    shapes = [[*rows, 4], rows, rows, *[["batch"]] * batch, *[[*rows, MASK_SIZE, MASK_SIZE]] * model.config.masks]
     del graph.outputs[len(shapes) :]  # the inner values keep their names
     for output, shape in zip(graph.outputs, shapes):
         output.shape = ir.Shape(shape)

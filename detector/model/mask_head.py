@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from detector.batch import Batch
@@ -110,7 +111,7 @@ class MaskHead(nn.Module):
             masks = self._logits(levels, boxes, labels, valid, rows).sigmoid()
         else:
             masks = boxes.new_zeros(valid.numel(), MASK_SIZE, MASK_SIZE)
-            if len(rows):
+            if is_exporting() or len(rows):
                 masks[rows] = self._logits(levels, boxes, labels, valid, rows).sigmoid()
         return masks.unflatten(0, valid.shape).where(valid[..., None, None], 0)
 
@@ -126,9 +127,13 @@ class MaskHead(nn.Module):
 
 
 def _rows_to_run(valid: Tensor) -> Tensor | slice:
-    """Return the slots to run the head on. That is all of them, to keep shapes fixed, except eagerly on a CPU.
+    """Return the slots to run the head on. The empty ones, often nine in ten, can cost as much as the backbone.
 
-    There nothing waits for a device, and the empty slots, often nine in ten, would cost as much as the backbone.
+    They run all the same, to keep shapes fixed, except eagerly on a CPU and in an export that takes a single image.
     """
+    if is_exporting() and statically_known_true(valid.shape[0] == 1):
+        rows = (valid[0] | (torch.arange(valid.shape[1]) == 0)).nonzero()[:, 0]  # not every runtime takes no rows
+        torch._check(rows.shape[0] > 0)
+        return rows
     is_recorded = not is_eager(valid) or torch._C._len_torch_dispatch_stack() > 0
     return slice(None) if is_recorded or not valid.is_cpu else valid.flatten().nonzero()[:, 0]
