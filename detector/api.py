@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from detector.config.export import ExportConfig
-from detector.config.inference import EvalConfig, InferenceConfig
+from detector.config.inference import EvalConfig, StreamConfig
 from detector.config.keys import Config
 from detector.config.layers import Resolved, resolve
 from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe
@@ -65,33 +65,49 @@ def export(**keys: Any) -> Path:
 
 
 def predict(
-    model: nn.Module | PathLike, images: Any, *, device: str = "auto", precision: str | None = None, **keys: Any
+    model: nn.Module | PathLike,
+    images: Any,
+    *,
+    device: str = "auto",
+    precision: str | None = None,
+    frame_step: int = 1,
+    **keys: Any,
 ) -> list[dict[str, Any]]:
     """Return for each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
 
     `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
+    A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
-    return list(stream(model, images, device=device, precision=precision, **keys))
+    return list(stream(model, images, device=device, precision=precision, frame_step=frame_step, **keys))
 
 
 def stream(
-    model: nn.Module | PathLike, images: Any, *, device: str = "auto", precision: str | None = None, **keys: Any
+    model: nn.Module | PathLike,
+    images: Any,
+    *,
+    device: str = "auto",
+    precision: str | None = None,
+    frame_step: int = 1,
+    **keys: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yield `predict`'s results one at a time. An image is read only when its result is asked for, and is not kept."""
-    all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
-    own_model, resolved = _resolve_with_model(InferenceConfig, all_keys)
+    all_keys = {"checkpoint": model, "device": device, "precision": precision, "frame_step": frame_step, "model": keys}
+    own_model, resolved = _resolve_with_model(StreamConfig, all_keys)
     predictor = Predictor.open(resolved, own_model)  # now, so that a mistake raises here and not in the caller's loop
     config = predictor.model.config
-    source = ([one] for one in inputs_of(images, read_options(config)))
+    source = ([one] for one in inputs_of(images, read_options(config), resolved.config.frame_step))
     return _as_results(predictor.stream(source), config.max_detections)
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
-    """Draw on a copy of the image the boxes and masks of `result`: one of `predict`'s, or a training target."""
+    """Draw on a copy of the image the boxes and masks of `result`: one of `predict`'s, or a training target.
+
+    `image` may be a video's path. It is then decoded from its start up to the result's `frame`.
+    """
     if not isinstance(result, Mapping):
         raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
-    pixels = one_image(image)
+    pixels = one_image(image, result.get("frame", 0))
     masks = masks_to_draw(result.get("masks"), len(result["labels"]), (pixels.shape[1], pixels.shape[2]))
     return draw_boxes(pixels, result["boxes"], result["labels"], classes, result.get("scores"), masks)
 
@@ -138,10 +154,12 @@ def _as_results(predictions: Iterable[Prediction], max_detections: int) -> Itera
     has_reported = False
     for number, (source, found) in enumerate(predictions):
         if len(found) == max_detections and not has_reported:
-            image, has_reported = source.path or f"images[{number}]", True
+            image, has_reported = f"{source.path or f'images[{number}]'}{source.frame_suffix}", True
             log.info(f"{image} hit the cap of {max_detections} detections, and may hold more. {CAP_ADVICE}")
         tensors = tree_map_only(np.ndarray, torch.from_numpy, found.columns())
-        yield {**tensors, **found.extra, **({"path": source.path} if source.path else {})}
+        path = {"path": source.path} if source.path else {}
+        place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
+        yield {**tensors, **found.extra, **path, **place}
 
 
 def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:

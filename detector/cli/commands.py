@@ -115,8 +115,8 @@ def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
     elif command == "predict":
         from detector.inference.prediction import predict_files
 
-        with stop_on_signals():
-            predict_files(resolved)
+        with stop_on_signals() as stop:
+            predict_files(resolved, stop)
     elif command == "check-data":
         from detector.data.check import check_data
         from detector.reports.data_check import write_data_report

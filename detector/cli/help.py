@@ -54,8 +54,8 @@ COMMANDS = {
     ),
     "predict": Command(
         PredictConfig,
-        "detect objects in images",
-        "checkpoint=RUN source=IMAGE_FOLDER_OR_GLOB",
+        "detect objects in images and videos",
+        "checkpoint=RUN source=FILE_FOLDER_OR_GLOB",
         unused=("model.*", "data.*"),
         used=(*_DETECTION, "data.exif", "data.workers"),
     ),

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from detector.config.common import CheckpointPath, Device, Output, Precision
 from detector.config.data import DataConfig
-from detector.config.keys import Fraction, means
+from detector.config.keys import Count, Fraction, means
 from detector.config.model import ModelConfig
 
 Numbering = Literal["auto", "ids", "from_0", "from_1"]
@@ -28,8 +28,15 @@ class EvalConfig(InferenceConfig):
 
 
 @dataclass(frozen=True)
-class PredictConfig(InferenceConfig):
-    source: Annotated[str | None, means("an image, a folder or a quoted glob")] = None
+class StreamConfig(InferenceConfig):
+    frame_step: Annotated[Count, means("take every n-th frame of a video")] = 1
+
+
+@dataclass(frozen=True)
+class PredictConfig(StreamConfig):
+    source: Annotated[str | None, means("an image, a video, a folder or a quoted glob")] = None
     pictures: Annotated[bool, means("draw the detections")] = True
     labels: Annotated[Literal["coco", "yolo", "voc"] | None, means("also write annotations, under labels/")] = None
-    draw_threshold: Annotated[Fraction | None, means("also of labels; null: your model.score_threshold, or 0.5")] = None
+    draw_threshold: Annotated[
+        Fraction | None, means("also of counts and labels; null: your model.score_threshold, or 0.5")
+    ] = None

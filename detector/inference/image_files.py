@@ -1,4 +1,4 @@
-"""Finding and naming the image files of a `source`: a file, a folder or a glob."""
+"""Finding and naming the images and videos of a `source`: a file, a folder or a glob."""
 
 import glob
 import os
@@ -9,22 +9,20 @@ from typing import NamedTuple
 from detector.data.images import IMAGE_SUFFIXES, is_animated
 from detector.data.problems import some
 from detector.errors import UserError
+from detector.inference.video import NEEDS_PYAV, VIDEO_SUFFIXES, has_pyav, is_video
 from detector.runtime.log import log
 
-_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts")
-_RECIPE = "docs/prediction.md shows under 'Video' how to detect in each frame."
 
-
-class ImageFile(NamedTuple):
+class SourceFile(NamedTuple):
     path: Path
     name: str  # its path within the source
-    id: int  # its image_id in the results
+    id: int  # its image_id in the results; 0 for a video, whose frames get theirs as they are read
 
 
-def list_files(source: Path, pictures: Path | None) -> list[ImageFile]:
-    """List the source's images, except those in the folder `pictures`, which are results or would be overwritten."""
+def list_files(source: Path, pictures: Path | None) -> list[SourceFile]:
+    """List the source's files, except those in the folder `pictures`, which are results or would be overwritten."""
     pictures = pictures.expanduser().resolve() if pictures else None
-    paths = [path for path in find_images(source) if pictures not in path.resolve().parents]
+    paths = [path for path in find_files(source) if pictures not in path.resolve().parents]
     if not paths:
         raise UserError(f"source: {source} lies in {pictures}, where the pictures go. Choose another output=.")
     folder = _source_folder(source)
@@ -34,24 +32,32 @@ def list_files(source: Path, pictures: Path | None) -> list[ImageFile]:
         # A ".." after a wildcard would lead a picture out of the output folder, and may reach one file in two ways.
         paths = list(dict.fromkeys(path.parent.resolve() / path.name for path in paths))
         root = Path(os.path.commonpath([root.resolve(), *paths]))
-    return [ImageFile(path, path.relative_to(root).as_posix(), id) for path, id in zip(paths, _image_ids(paths))]
+    images = [path for path in paths if not is_video(path)]
+    ids = dict(zip(images, _image_ids(images)))
+    return [SourceFile(path, path.relative_to(root).as_posix(), ids.get(path, 0)) for path in paths]
 
 
-def find_images(source: Path) -> list[Path]:
-    """Return the file itself, or the images under a folder or at a glob, sorted."""
+def find_files(source: Path) -> list[Path]:
+    """Return the file itself, or the images and videos under a folder or at a glob, sorted."""
     source = source.expanduser()
-    pattern = f"{glob.escape(str(source))}/**" if source.is_dir() else str(source)
-    files = [source] if source.is_file() else sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
-    videos = [path for path in files if path.suffix.lower() in _VIDEO_SUFFIXES]
-    paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()]
-    if source.is_file() and not videos:
-        paths = files
+    if source.is_file():
+        paths = [source]
+    else:
+        pattern = f"{glob.escape(str(source))}/**" if source.is_dir() else str(source)
+        found = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+        paths = [path for path in found if path.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not path.is_dir()]
     if not paths:
-        raise UserError(f"{videos[0]} is a video. {_RECIPE}" if videos else f"There is no image at {source}.")
-    if videos:
-        log.info(f"Videos are left out: {some(videos, most=3)}. {_RECIPE}")
+        raise UserError(f"There is no image at {source}, and no video.")
+    if (videos := list(filter(is_video, paths))) and not has_pyav():
+        if videos == paths:
+            raise UserError(f"{videos[0]} is a video. {NEEDS_PYAV}")
+        log.warning(f"Left out: {some(videos, most=3)}. {NEEDS_PYAV}")
+        paths = [path for path in paths if not is_video(path)]
     if animated := list(filter(is_animated, paths)):
-        log.info(f"Only the first of several frames is read: {some(animated, most=3)}. {_RECIPE}")
+        log.info(
+            f"Only the first of several frames is read: {some(animated, most=3)}. "
+            "docs/prediction.md shows under 'Animated images' how to detect in each."
+        )
     return paths
 
 

@@ -1,6 +1,6 @@
 """Detections as annotations, which a labelling tool can open for correction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -10,7 +10,7 @@ from detector.data.contours import joined
 from detector.data.formats.label_index import CLASS_LIST, INDEX_NAME, LabelIndex, label_name, write_index
 from detector.data.masks import Masks
 from detector.errors import UserError
-from detector.runtime.files import write_json, write_text
+from detector.runtime.files import write_json_lazily, write_text
 
 _FILE_PER_IMAGE = {"yolo": "YOLO", "voc": "Pascal VOC"}
 
@@ -43,13 +43,14 @@ def require_room(format: str, names: Sequence[str], folder: Path) -> None:
             raise UserError(f"labels={format}: {name} and {owner} would share a file. Rename one, or set labels=coco.")
 
 
-def write_labels(format: str, images: Sequence[Labelled], classes: list[str], ids: list[Id], folder: Path) -> None:
+def write_labels(format: str, images: Iterable[Labelled], classes: list[str], ids: list[Id], folder: Path) -> None:
+    """Write the label files. `images` is read twice, an image at a time, since a video's may not fit in memory."""
     if format == "coco":
-        write_json(folder / "annotations.json", _coco(images, classes, ids))
+        write_json_lazily(folder / "annotations.json", _coco(images, classes, ids))
         return
     # One line each, never an empty one, and only letters that XML can hold.
     names = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
-    index = LabelIndex(_FILE_PER_IMAGE[format], names, [image.name for image in images])
+    index = LabelIndex(_FILE_PER_IMAGE[format], names, (image.name for image in images))
     write_index(folder, index)
     if format == "yolo":
         write_text(folder / CLASS_LIST, "".join(f"{name}\n" for name in names))
@@ -58,13 +59,13 @@ def write_labels(format: str, images: Sequence[Labelled], classes: list[str], id
         write_text(folder / label_name(image.name, index.format), text)
 
 
-def _coco(images: Sequence[Labelled], classes: list[str], ids: list[Id]) -> dict[str, Any]:
-    boxes = [box for image in images for box in _coco_annotations(image, ids)]
+def _coco(images: Iterable[Labelled], classes: list[str], ids: list[Id]) -> dict[str, Any]:
+    boxes = (box for image in images for box in _coco_annotations(image, ids))
     return {
         "info": {"description": "Model-labelled: these boxes are a detector's."},
-        "images": [{"id": one.id, "file_name": one.name, "width": one.width, "height": one.height} for one in images],
+        "images": ({"id": one.id, "file_name": one.name, "width": one.width, "height": one.height} for one in images),
         "categories": [{"id": id, "name": name} for id, name in zip(ids, classes)],
-        "annotations": [{"id": number, **box} for number, box in enumerate(boxes, 1)],
+        "annotations": ({"id": number, **box} for number, box in enumerate(boxes, 1)),
     }
 
 

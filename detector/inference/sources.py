@@ -1,20 +1,25 @@
 """The sources that worker processes read ahead: a list of files, and a labelled split. They yield batches of inputs."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 import torch
 
 from detector.config.data import DataConfig
+from detector.config.inference import PredictConfig
 from detector.config.model import ModelConfig
 from detector.data.annotations import Annotations
 from detector.data.images import decode_image, read_image, read_options
 from detector.data.loader import same_shape_groups
 from detector.data.pixels import ReadOptions
 from detector.errors import UserError
-from detector.inference.image_files import ImageFile
-from detector.inference.inputs import Input
+from detector.inference.image_files import SourceFile
+from detector.inference.inputs import Input, frames_of
+from detector.inference.video import VideoReader, is_video
 from detector.reports.progress import track
 from detector.runtime import ranks
 from detector.runtime.log import ANY_RANK, log
@@ -22,13 +27,18 @@ from detector.runtime.prefetch import Prefetcher, prefetch
 
 
 def read_files(
-    files: Sequence[ImageFile], model: ModelConfig, data: DataConfig, device: torch.device, for_pictures: bool
+    files: Sequence[SourceFile], model: ModelConfig, config: PredictConfig, device: torch.device
 ) -> Generator[list[Input], None, None]:
-    """Yield one file at a time. One that cannot be read is reported and skipped."""
-    read = partial(_read_file, read_options(model, data.exif), for_pictures)
-    with prefetch(read, files, data.workers if len(files) > 1 else 0, pin=device.type == "cuda") as results:
-        for _, result in zip(track(files, "image"), results):
-            if isinstance(result, Input):
+    """Yield one image or frame at a time. A file that cannot be read is reported and skipped."""
+    options = read_options(model, config.data.exif)
+    images = [file for file in files if not is_video(file.path)]
+    frame_ids = count(max(file.id for file in files) + 1)
+    read, workers = partial(_read_file, options, config.pictures), config.data.workers if len(images) > 1 else 0
+    with prefetch(read, images, workers, pin=device.type == "cuda") as results:
+        for file in track(files, "image" if len(images) == len(files) else "file", visible=len(files) > 1):
+            if is_video(file.path):
+                yield from _read_video(file, options, config.frame_step, frame_ids)
+            elif isinstance(result := next(results), Input):
                 yield [result]
             else:
                 log.info(f"Skipped: {result}")
@@ -56,7 +66,7 @@ class SplitSource:
         self._prefetcher.close()
 
 
-def _read_file(options: ReadOptions, for_pictures: bool, file: ImageFile) -> Input | str:
+def _read_file(options: ReadOptions, for_pictures: bool, file: SourceFile) -> Input | str:
     """Return the input, or why it cannot be read."""
     try:
         image, full_size = decode_image(file.path, options), None
@@ -65,6 +75,18 @@ def _read_file(options: ReadOptions, for_pictures: bool, file: ImageFile) -> Inp
     except UserError as error:
         return str(error).partition("\n")[0]
     return Input(image, file.path, file.id, file.name, full_size)
+
+
+def _read_video(file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int]) -> Iterator[list[Input]]:
+    """Yield a video's frames. The decoder has threads of its own, so this needs no worker."""
+    try:
+        with closing(VideoReader(file.path)) as video:
+            progress = track(range(math.ceil(video.estimated_frames() / frame_step)), f"{file.path.name[-40:]}: frame")
+            for frame in frames_of(video, options, frame_step):
+                next(progress, None)  # the estimate may be too low
+                yield [frame._replace(id=next(ids), name=file.name)]
+    except UserError as error:
+        log.info(f"Skipped: {error}")
 
 
 def _read_group(

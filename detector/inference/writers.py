@@ -1,20 +1,24 @@
 """What `predict` makes of the predictions. A writer gets each in turn, and is closed however the command ends."""
 
+import json
 import os
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Protocol
+
+from PIL import Image
 
 from detector.errors import UserError
-from detector.inference.labels import Labelled, require_room, write_labels
+from detector.inference.growing_file import GrowingFile
 from detector.inference.onnx_detector import Detector
 from detector.inference.predictor import CAP_ADVICE, Prediction
+from detector.inference.video import Frame, is_video
+from detector.inference.video_encoder import VideoEncoder
 from detector.reports.pictures import draw_boxes
-from detector.runtime.files import atomic_write, write_json
+from detector.runtime.files import atomic_write
 from detector.runtime.log import log
 
-_SECONDS_BETWEEN_WRITES = 60  # what `kill -9` can cost
 _SMALLEST_PICTURE = 512  # pixels; smaller images are enlarged, so that names do not cover the objects
 _LARGEST_PICTURE = 65_500  # JPEG's limit
 _LONGEST_NAME = 255  # bytes
@@ -30,92 +34,100 @@ class ResultsWriter:
     """Writes detections.json, in COCO's results format."""
 
     def __init__(self, path: Path, model: Detector) -> None:
-        self._path, self._classes, self._category_ids = path, model.classes, model.category_ids
-        self._rows: list[dict[str, Any]] = []
-        self._has_images, self._written_at = False, time.monotonic()
+        self._classes, self._category_ids = model.classes, model.category_ids
+        self._file, self._separator = GrowingFile(path, head="[", tail="\n]\n"), "\n"
 
     def add(self, prediction: Prediction) -> None:
         source, found = prediction
-        self._rows += [
+        place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
+        rows = [
             {"image_id": source.id, "category_id": self._category_ids[label - 1], "bbox": box, "score": score}
-            | {"file_name": source.name, "category_name": self._classes[label - 1]}
+            | {"file_name": source.name, **place, "category_name": self._classes[label - 1]}
             | mask
             for box, score, label, mask in zip(
                 found.coco_boxes().tolist(), found.scores.tolist(), found.labels.tolist(), found.mask_fields()
             )
         ]
-        self._has_images = True
-        if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
-            self._write()
+        lines = ",\n".join(json.dumps(row, ensure_ascii=False, allow_nan=False) for row in rows)
+        self._file.append(self._separator + lines if rows else "")
+        if rows:
+            self._separator = ",\n"
 
     def close(self) -> None:
-        if self._has_images:  # or an earlier result would be replaced by nothing
-            self._write()
-
-    def _write(self) -> None:
-        write_json(self._path, self._rows, indent=None)
-        self._written_at = time.monotonic()
-
-
-class LabelWriter:
-    """Writes the detections from `threshold` up as annotations."""
-
-    def __init__(self, folder: Path, format: str, names: Sequence[str], model: Detector, threshold: float) -> None:
-        require_room(format, names, folder)
-        self._folder, self._format, self._model, self._threshold = folder, format, model, threshold
-        self._images: list[Labelled] = []
-
-    def add(self, prediction: Prediction) -> None:
-        source, found = prediction.input, prediction.detections.at_least(self._threshold)
-        height, width = source.image.original_size
-        objects = list(zip(found.labels.tolist(), found.coco_boxes().tolist()))
-        self._images.append(Labelled(source.id, source.name, width, height, objects, found.masks))
-
-    def close(self) -> None:
-        if self._images:
-            write_labels(self._format, self._images, self._model.classes, self._model.category_ids, self._folder)
-            count = sum(len(image.objects) for image in self._images)
-            log.info(f"{count:,} boxes with a score of {self._threshold:g} or more are in {self._folder}")
+        self._file.close()
 
 
 class PictureWriter:
-    """Draws the detections from `threshold` up. A picture that cannot be written stops nothing."""
+    """Draws the detections from `threshold` up, on photos and videos. A file that cannot be written stops nothing."""
 
     def __init__(self, folder: Path, names: Sequence[str], classes: Sequence[str], threshold: float) -> None:
         self._folder, self._classes, self._threshold = folder, classes, threshold
         self._picture_names = _picture_names(names)
+        self._last_name = ""
+        self._encoder: VideoEncoder | None = None  # of the video that is being drawn, unless it has failed
 
     def add(self, prediction: Prediction) -> None:
-        source, found = prediction.input, prediction.detections.at_least(self._threshold)
-        image = source.image.pixels if source.full_size is None else source.full_size
-        zoom = max(1, _SMALLEST_PICTURE // max(image.shape[1:]))
-        enlarged = image.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
-        picture = draw_boxes(enlarged, classes=self._classes, **found.scaled(zoom).columns())
-        picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
+        source = prediction.input
+        path = self._folder / self._picture_names[source.name]
+        is_new_file, self._last_name = source.name != self._last_name, source.name
+        if is_new_file:
+            self.close()
         try:
-            with atomic_write(self._folder / self._picture_names[source.name]) as partial:
-                picture.save(partial, quality=90)
+            if source.frame is None:
+                _save_picture(self._draw(prediction), path)
+            elif is_new_file or self._encoder:
+                self._add_frame(self._draw(prediction), source.frame, path)
         except UserError as error:
             log.info(f"No picture: {error}")
 
     def close(self) -> None:
-        pass
+        """Finish the video that is being drawn."""
+        encoder, self._encoder = self._encoder, None
+        try:
+            if encoder:
+                encoder.close()
+        except UserError as error:
+            log.info(f"No picture: {error}")
+
+    def _draw(self, prediction: Prediction) -> Image.Image:
+        source, found = prediction.input, prediction.detections.at_least(self._threshold)
+        image = source.image.pixels if source.full_size is None else source.full_size
+        zoom = max(1, _SMALLEST_PICTURE // max(image.shape[1:]))
+        enlarged = image.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2) if zoom > 1 else image
+        return draw_boxes(enlarged, classes=self._classes, **found.scaled(zoom).columns())
+
+    def _add_frame(self, picture: Image.Image, frame: Frame, path: Path) -> None:
+        encoder = self._encoder = self._encoder or VideoEncoder(path, picture.size, frame.interval)
+        try:
+            encoder.add(picture, frame)
+        except UserError:
+            self._encoder = None
+            with suppress(UserError):
+                encoder.close()
+            raise
 
 
 class Tally:
-    """Counts the images and detections, and at the end names the images that hit the cap."""
+    """Counts what has been predicted, and at the end names the images that hit the cap."""
 
     def __init__(self, max_detections: int) -> None:
-        self.images = self.detections = 0
+        self.images = self.videos = self.frames = self.detections = 0
+        self._last_video = ""
         self._max_detections = max_detections
         self._capped, self._first_capped = 0, ""
 
     def add(self, prediction: Prediction) -> None:
-        self.images += 1
+        source = prediction.input
+        if source.frame:
+            self.frames += 1
+            self.videos += source.name != self._last_video
+            self._last_video = source.name
+        else:
+            self.images += 1
         self.detections += len(prediction.detections)
         if len(prediction.detections) == self._max_detections:
             self._capped += 1
-            self._first_capped = self._first_capped or prediction.input.name
+            self._first_capped = self._first_capped or source.name + source.frame_suffix
 
     def close(self) -> None:
         if self._capped:
@@ -125,13 +137,20 @@ class Tally:
             )
 
 
+def _save_picture(picture: Image.Image, path: Path) -> None:
+    picture.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
+    with atomic_write(path) as partial:
+        picture.save(partial, quality=90)
+
+
 def _picture_names(names: Sequence[str]) -> dict[str, str]:
-    """Give each picture a name of its own, even where letter case does not count. JPEGs and PNGs keep theirs."""
-    keep_name = {name for name in names if name.lower().endswith((".jpg", ".jpeg", ".png"))}
+    """Give each picture a name of its own, even where letter case does not count. JPEGs, PNGs and MP4s keep theirs."""
+    keep_name = {name for name in names if name.lower().endswith((".jpg", ".jpeg", ".png", ".mp4"))}
     taken = {str(folder).casefold() for name in names for folder in PurePosixPath(name).parents}
     pictures = {}
     for name in sorted(names, key=lambda name: name not in keep_name):
-        wanted = picture = PurePosixPath(name if name in keep_name else f"{name}.jpg")
+        suffix = ".mp4" if is_video(Path(name)) else ".jpg"
+        wanted = picture = PurePosixPath(name if name in keep_name else name + suffix)
         number = 1
         while str(picture).casefold() in taken or len(os.fsencode(picture.name)) > _LONGEST_NAME:
             number += 1

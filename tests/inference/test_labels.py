@@ -60,14 +60,12 @@ def test_images_that_would_share_a_label_file_are_named(predict, tmp_path, forma
     predict("labels=coco")
 
 
-def test_a_video_or_an_animation_points_to_the_recipe(predict, tmp_path):
-    (tmp_path / "photos/clip.MP4").write_bytes(b"\0\0\0\x18ftypmp42")
+def test_an_animation_points_to_the_recipe(predict, tmp_path):
     frames = [Image.new("RGB", (40, 40), colour) for colour in ("red", "blue")]
     frames[0].save(tmp_path / "photos/moving.gif", save_all=True, append_images=frames[1:])
     frames[0].save(tmp_path / "photos/still.gif")
-    assert "is a video. docs/prediction.md" in predict("source=photos/clip.MP4", status=2)
     notes = [line for line in predict().splitlines() if "docs/prediction.md" in line]
-    assert len(notes) == 2 and "clip.MP4" in notes[0] and "moving.gif" in notes[1] and "still" not in notes[1]
+    assert len(notes) == 1 and "moving.gif" in notes[0] and "still" not in notes[0]
 
 
 def test_the_manuals_recipe_detects_in_every_frame(trained, shapes, tmp_path, monkeypatch, capsys):

@@ -11,7 +11,6 @@ from PIL import Image
 
 import detector
 from detector.data.images import read_image
-from detector.inference import writers
 from detector.inference.predictor import Predictor
 from detector.weights.checkpoint import read_file
 
@@ -110,7 +109,12 @@ def test_a_source_with_two_dots_writes_only_in_output_and_counts_once(predict, p
     printed, rows = predict("source=photos/inner/*/../../../**/a.png")
     assert "in 2 images" in printed and {row["file_name"] for row in rows} == {"a.png", "inner/a.png"}
     assert files_under(photos) == before
-    assert set(files_under(tmp_path / "out")) == {"detections.json", "pictures/a.png", "pictures/inner/a.png"}
+    assert set(files_under(tmp_path / "out")) == {
+        "detections.json",
+        "counts.csv",
+        "pictures/a.png",
+        "pictures/inner/a.png",
+    }
 
 
 def test_every_image_gets_a_picture_of_its_own(predict, photos, tmp_path):
@@ -153,8 +157,7 @@ def test_a_stop_keeps_the_finished_images(predict, at_second_image, tmp_path, nu
     assert {row["file_name"] for row in json.loads((tmp_path / "out/detections.json").read_text())} == {"a.png"}
 
 
-def test_a_long_job_writes_as_it_goes(predict, at_second_image, tmp_path, monkeypatch):
-    monkeypatch.setattr(writers, "_SECONDS_BETWEEN_WRITES", -1)
+def test_a_long_job_writes_as_it_goes(predict, at_second_image, tmp_path):
     rows = []
     at_second_image(lambda: rows.extend(json.loads((tmp_path / "out/detections.json").read_text())))
     predict("source=photos")

@@ -1,0 +1,195 @@
+"""Reading a video's frames as a player shows them: upright, with square pixels, and each at its own time."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from detector.errors import UserError
+from detector.runtime.log import log
+
+if TYPE_CHECKING:
+    import av
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ogv", ".wmv", ".asf", ".flv", ".mxf"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264", ".h265", ".mjpeg"),
+)
+NEEDS_PYAV = "Videos need PyAV. Run: pip install av"
+
+_DEFAULT_RATE = 25  # frames a second, for a file that gives none
+_LENGTH_TOLERANCE = 0.5  # seconds by which a whole file may end before the length in its header
+# By the signs of a, b, c and d in the display matrix, which maps (x, y) to (a x + c y, b x + d y).
+_UPRIGHT = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+class Frame(NamedTuple):
+    """An image's place in its video."""
+
+    number: int  # from 0
+    time: float  # seconds since the first frame
+    interval: float  # the usual number of seconds until the next frame that is taken
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def has_pyav() -> bool:
+    return find_spec("av") is not None
+
+
+class VideoReader:
+    """An open video, to be read once. It raises `UserError` only if no frame at all can be read."""
+
+    def __init__(self, path: Path) -> None:
+        import av
+
+        self.path = path
+        self._container = _open(path)
+        cover_art = av.stream.Disposition.attached_pic
+        streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
+        if not streams or streams[0].codec_context is None:
+            self._container.close()
+            raise UserError(f"{path} has {'a codec that PyAV cannot decode' if streams else 'no video track'}.")
+        self._stream = streams[0]
+        self._stream.thread_type = "AUTO"
+        self._rate = float(self._stream.guessed_rate or self._stream.average_rate or _DEFAULT_RATE)
+        self._reformatter = av.video.reformatter.VideoReformatter()
+        self._is_damaged = False
+        self._read_until = 0.0  # seconds, in any track
+
+    def close(self) -> None:
+        self._container.close()
+        del self._stream, self._reformatter  # ends their threads now; a forked worker that freed them would hang
+
+    def estimated_frames(self) -> int:
+        """Return about how many frames there are, from the header if it tells."""
+        if count := self._stream.frames or round(self._stated_seconds() * self._rate):
+            return count
+        with _open(self.path) as container:
+            return sum(1 for packet in container.demux(container.streams[self._stream.index]) if packet.size)
+
+    def frames(self, step: int = 1) -> Iterator[tuple[Frame, Image.Image]]:
+        """Yield every `step`-th frame. At the end, warn if the file was cut off or damaged."""
+        count, time = 0, 0.0
+        for time, decoded in self._with_times(self._decode()):
+            if count % step == 0:
+                yield Frame(count, round(time, 6), step / self._rate), self._as_shown(decoded)
+            count += 1
+        if not count:
+            raise UserError(f"{self.path} has no frame that can be read. It is cut off or damaged.")
+        if self._is_cut_off():
+            log.warning(f"{self.path} is cut off. Its first {count:,} frames were read, up to {time:.2f} s.")
+        elif self._is_damaged:
+            log.warning(f"{self.path} is damaged or cut off. {count:,} frames were read, and some may be garbled.")
+
+    def _decode(self) -> Iterator["av.VideoFrame"]:
+        """Yield the frames in the order shown, and go on after one that is damaged."""
+        import av
+
+        for packet in self._packets():
+            try:
+                frames = self._stream.decode(packet)
+            except av.FFmpegError:
+                self._is_damaged = True
+                continue
+            self._is_damaged |= any(frame.is_corrupt for frame in frames)
+            yield from frames
+
+    def _packets(self) -> Iterator["av.Packet | None"]:
+        """Yield the video's packets, and then None, which makes the decoder give up the frames that it holds."""
+        import av
+
+        try:
+            for packet in self._container.demux():  # every track, since the sound may be the longest
+                if packet.pts is not None:
+                    end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
+                    self._read_until = max(self._read_until, end)
+                if packet.stream.index == self._stream.index and packet.size:
+                    self._is_damaged |= packet.is_corrupt
+                    yield packet
+        except av.FFmpegError:
+            self._is_damaged = True
+        yield None
+
+    def _with_times(self, frames: Iterator["av.VideoFrame"]) -> Iterator[tuple[float, "av.VideoFrame"]]:
+        """Give each frame a time that always rises, also where the file has none or its clock jumps back."""
+        time, last_stamp = None, None
+        for frame in frames:
+            # AVI stores no time of display, and FFmpeg's guesses at it come in the order of decoding.
+            stamp = frame.dts if self._container.format.name == "avi" else frame.pts
+            if time is None:
+                time = 0.0
+            elif stamp is not None and last_stamp is not None and stamp > last_stamp:
+                time += float((stamp - last_stamp) * self._stream.time_base)
+            else:
+                time += 1 / self._rate
+            last_stamp = stamp
+            yield time, frame
+
+    def _as_shown(self, frame: "av.VideoFrame") -> Image.Image:
+        width = max(1, round(frame.width * (self._stream.sample_aspect_ratio or 1)))
+        is_deep_grey = frame.format.name.startswith("gray") and frame.format.components[0].bits > 8
+        converted = self._reformatter.reformat(frame, width, format="gray16le" if is_deep_grey else "rgb24")
+        image = Image.fromarray(converted.to_ndarray())
+        transpose = _transpose_of(frame)
+        return image if transpose is None else image.transpose(transpose)
+
+    def _is_cut_off(self) -> bool:
+        """Return whether the file holds less than its index or its header promises."""
+        index = self._stream.index_entries
+        if len(index) and index[-1].pos + index[-1].size > self._container.size:
+            return True
+        return 0 < self._read_until < self._stated_seconds() - max(_LENGTH_TOLERANCE, 2 / self._rate)
+
+    def _stated_seconds(self) -> float:
+        return (self._container.duration or 0) / 1_000_000
+
+
+def _open(path: Path) -> "av.container.InputContainer":
+    import av
+
+    try:
+        return av.open(f"file:{path}", metadata_errors="replace")  # or FFmpeg reads 12:30.mp4 as a URL
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except av.FFmpegError as error:
+        raise UserError(f"{path} {_why_unreadable(path)}") from error
+
+
+def _why_unreadable(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(8)
+    if not start:
+        return "is empty."
+    if start[4:] == b"ftyp":
+        return (
+            "has no whole index, as when a recording or a copy is cut off, and no frame can be read without it. "
+            "Copy it again, or repair it with a tool such as untrunc."
+        )
+    return "is not a video, or its header is damaged."
+
+
+def _transpose_of(frame: "av.VideoFrame") -> Image.Transpose | None:
+    """Return the turn or mirroring that the frame's display matrix asks for, to the nearest quarter turn."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # In PyAV 17, `frame.side_data` makes a reference cycle, and decoded frames pile up until they are collected.
+    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")
+    if side_data is None:
+        return None
+    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
+    nearest = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)
+    return _UPRIGHT.get(tuple(np.sign(nearest).tolist()))
