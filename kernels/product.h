@@ -21,9 +21,18 @@ constexpr int LANES = 4, REGISTERS = 4;
 constexpr int LANES = 4, REGISTERS = 2;
 #endif
 typedef f32 Lanes __attribute__((vector_size(LANES * sizeof(f32))));
+typedef Lanes UnalignedLanes __attribute__((aligned(sizeof(f32))));
 
 constexpr int WIDTH = 64;
 constexpr int ROWS = 6;  // that are summed at once: with their operands they fill the registers
+
+template <class X> INLINE Lanes load_lanes(const X* from) { return bit_cast<Lanes>(load<LANES>(from)); }
+template <class X> INLINE void store_lanes(X* to, Lanes lanes) { store(to, bit_cast<Pack<LANES>>(lanes)); }
+INLINE Lanes load_lanes(const f32* from) { return *reinterpret_cast<const UnalignedLanes*>(from); }
+INLINE void store_lanes(f32* to, Lanes lanes) { *reinterpret_cast<UnalignedLanes*>(to) = lanes; }
+
+// NaN stays, so that an overflow remains visible.
+INLINE Lanes rectified(Lanes lanes) { return lanes < 0 ? Lanes{} : lanes; }
 
 INLINE Lanes multiply_add(f32 a, Lanes b, Lanes c) {
 #if defined(__AVX512F__)
@@ -85,7 +94,7 @@ template <int FIRST, int... I> INLINE Lanes zip(Lanes a, Lanes b, std::integer_s
 // Turns LANES rows of LANES values into as many rows of `to`, whose rows have WIDTH columns.
 template <class X> INLINE void transpose(const X* from, i64 stride, f32* to) {
   Lanes rows[LANES], zipped[LANES];
-  EACH(i, LANES) rows[i] = bit_cast<Lanes>(load<LANES>(from + i * stride));
+  EACH(i, LANES) rows[i] = load_lanes(from + i * stride);
   EACH(round, __builtin_ctz(LANES)) {
     EACH(i, LANES / 2) {
       zipped[2 * i] = zip<0>(rows[i], rows[i + LANES / 2], std::make_integer_sequence<int, LANES>());

@@ -7,15 +7,13 @@
 
 #define NOT_INLINED __attribute__((noinline))  // these are long, and each copy would add seconds to the build
 
-constexpr int RUN = 16;
 constexpr int TILES = 24;  // the rows of a product
-typedef A Run __attribute__((vector_size(RUN * sizeof(A))));  // neighbouring channels, with arithmetic operators
 
-// 36 matrices. One more run between them makes them use different cache sets.
+// 36 matrices. One more cache line between them makes them use different cache sets.
 template <int HEIGHT> struct alignas(64) Planes {
-  A at[36][HEIGHT * WIDTH + RUN];
-  INLINE Run& run(int y, int x, int row, int column) {
-    return *reinterpret_cast<Run*>(&at[6 * y + x][row * WIDTH + column]);
+  A at[36][HEIGHT * WIDTH + 16];
+  INLINE Lanes& lanes(int y, int x, int row, int column) {
+    return *reinterpret_cast<Lanes*>(&at[6 * y + x][row * WIDTH + column]);
   }
 };
 
@@ -40,12 +38,12 @@ INLINE i64 blocks(i64 count, i64 size) { return (count + size - 1) / size; }
 INLINE Span block(i64 index, int size, i64 end) { return {index * size, int(lesser<i64>(size, end - index * size))}; }
 INLINE i64 tile_count(const WinogradArgs& a) { return a.batch * blocks(a.height, 4) * blocks(a.width, 4); }
 
-// Calls write(y, x, run) for the transform of the values that read(y, x, run) gives.
+// Calls write(y, x, lanes) for the transform of the values that read(y, x) gives.
 template <class Transform, class Read, class Write> INLINE void transform(Read read, Write write) {
   constexpr int IN = Transform::IN, OUT = Transform::OUT;
-  Run rows[IN][OUT], line[IN], result[OUT];
+  Lanes rows[IN][OUT], line[IN], result[OUT];
   EACH(y, IN) {
-    EACH(x, IN) read(y, x, line[x]);
+    EACH(x, IN) line[x] = read(y, x);
     Transform::apply(line, rows[y]);
   }
   EACH(x, OUT) {
@@ -53,17 +51,6 @@ template <class Transform, class Read, class Write> INLINE void transform(Read r
     Transform::apply(line, result);
     EACH(y, OUT) write(y, x, result[y]);
   }
-}
-
-template <class X> INLINE void load_run(Run& run, const X* from) {
-  Pack<RUN> pack = load<RUN>(from);
-  memcpy(&run, &pack, sizeof run);
-}
-
-template <class X> INLINE void store_run(X* to, const Run& run) {
-  Pack<RUN> pack;
-  memcpy(&pack, &run, sizeof run);
-  store(to, pack);
 }
 
 // The SIDE x SIDE pixels around a tile's centre, as offsets into a map of that many channels; -1 off the map.
@@ -85,13 +72,13 @@ template <int SIDE> struct Window {
 template <class Transform, int HEIGHT>
 NOT_INLINED void transform_tile(const WinogradArgs& a, const T* map, i64 channels, i64 tile, Planes<HEIGHT>* to) {
   Window<Transform::IN> window(a, tile, channels);
-  for (i64 channel = 0; channel < blocks(channels, WIDTH) * WIDTH; channel += RUN)
+  for (i64 channel = 0; channel < blocks(channels, WIDTH) * WIDTH; channel += LANES)
     transform<Transform>(
-        [&](int y, int x, Run& run) {
-          if (window.pixels[y][x] >= 0 && channel < channels) load_run(run, map + window.pixels[y][x] + channel);
-          else run = Run{};
+        [&](int y, int x) {
+          bool inside = window.pixels[y][x] >= 0 && channel < channels;
+          return inside ? load_lanes(map + window.pixels[y][x] + channel) : Lanes{};
         },
-        [&](int y, int x, const Run& run) { to[channel / WIDTH].run(y, x, tile % HEIGHT, channel % WIDTH) = run; });
+        [&](int y, int x, Lanes lanes) { to[channel / WIDTH].lanes(y, x, tile % HEIGHT, channel % WIDTH) = lanes; });
 }
 
 // A row for each input and a column for each output. Columns beyond the last output are zero.
@@ -105,31 +92,29 @@ NOT_INLINED void transform_weights(const WinogradArgs& a, Span inputs, Span outp
       for (int tap = 0; tap < 9; ++tap)
         transpose(a.weight + (outputs.first + output) * stride + tap * a.inputs + input, stride, &taps[tap][0][output]);
     for (int i = 0; i < 9 * LANES && a.transposed; ++i)
-      for (int output = 0; output < outputs.count; output += RUN)
-        store(&taps[8 - i % 9][i / 9][output],
-              load<RUN>(a.weight + (input * 9 + i) * a.outputs + outputs.first + output));
+      for (int output = 0; output < outputs.count; output += LANES)
+        store_lanes(&taps[8 - i % 9][i / 9][output],
+                    load_lanes(a.weight + (input * 9 + i) * a.outputs + outputs.first + output));
     for (int i = 0; i < LANES; ++i)
-      for (int output = 0; output < WIDTH; output += RUN)
-        transform<WeightTransform>([&](int y, int x, Run& run) { load_run(run, &taps[3 * y + x][i][output]); },
-                                   [&](int y, int x, const Run& run) { to.run(y, x, first + i, output) = run; });
+      for (int output = 0; output < WIDTH; output += LANES)
+        transform<WeightTransform>([&](int y, int x) { return load_lanes(&taps[3 * y + x][i][output]); },
+                                   [&](int y, int x, Lanes lanes) { to.lanes(y, x, first + i, output) = lanes; });
   }
 }
 
 NOT_INLINED void write_output(const WinogradArgs& a, Planes<TILES>& sums, Span tiles, Span outputs) {
   for (int tile = 0; tile < tiles.count; ++tile) {
     Window<4> window(a, tiles.first + tile, a.outputs);
-    for (int output = 0; output < outputs.count; output += RUN) {
-      Run bias = {};
-      if (a.bias) load_run(bias, a.bias + outputs.first + output);
+    for (int output = 0; output < outputs.count; output += LANES) {
+      Lanes bias = a.bias ? load_lanes(a.bias + outputs.first + output) : Lanes{};
       transform<OutputTransform>(
-          [&](int y, int x, Run& run) { run = sums.run(y, x, tile, output); },
-          [&](int y, int x, const Run& sum) {
+          [&](int y, int x) { return sums.lanes(y, x, tile, output); },
+          [&](int y, int x, Lanes sum) {
             if (window.pixels[y][x] < 0) return;
             i64 offset = window.pixels[y][x] + outputs.first + output;
-            Run value = sum + bias, residual;
-            if (a.residual) load_run(residual, a.residual + offset), value += residual;
-            Pack<RUN> pack = bit_cast<Pack<RUN>>(value);
-            store(a.output + offset, a.relu ? rectified(pack) : pack);
+            Lanes value = sum + bias;
+            if (a.residual) value += load_lanes(a.residual + offset);
+            store_lanes(a.output + offset, a.relu ? rectified(value) : value);
           });
     }
   }
@@ -202,14 +187,12 @@ constexpr int SUMMED = 64;  // the tiles that one product of the weight's gradie
 NOT_INLINED void write_gradient(const WinogradArgs& a, Planes<WIDTH>& sums, A* grad, Span outputs, Span inputs,
                                 bool add) {
   for (int output = 0; output < outputs.count; ++output)
-    for (int input = 0; input < inputs.count; input += RUN)
+    for (int input = 0; input < inputs.count; input += LANES)
       transform<WeightGradientTransform>(
-          [&](int y, int x, Run& run) { run = sums.run(y, x, output, input); },
-          [&](int y, int x, const Run& run) {
+          [&](int y, int x) { return sums.lanes(y, x, output, input); },
+          [&](int y, int x, Lanes lanes) {
             A* to = grad + ((outputs.first + output) * 9 + 3 * y + x) * a.inputs + inputs.first + input;
-            Run before = {};
-            if (add) load_run(before, to);
-            store_run(to, before + run);
+            store_lanes(to, add ? load_lanes(to) + lanes : lanes);
           });
 }
 
