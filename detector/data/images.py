@@ -102,7 +102,9 @@ def opened_image(path: str | Path) -> Iterator[Image.Image]:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit. Cut it into tiles")
             yield image
     except UnidentifiedImageError as error:
-        raise UserError(f"{path} is not an image, or its header is damaged.") from error
+        is_tiff = str(path).lower().endswith((".tif", ".tiff"))
+        hint = " If it has 64 bits a value, save it with 32 or fewer." if is_tiff else ""
+        raise UserError(f"{path} is not an image, or its header is damaged.{hint}") from error
     except UserError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these

@@ -15,7 +15,8 @@ from detector.data.anchor_fit import SMALL_BOX, Geometry, sample_sides
 from detector.data.annotations import Annotations
 from detector.data.check import DataCheck
 from detector.data.pixels import ReadOptions
-from detector.reports.pictures import draw_boxes, font, printable
+from detector.reports.mask_pictures import draw_masks
+from detector.reports.pictures import class_colour, draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
 
 _THUMBNAIL_SIDE, _CAPTION_HEIGHT = 480, 22
@@ -110,6 +111,7 @@ def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Im
     scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)
-    masks = split.target_masks(index).resize(image.height, image.width) if split.segmentations else None
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)
-    return draw_boxes(pixels, boxes * scale, labels, split.classes, masks=masks)
+    if split.segmentations:  # under the boxes, which are to be checked too
+        masks = split.target_masks(index).resize(image.height, image.width)
+        draw_masks(image, masks, list(map(class_colour, labels.tolist())), 1)
+    return draw_boxes(torch.from_numpy(np.array(image)).permute(2, 0, 1), boxes * scale, labels, split.classes)

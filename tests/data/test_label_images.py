@@ -154,6 +154,15 @@ def test_a_mask_that_cannot_be_used_is_named(name, values, options, cause, write
     assert len(masks) == 1 and f"masks/{name}" in notes.replace("\\", "/")
 
 
+def test_a_tiff_of_64_bits_is_named(write_image, save, load, tmp_path):
+    write_image("x.png"), save("x_masks.tif", LABELS.astype(np.int32))
+    bits_per_sample = bytes.fromhex("0201 0300 01000000")
+    data = (tmp_path / "x_masks.tif").read_bytes()
+    (tmp_path / "x_masks.tif").write_bytes(data.replace(bits_per_sample + bytes([32]), bits_per_sample + bytes([64])))
+    with pytest.raises(UserError, match=r"x_masks\.tif is not an image.*64 bits"):
+        load(".")
+
+
 @pytest.mark.parametrize("mask_is", ["upright", "stored", "tagged too"])
 def test_masks_meet_an_image_with_an_exif_turn(mask_is, save, tmp_path):
     exif = Image.Exif()

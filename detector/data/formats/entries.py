@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,7 +113,9 @@ def box_around(points: Sequence[Sequence[object]]) -> Box:
 
 def polygon_object(name: str, parts: list[list[float]]) -> Instance:
     """Return the object of these polygons, [x1, y1, x2, y2, ...] each, with the box around them."""
-    return Instance(name, box_around([point for part in parts for point in zip(part[::2], part[1::2])]), outline=parts)
+    values = list(chain.from_iterable(parts))
+    xs, ys = values[::2], values[1::2]
+    return Instance(name, (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)), outline=parts)
 
 
 def joined_pieces(*pieces: Instance) -> Instance:
