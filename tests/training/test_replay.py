@@ -3,13 +3,13 @@
 import copy
 import logging
 from dataclasses import replace
+from operator import itemgetter
 from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import detector
-from detector.batch import Batch
 from detector.config.training import RunConfig
 from detector.training import cuda_graphs, graphed_step, replay
 from detector.training.divergence import trial_loss
@@ -79,7 +79,7 @@ def overflowing(batches, *steppers):
 def test_uneven_micro_batches_of_a_frozen_backbone_accumulate(warnings):
     def batches(step):
         whole = make_batch(5, seed=step)
-        return [Batch(*(tensor[part] for tensor in whole)) for part in (slice(2), slice(2, 4), slice(4, 5))]
+        return [whole.map(itemgetter(part)) for part in (slice(2), slice(2, 4), slice(4, 5))]
 
     def frozen(stepper):
         model = type(stepper.model)(replace(stepper.model.config, norm="frozen_bn", frozen_stages=2), ["a"])

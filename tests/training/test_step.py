@@ -8,7 +8,7 @@ import torch
 
 import detector
 from benchmarks.counting import count_ops
-from detector.batch import Batch, pad_batch
+from detector.batch import pad_batch
 from detector.config.training import RunConfig, TrainConfig
 from detector.training import graphed_step
 from detector.training.optimizer import make_optimizer
@@ -123,7 +123,7 @@ def test_a_step_reads_nothing_from_the_device(precision, optimizer):
 @pytest.mark.parametrize("precision, optimizer", [("fp16", "adamw"), ("fp32", "sgd")])
 def test_a_step_never_waits_for_the_gpu(precision, optimizer):
     stepper = make_stepper(precision, device=torch.device("cuda", 0), optimizer=optimizer, ema_decay=0.9)
-    batch = Batch(*(tensor.pin_memory() for tensor in make_batch()))
+    batch = make_batch().map(torch.Tensor.pin_memory)
     stepper.step([batch], 1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
