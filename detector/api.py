@@ -47,7 +47,7 @@ def train(**keys: Any) -> training.Run:
     if model is None:
         return training.train(with_recipe(layers, names))
     layers = replace(layers, recipe_note=names.get("experiment") or "none")
-    return training.train(layers, own_model=unwrapped(model))
+    return training.train(layers, custom_model=unwrapped(model))
 
 
 def evaluate(**keys: Any) -> dict[str, Any]:
@@ -93,8 +93,10 @@ def stream(
 ) -> Iterator[dict[str, Any]]:
     """Yield `predict`'s results one at a time. An image is read only when its result is asked for, and is not kept."""
     all_keys = {"checkpoint": model, "device": device, "precision": precision, "frame_step": frame_step, "model": keys}
-    own_model, resolved = _resolve_with_model(StreamConfig, all_keys)
-    predictor = Predictor.open(resolved, own_model)  # now, so that a mistake raises here and not in the caller's loop
+    custom_model, resolved = _resolve_with_model(StreamConfig, all_keys)
+    predictor = Predictor.open(
+        resolved, custom_model
+    )  # now, so that a mistake raises here and not in the caller's loop
     config = predictor.model.config
     source = ([one] for one in inputs_of(images, read_options(config), resolved.config.frame_step))
     return _as_results(predictor.stream(source), config.max_detections)

@@ -13,7 +13,7 @@ MASK_SIDE = 56  # S, twice the side of the mask head's output
 
 class Batch(NamedTuple):
     images: Tensor  # [B, 3, H, W], channels-last, uint8 or float in 0..1; H and W are multiples of 32
-    sizes: Tensor  # [B, 2] int64: each image's own width and height
+    sizes: Tensor  # [B, 2] int64: each image's width and height, after resizing and before padding
     gt_boxes: Tensor  # [B, G, 4] xyxy
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
     gt_masks: Tensor | None = None  # [B, G, S, S] uint8 from 0 to 255: each object's mask inside its own box

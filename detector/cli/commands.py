@@ -92,7 +92,7 @@ def _run_jobs(command: str, options: argparse.Namespace, stopwatch: Stopwatch) -
 def _layers_of(job: Job, composer: Composer) -> Layers:
     if composer.schema is not RunConfig:
         return job.layers
-    if composer.starts_from_own_file and "experiment" not in job.preset_names:
+    if composer.uses_user_config and "experiment" not in job.preset_names:
         return replace(job.layers, recipe_note=f"{composer.name.removesuffix('.yaml')}.yaml")
     return with_recipe(job.layers, job.preset_names)
 

@@ -49,7 +49,7 @@ class Composer:
         # Hydra looks for the file to start from in the first folder only.
         self.folders.sort(key=lambda folder: not (folder / f"{self.name.removesuffix('.yaml')}.yaml").is_file())
         self.hints = declared_keys(schema)
-        self.starts_from_own_file = bool(config_name) or self.folders[0] != shipped_folder("configs")
+        self.uses_user_config = bool(config_name) or self.folders[0] != shipped_folder("configs")
 
     def jobs(self, arguments: Sequence[str], sweep: bool) -> list[Job]:
         options = [self._overrides(argument, sweep) for argument in arguments]
@@ -77,7 +77,7 @@ class Composer:
             return [argument]
         if not equals:
             raise UserError(f"'{key}' needs a value, as in {key}=VALUE.")
-        if _lists_names(key, value):
+        if _is_path_or_class_list(key, value):
             return [f"{key}={part}" for part in (re.split(r"(?<=[]}]),(?=[\[{])", value) if sweep else [value])]
         is_text = not choices and any(isinstance(kind, inspect.StrType) for kind in alternatives(self.hints[key]))
         if is_text and not re.fullmatch(r"""(['"]).*\1""", value):
@@ -105,7 +105,7 @@ class Composer:
 
     def _compose(self, overrides: Sequence[str]) -> Layers:
         search_path = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
-        name_lists = [override for override in overrides if _lists_names(*override.partition("=")[::2])]
+        name_lists = [override for override in overrides if _is_path_or_class_list(*override.partition("=")[::2])]
         for_hydra = [*search_path, *(override for override in overrides if override not in name_lists)]
         with _short_errors("Cannot compose the config"):
             with hydra.initialize_config_dir(str(self.folders[0]), version_base=None):
@@ -142,7 +142,7 @@ def _key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def _lists_names(key: str, value: str) -> bool:
+def _is_path_or_class_list(key: str, value: str) -> bool:
     """Tell a list or mapping of paths or class names, which may hold characters that Hydra's grammar rejects."""
     in_brackets = re.fullmatch(r"\[.*]|\{.*}", value) and not os.path.exists(value)  # noqa: PTH110
     return bool(in_brackets) and key in ("data.train", "data.classes", "data.rename")
@@ -191,6 +191,6 @@ def _short_errors(title: str) -> Iterator[None]:
         raise
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
         lines = [
-            line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line.strip() and "http" not in line
+            line for line in f"{error}\n{error.__cause__ or ''}".splitlines() if line.strip() and "https://" not in line
         ]
         raise UserError(f"{title}: " + "\n".join(lines[:3])) from error

@@ -17,16 +17,16 @@ _GROWTH_START, _GROWTH_END = 0.4, 0.8  # the shares of a run between which image
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: Annotated[str | tuple[str, ...] | None, means("an annotation file or an export's folder, or [A,B]")] = None
-    val: Annotated[str | None, means("a file or folder; null: the export's own split, or a tenth of train")] = None
+    train: Annotated[str | tuple[str, ...] | None, means("an annotation file or a dataset folder, or [A,B]")] = None
+    val: Annotated[str | None, means("a file or folder; null: the dataset's val split, or a tenth of train")] = None
     images: Annotated[str | None, means("the image folder, where it is not found beside the annotations")] = None
     val_images: Annotated[str | None, means("val's image folder, where it differs")] = None
     root: Annotated[str | None, means("relative paths above start here")] = None
     generate: Annotated[Literal["shapes"] | None, means("with no data.train, draw a toy set")] = None
     rename: Annotated[dict[Name, Name] | None, means("like {old: new}; classes given one name are merged")] = None
     classes: Annotated[tuple[Name, ...] | None, means("the classes to keep, after renaming; null: all")] = None
-    crowds: Annotated[Literal["ignore", "objects"], means("what annotations with iscrowd=1 are taken as")] = "ignore"
-    holdout: Annotated[Literal["name", "seed"], means("what picks the tenth; runs of release 0.1 use seed")] = "name"
+    crowds: Annotated[Literal["ignore", "objects"], means("ignore: iscrowd=1 is not trained on or scored")] = "ignore"
+    holdout: Annotated[Literal["name", "seed"], means("how a val split is drawn; 0.1's runs use seed")] = "name"
     encoding: Annotated[str | None, means("of text files that are neither Unicode nor Windows-1252, like gbk")] = None
     exif: Annotated[Literal["auto", "apply", "ignore"], means("whether to turn images by their EXIF tag")] = "auto"
     skip_unreadable: Annotated[bool, means("leave out missing or damaged images instead of stopping")] = False
@@ -57,7 +57,7 @@ class AugmentConfig:
     vertical_flip: Annotated[Fraction, means("the chance of a vertical flip")] = 0.0
     rotate90: Annotated[Fraction, means("the chance of a quarter turn, left or right")] = 0.0
     scales: Annotated[Factors, means("factors on model.min_size; each image draws one")] = (0.8, 0.85, 0.9, 0.95, 1.0)
-    start_scale: Annotated[float, Meta(ge=0.1, le=1), means("images begin this small, and grow during the run")] = 1.0
+    start_scale: Annotated[float, Meta(ge=0.1, le=1), means("progressive resizing: the images' initial scale")] = 1.0
     color: Annotated[Fraction, means("jitter of brightness, contrast, saturation and hue; 0.4 is strong")] = 0.0
     jitter: Annotated[Factors | None, means("like [0.1,2.0]: zoom by such a factor, then crop")] = None
 
@@ -68,6 +68,6 @@ class AugmentConfig:
             raise UserError(f"augment.jitter must be [lowest,highest], not {list(self.jitter)}.")
 
     def scale_at(self, progress: float) -> float:
-        """Return the share of their size that images have at this point of a run: in tenths, for few shapes."""
+        """Return progressive resizing's scale at this point of a run. Rounding it limits the number of shapes."""
         grown = min(max((progress - _GROWTH_START) / (_GROWTH_END - _GROWTH_START), 0), 1)
         return round(self.start_scale + grown * (1 - self.start_scale), 1)

@@ -67,9 +67,10 @@ def resolve(schema: type[Config], layers: Layers) -> Resolved[Config]:
     keys: dict[str, Any] = {}
     for layer in layers.in_order():
         _require_known(layer, known)
-        keys |= _with_own_length(layer, keys)
-        if layer.get("train.steps") and layer is not layers.stored:  # a resumed run goes on fitting its steps
-            keys["train.minutes"] = None  # a fitted run's config holds both keys, and so repeats that run
+        keys |= _override_run_length(layer, keys)
+        # Steps override minutes, so that a saved config reproduces its run. A resumed run keeps its time budget.
+        if layer.get("train.steps") and layer is not layers.stored:
+            keys["train.minutes"] = None
     for layer in (layers.stored, layers.weights):
         keys |= {key: layer[key] for key, value in _AUTOMATIC.items() if key in layer and keys[key] == value}
     for key, value in keys.items():
@@ -95,8 +96,8 @@ def override_model(stored: ModelConfig, keys: Mapping[str, Any]) -> ModelConfig:
     return resolve(_ModelAlone, Layers(stored=model_layer(stored), user=model_layer(keys))).config.model
 
 
-def _with_own_length(layer: Keys, lower: Keys) -> dict[str, Any]:
-    """Return the layer with the keys that stop the `lower` layers' length of a run from winning over its own."""
+def _override_run_length(layer: Keys, lower: Keys) -> dict[str, Any]:
+    """Return the layer's keys. If it sets the epochs, they also clear the steps and minutes of the `lower` layers."""
     keys = dict(layer)
     if "train.epochs" in layer:
         keys = {"train.steps": None, "train.min_steps": 0, "train.minutes": None, "train.earlier_plans": ()} | keys

@@ -45,7 +45,7 @@ class ModelConfig:
     backbone: Annotated[str, means(f"{', '.join(_RESNETS)} or timm/NAME")] = "resnet50"
     stem_channels: Annotated[Width, means("the backbone's width; pretrained weights need 64")] = 64
     dcn_stages: Annotated[tuple[Stage, ...], means("of stages 2 to 5, those with deformable convolutions")] = (3, 4, 5)
-    dcn_version: Annotated[Literal[1, 2], means("2 also predicts a mask")] = 2
+    dcn_version: Annotated[Literal[1, 2], means("2 also predicts a modulation mask")] = 2
     norm: Annotated[Norm | None, means("null: frozen_bn if pretrained, gn from scratch")] = None
     norm_eps: Annotated[Fraction, means("added to the norms' variance")] = 1e-5
     train_norm_affine: Annotated[bool, means("train the scale and shift of frozen_bn")] = False
@@ -60,37 +60,37 @@ class ModelConfig:
     head_channels: Annotated[Width, means("the box head's width")] = 1024
 
     min_size: Annotated[Side, means("images are resized to this short side")] = 800
-    max_size: Annotated[Side, means("or less, if the long side would pass this")] = 1333
+    max_size: Annotated[Side, means("the maximum long side after resizing")] = 1333
     tile: Annotated[Side | None, means("work on tiles of this side, in the image's own pixels")] = None
     tile_overlap: Annotated[float, Meta(ge=0, le=0.9), means("the least share by which tiles overlap")] = 0.25
-    image_mean: Annotated[Means, means("subtracted from RGB in 0..1")] = (0.485, 0.456, 0.406)
-    image_std: Annotated[Deviations, means("then divides it")] = (0.229, 0.224, 0.225)
+    image_mean: Annotated[Means, means("each channel's mean, of RGB in 0..1")] = (0.485, 0.456, 0.406)
+    image_std: Annotated[Deviations, means("each channel's standard deviation")] = (0.229, 0.224, 0.225)
     contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: the weights', or stretch")] = None
     score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
-    nms_iou: Annotated[Fraction, means("a detection goes if it overlaps a better one by more")] = 0.5
-    agnostic_nms: Annotated[bool, means("also if the better one is of another class")] = False
-    max_detections: Annotated[Cap, means("per image")] = 100
+    nms_iou: Annotated[Fraction, means("the IoU threshold of the detections' NMS")] = 0.5
+    agnostic_nms: Annotated[bool, means("class-agnostic NMS")] = False
+    max_detections: Annotated[Cap, means("the most detections in one image")] = 100
 
     anchor_sizes: Annotated[Sizes, means("one per level, in resized pixels")] = (32.0, 64.0, 128.0, 256.0, 512.0)
     anchor_ratios: Annotated[Ratios, means("height over width")] = (0.5, 1.0, 2.0)
-    rpn_negative_iou: Annotated[Fraction, means("an anchor below it is background")] = 0.3
-    rpn_positive_iou: Annotated[Fraction, means("an anchor from it up is an object")] = 0.7
+    rpn_negative_iou: Annotated[Fraction, means("anchors below this IoU are background")] = 0.3
+    rpn_positive_iou: Annotated[Fraction, means("anchors from this IoU up are positive")] = 0.7
     rpn_samples: Annotated[Count, means("anchors per image in the loss")] = 256
-    rpn_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.5
-    rpn_nms_iou: Annotated[Fraction, means("a proposal goes if it overlaps a better one by more")] = 0.7
-    train_candidates: Annotated[Cap, means("boxes per level before the RPN's NMS, in training")] = 2000
-    train_proposals: Annotated[Cap, means("boxes per image after it, in training")] = 2000
-    test_candidates: Annotated[Cap, means("boxes per level before the RPN's NMS")] = 1000
-    test_proposals: Annotated[Cap, means("boxes per image after it")] = 1000
+    rpn_positive_fraction: Annotated[Fraction, means("the maximum fraction of positive anchors")] = 0.5
+    rpn_nms_iou: Annotated[Fraction, means("the IoU threshold of the proposals' NMS")] = 0.7
+    train_candidates: Annotated[Cap, means("pre-NMS top-k of proposals per level, in training")] = 2000
+    train_proposals: Annotated[Cap, means("post-NMS top-k of proposals per image, in training")] = 2000
+    test_candidates: Annotated[Cap, means("pre-NMS top-k of proposals per level")] = 1000
+    test_proposals: Annotated[Cap, means("post-NMS top-k of proposals per image")] = 1000
 
     roi_pooling: Annotated[Literal["align", "deformable"], means("deformable: a box moves its own bins")] = "align"
     roi_size: Annotated[int, Meta(ge=1, le=64), means("bins along a pooled box's side")] = 7
     roi_sampling_ratio: Annotated[int, Meta(ge=0, le=64), means("samples along a bin's side; 0: adaptive")] = 2
     roi_aligned: Annotated[bool, means("RoIAlign without its old shift of half a pixel")] = True
-    roi_negative_iou: Annotated[Fraction, means("a proposal below it is background")] = 0.5
-    roi_positive_iou: Annotated[Fraction, means("a proposal from it up is an object")] = 0.5
+    roi_negative_iou: Annotated[Fraction, means("proposals below this IoU are background")] = 0.5
+    roi_positive_iou: Annotated[Fraction, means("proposals from this IoU up are positive")] = 0.5
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
-    roi_positive_fraction: Annotated[Fraction, means("the most of them that are objects")] = 0.25
+    roi_positive_fraction: Annotated[Fraction, means("the maximum fraction of positive proposals")] = 0.25
     shared_regressor: Annotated[bool, means("all classes share a box regressor and a mask, to learn sooner")] = False
     box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
 

@@ -20,25 +20,25 @@ Plans = tuple[Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)], ..
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: Annotated[Count, means("passes over the training images")] = 12
-    steps: Annotated[Count | None, means("optimiser steps; wins over epochs when set")] = None
+    epochs: Annotated[Count, means("an epoch is as many images as the training set has")] = 12
+    steps: Annotated[Count | None, means("optimiser steps; overrides epochs and minutes")] = None
     minutes: Annotated[Minutes | None, means("a budget of wall time; the schedule is fitted to it")] = None
-    earlier_plans: Annotated[Plans, means("minutes writes it: pairs of a step and the total planned before it")] = ()
+    earlier_plans: Annotated[Plans, means("set by train.minutes: its history of [until step, total steps]")] = ()
     min_steps: Annotated[Steps, means("a floor on the steps of a small set, unless you set the epochs")] = 0
     batch_size: Annotated[Count, means("images per optimiser step, over all ranks")] = 4
     micro_batch: Annotated[Count | None, means("the most images in one forward pass; lower it to save memory")] = None
-    balance: Annotated[bool | Fraction, means("show images of rare classes more often; a number: LVIS's t")] = False
+    balance: Annotated[bool | Fraction, means("repeat-factor sampling of rare classes; true or a threshold")] = False
 
     optimizer: Annotated[Literal["adamw", "sgd", "muon"], means("muon learns new layers in far fewer steps")] = "adamw"
-    lr: Annotated[NotNegative | None, means("the peak rate; null: base_lr, scaled to batch_size")] = None
-    base_lr: Annotated[NotNegative, means("the peak rate at base_batch_size")] = 1e-4
+    lr: Annotated[NotNegative | None, means("the peak learning rate; null: base_lr, scaled to batch_size")] = None
+    base_lr: Annotated[NotNegative, means("the peak learning rate at base_batch_size")] = 1e-4
     base_batch_size: Annotated[Count, means("the batch that base_lr is meant for")] = 4
     momentum: Annotated[Decay, means("SGD's, or AdamW's first beta")] = 0.9
     weight_decay: Annotated[NotNegative, means("for all but norm layers")] = 0.05
     norm_weight_decay: Annotated[NotNegative, means("for the scale and shift of norm layers")] = 0.0
-    clip_norm: Annotated[Positive | None, means("of all gradients together; null: no clipping")] = 10.0
-    schedule: Annotated[Literal["cosine", "step", "constant"], means("how the rate falls")] = "cosine"
-    warmup_steps: Annotated[Steps, means("over which the rate rises to its peak")] = 50
+    clip_norm: Annotated[Positive | None, means("the maximum global gradient norm; null: no clipping")] = 10.0
+    schedule: Annotated[Literal["cosine", "step", "constant"], means("learning-rate decay")] = "cosine"
+    warmup_steps: Annotated[Steps, means("steps of linear learning-rate warm-up")] = 50
     lr_drops: Annotated[tuple[Fraction, ...], means("schedule=step: when the rate falls tenfold")] = (8 / 12, 11 / 12)
     loss_scale: Annotated[float, Meta(ge=1, le=2**24), means("where fp16's loss scale starts")] = 4096.0
     ema_decay: Annotated[Decay | None, means("like 0.999: score and keep a moving average of the weights")] = None
@@ -50,9 +50,10 @@ class TrainConfig:
     log_every: Annotated[Count, means("steps; in between, the host reads nothing from the device")] = 20
 
     def learning_rate(self, step: int, total_steps: int) -> float:
-        """For a step counted from 0. The peak follows the batch size: linearly for SGD, by the root for AdamW."""
-        growth = self.batch_size / self.base_batch_size
-        peak = self.base_lr * (growth if self.optimizer == "sgd" else math.sqrt(growth)) if self.lr is None else self.lr
+        """Return the learning rate of a step, counted from 0."""
+        batch_ratio = self.batch_size / self.base_batch_size
+        scaling = batch_ratio if self.optimizer == "sgd" else math.sqrt(batch_ratio)
+        peak = self.base_lr * scaling if self.lr is None else self.lr
         decay = 1.0
         if self.schedule == "cosine":
             decay = 0.5 + 0.5 * math.cos(math.pi * step / total_steps)
@@ -64,7 +65,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class RunConfig:
     weights: Annotated[str | None, means("coco, imagenet, null, a file or a hub name; auto: what fits")] = "auto"
-    autofit: Annotated[bool, means("choose tiles, anchors and caps from the boxes; keys that you set win")] = False
+    autofit: Annotated[bool, means("choose tiles, anchors and limits from the boxes; your keys win")] = False
     precision: Annotated[Precision, means("tf32 is fp32 on tensor cores")] = "fp16"
     device: Device = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), means("of the initial weights, the batches and the samples")] = 0

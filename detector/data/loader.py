@@ -20,7 +20,7 @@ from detector.errors import UserError
 from detector.runtime.log import ANY_RANK, log
 
 _MAX_REPLACEMENTS = 30  # if so many images in a row are unreadable, the disk is gone
-_ORDER_STREAM, _SAMPLE_STREAM, _TURN_STREAM = 0, 1, 3  # they keep the random generators of one seed apart
+_ORDER_STREAM, _SAMPLE_STREAM, _TURN_STREAM = 0, 1, 3  # independent random streams; the model's samplers have 2
 
 
 @dataclass
@@ -62,7 +62,7 @@ class TrainingBatches:
         scale = self.augment.scale_at(progress)
         for indices in self.indices(step):
             samples = [self._sample(index, step, slot, scale) for slot, index in enumerate(indices, first_slot)]
-            height, width = (self._padded(side, scale) for side in largest_size(samples))
+            height, width = (self._bucketed_size(side, scale) for side in largest_size(samples))
             batches.append(collate(samples, (height, width)))
             first_slot += len(indices)
         return batches
@@ -119,12 +119,12 @@ class TrainingBatches:
         image = self.annotations.decode_image(index, replace(self.read_options, size_limits=limits))
         return self.annotations.sample(index, image)
 
-    def _padded(self, side: int, scale: float) -> int:
-        """Round a side up to one of few sizes, counted down from the largest, so that a GPU reuses its plans."""
+    def _bucketed_size(self, side: int, scale: float) -> int:
+        """Round a side up to one of about 10 sizes, so that cuDNN's plans and CUDA graphs are reused."""
         short_side = round_up(int(self.min_size * scale * max(self.augment.scales)))
         largest = short_side if side <= short_side else round_up(int(self.max_size * scale))
-        step = COARSEST_STRIDE * max(1, largest // 320)
-        return largest - (largest - side) // step * step
+        bucket = COARSEST_STRIDE * max(1, largest // (10 * COARSEST_STRIDE))
+        return largest - (largest - side) // bucket * bucket
 
 
 def same_shape_groups(annotations: Annotations, min_size: int, max_size: int, batch_size: int) -> list[list[int]]:

@@ -38,7 +38,7 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
     `masks` is for a model with masks. With either, the objects keep their outlines.
     """
     paths, sources = _sources(config, "train")
-    val_sources = _sources(config, "val")[1] if config.val else _own_split(sources, "val", config)
+    val_sources = _sources(config, "val")[1] if config.val else _bundled_split(sources, "val", config)
     if config.val == config.train:
         config = replace(config, val_images=config.val_images or config.images)
     folders = {path for path in paths if path.is_dir()}
@@ -63,7 +63,7 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
         problems += val_problems
         own = [source.path for source in val_sources if source.path not in train_paths]
         if own and not config.val:
-            problems.append(f"val: data.val is not set, so the export's own split is used: {some(own)}")
+            problems.append(f"val: data.val is not set, so the dataset's own split is used: {some(own)}")
         if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
             problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
         val = match_classes(val, train.classes, problems)
@@ -88,7 +88,7 @@ def load_val(
         sources = _sources(config, "val")[1]
     else:
         train_sources = _sources(config, "train")[1]
-        sources = _own_split(train_sources, "val", config)
+        sources = _bundled_split(train_sources, "val", config)
     if sources:
         reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed", masks)
         val, problems = reader.read(sources, "val")
@@ -128,7 +128,7 @@ class _SplitReader:
                 return []
             content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
         key = shlex.quote(f"data.val={source.path}")
-        return [f"test: the export's test split{content} is not used. To score it: {key}"]
+        return [f"test: the dataset's test split{content} is not used. To score it: {key}"]
 
     def notes_on_unused(self) -> list[str]:
         """Return notes on the label files and images in `folders` that no split uses."""
@@ -171,19 +171,19 @@ def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
         other = (
             "experiment=demo trains on a generated set." if split == "train" else "Or set data.train, as in training."
         )
-        raise UserError(f"No data: set data.{split} to an annotation file or an export's folder.\n{other}")
+        raise UserError(f"No data: set data.{split} to an annotation file or a dataset folder.\n{other}")
     paths = [_resolve(config, item) for item in ([value] if isinstance(value, str) else value)]
     return paths, list(dict.fromkeys(source for path in paths for source in find_sources(path, split, config)))
 
 
-def _own_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:
+def _bundled_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:
     """Find the val or test splits that came with the training sources."""
     return list(dict.fromkeys(own for source in sources for own in find_own_split(source, split, config)))
 
 
 def _test_splits(sources: Sequence[Source], config: DataConfig) -> list[Source]:
     with suppress(UserError):  # its files are then reported as unused
-        return _own_split(sources, "test", config)
+        return _bundled_split(sources, "test", config)
     return []
 
 

@@ -39,12 +39,12 @@ from detector.weights.torchvision_import import numbered_classes
 
 
 @advice_on_memory("data.val_batch_size")
-def evaluate(resolved: Resolved[EvalConfig], own_model: nn.Module | None = None) -> dict[str, Any]:
+def evaluate(resolved: Resolved[EvalConfig], custom_model: nn.Module | None = None) -> dict[str, Any]:
     """Score a checkpoint, the caller's model or a results file. A split without boxes has no metrics."""
     given = resolved.config
-    if (own_model is None and given.checkpoint is None) == (given.detections is None):
+    if (custom_model is None and given.checkpoint is None) == (given.detections is None):
         raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
-    predictor = None if given.detections else Predictor.open(resolved, own_model)
+    predictor = None if given.detections else Predictor.open(resolved, custom_model)
     resolved, seed = with_run_data(resolved)
     config = resolved.config
     _report_inherited(given.data, config.data)

@@ -42,11 +42,11 @@ class Predictor:
     free_memory: Callable[[], bool] = lambda: False  # called when memory runs out; returns whether it freed any
 
     @staticmethod
-    def open(resolved: Resolved[Any], own_model: nn.Module | None = None) -> "Predictor":
+    def open(resolved: Resolved[Any], custom_model: nn.Module | None = None) -> "Predictor":
         """Open `checkpoint` on the config's device, or take the caller's own model where it is."""
         config: InferenceConfig = resolved.config
         model, run_precision = open_model(
-            config.checkpoint if own_model is None else own_model, resolved.given_model_keys()
+            config.checkpoint if custom_model is None else custom_model, resolved.given_model_keys()
         )
         if isinstance(model, OnnxDetector):
             if config.device not in ("auto", "cpu") or config.precision not in (None, "fp32"):
@@ -55,7 +55,7 @@ class Predictor:
                 )
             return Predictor(model, torch.device("cpu"), "fp32")
         device = next(model.parameters()).device
-        if own_model is None:
+        if custom_model is None:
             device = select_device(config.device)
             model.to(device)
         elif config.device not in ("auto", device.type, str(device)):

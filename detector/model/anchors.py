@@ -14,7 +14,7 @@ _MAX_CACHED_SHAPES = 16  # the anchors of 800x1344 take 8 MB
 
 class Anchors(NamedTuple):
     boxes: Tensor  # [N, 4], by level, row, column and ratio
-    cells: Tensor  # [N / A, 5]: the level, then how many cells lie left, above, right and below
+    cells: Tensor  # [N / A, 5]: level, x, y, columns to the right, rows below
     predictions: list[Tensor] | None = None  # the RPN's for each level, unless its loss computes its own
 
 

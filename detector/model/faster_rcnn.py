@@ -24,7 +24,7 @@ from detector.model.mask_head import MaskHead, PaddedMasks
 from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
 from detector.model.roi_heads import RoIHeads
-from detector.model.rpn import RegionProposalNetwork, has_sparse_loss
+from detector.model.rpn import RegionProposalNetwork, recomputes_sampled_anchors
 from detector.model.selection import PaddedDetections, select_detections
 from detector.ops.tensors import compute_dtype, wide_dtype
 from detector.ops.widened import widened_layers
@@ -90,6 +90,7 @@ class FasterRCNN(nn.Module):
     ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
         """Return the losses in training mode, or else each image's boxes, scores and labels, as torchvision does.
 
+        `detector train` calls `losses` on a ready batch instead.
         With `model.masks` there are also `masks`: [N, 1, H, W] if `pasted`, or else grids [N, 28, 28] over the boxes.
         """
         if self.training and targets is None:
@@ -118,13 +119,13 @@ class FasterRCNN(nn.Module):
         levels = self.features(batch)
         batch = batch._replace(gt_boxes=batch.gt_boxes.to(wide_dtype(levels[0].dtype)))
         proposals, anchors = self.propose(levels, batch, training=True)
-        with _fast_half_layers(self.roi_heads, batch):
+        with _upcast_on_cpu(self.roi_heads, batch):
             losses, rois = self.roi_heads.losses(levels, proposals, batch)
         losses = _merged(losses, self.rpn.losses(levels, anchors, batch))
         if self.config.masks:
             losses = _merged(losses, self.mask_head.losses(levels, rois, batch))
         for head in self.extra_heads.values():
-            with _fast_half_layers(head, batch):
+            with _upcast_on_cpu(head, batch):
                 losses = _merged(losses, head(levels, rois, batch))
         return losses
 
@@ -132,7 +133,7 @@ class FasterRCNN(nn.Module):
         """Return the detections, in the pixels of the batch's resized images."""
         levels = self.features(batch)
         proposals, _ = self.propose(levels, batch, training=False)
-        with _fast_half_layers(self.roi_heads, batch):
+        with _upcast_on_cpu(self.roi_heads, batch):
             scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
         found = self.postprocess(scores, boxes, batch.sizes, self.config)
         return self.mask_head.segment(levels, found) if self.config.masks else found
@@ -140,15 +141,16 @@ class FasterRCNN(nn.Module):
     def features(self, batch: Batch) -> list[Tensor]:
         """Return the pyramid's levels, finest first."""
         images = normalize(batch, self.config, compute_dtype(self._example_weight()))
-        with _fast_half_layers(self.backbone, batch):
+        with _upcast_on_cpu(self.backbone, batch):
             maps = self.backbone(images)
-        with _fast_half_layers(self.fpn, batch):
+        with _upcast_on_cpu(self.fpn, batch):
             return self.fpn(maps)
 
     def propose(self, levels: list[Tensor], batch: Batch, training: bool) -> tuple[Proposals, Any]:
         """Run the first stage. Return its proposals, and what its `losses` needs, which for ours is the anchors."""
-        needs_gradients = training and not has_sparse_loss(self.rpn)
-        with nullcontext() if needs_gradients else torch.no_grad(), _fast_half_layers(self.rpn, batch):
+        # Proposals need no gradients, and our RPN's loss recomputes its few sampled anchors with them.
+        needs_gradients = training and not recomputes_sampled_anchors(self.rpn)
+        with nullcontext() if needs_gradients else torch.no_grad(), _upcast_on_cpu(self.rpn, batch):
             predictions = self.rpn(levels)
         return self.rpn.propose(levels, predictions, batch, self.config, training)
 
@@ -204,7 +206,7 @@ class FasterRCNN(nn.Module):
         raise UserError("The model has no weights.")
 
 
-def _fast_half_layers(part: object, batch: Batch) -> AbstractContextManager[Any]:
+def _upcast_on_cpu(part: object, batch: Batch) -> AbstractContextManager[Any]:
     """Return the context to run `part` in. PyTorch's own layers, unlike ours, are very slow in half on a CPU."""
     is_ours = isinstance(part, (ResNet, FeaturePyramid, RegionProposalNetwork, RoIHeads))
     return widened_layers() if batch.images.is_cpu and not is_ours else nullcontext()

@@ -20,7 +20,7 @@ class SampledRois(NamedTuple):
 
 
 class RoIHeads:
-    """Runs a pooler and box stages. It is no module, since checkpoints name those as the detector's own children."""
+    """Runs a pooler and box stages. It is not an nn.Module, so that the state dict's keys stay `box_head.*`."""
 
     def __init__(self, pooler: nn.Module, stages: Sequence[Any]) -> None:
         self.pooler, self.stages = pooler, stages

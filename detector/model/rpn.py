@@ -60,7 +60,7 @@ class RegionProposalNetwork(nn.Module):
         with torch.no_grad():
             proposals = select_proposals(predictions, anchors.boxes, batch.sizes, candidates, count, config.rpn_nms_iou)
         lacks_gradients = torch.is_grad_enabled() and not predictions[0].requires_grad
-        if training and lacks_gradients and has_sparse_loss(self):
+        if training and lacks_gradients and recomputes_sampled_anchors(self):
             return proposals, anchors
         return proposals, Anchors(anchors.boxes, anchors.cells, predictions)
 
@@ -90,7 +90,7 @@ class RegionProposalNetwork(nn.Module):
         """Return what `forward` gives for the anchors `index` [B, S], as [B, S, 5], from the patches that they see.
 
         The loss needs only a few hundred anchors, so this saves a backward pass over the whole pyramid. It reads the
-        layers' weights without calling them, which is right only where `has_sparse_loss` says so.
+        layers' weights without calling them, which is right only where `recomputes_sampled_anchors` says so.
         """
         anchors_per_cell = len(self.config.anchor_ratios)
         cells = anchors.cells.index_select(0, index.flatten() // anchors_per_cell)
@@ -108,7 +108,7 @@ class RegionProposalNetwork(nn.Module):
         return take(of_cells.reshape(*index.shape, anchors_per_cell, 5), place_in_cell).squeeze(2)
 
 
-def has_sparse_loss(rpn: nn.Module) -> bool:
+def recomputes_sampled_anchors(rpn: nn.Module) -> bool:
     """Return whether `rpn` is our RPN with our layers, so that its loss may use `predict_at` in place of `forward`."""
     if not isinstance(rpn, RegionProposalNetwork) or not is_unmodified(rpn, RegionProposalNetwork):
         return False

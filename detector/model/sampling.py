@@ -25,13 +25,13 @@ def at_most(limit: int, size: int) -> int:
 
 def sample(matches: Tensor, size: int, positive_fraction: float) -> Samples:
     """Draw random positives up to their quota, and fill up with random negatives. Top-k keeps the shapes fixed."""
-    keys = torch.rand(matches.shape, device=matches.device)
+    noise = torch.rand(matches.shape, device=matches.device)
     quota = at_most(int(size * positive_fraction), matches.shape[1])
-    drawn_keys, drawn = keys.where(matches >= 0, -1).topk(quota, sorted=False)
-    # Drawn positives rank above 2, negatives from 0 to 1, and everything else is -1.
-    ranks = keys.where(matches == BACKGROUND, -1)
-    ranks = ranks.scatter_reduce(1, drawn, torch.where(drawn_keys >= 0, drawn_keys + 2, -1), "amax")
-    ranks, index = ranks.topk(at_most(size, matches.shape[1]))
-    valid = ranks >= 0
+    drawn_noise, drawn = noise.where(matches >= 0, -1).topk(quota, sorted=False)
+    # Drawn positives have a priority above 2, negatives from 0 to 1, and everything else is -1.
+    priority = noise.where(matches == BACKGROUND, -1)
+    priority = priority.scatter_reduce(1, drawn, torch.where(drawn_noise >= 0, drawn_noise + 2, -1), "amax")
+    priority, index = priority.topk(at_most(size, matches.shape[1]))
+    valid = priority >= 0
     gt_index = matches.gather(1, index).clamp(min=0)
-    return Samples(index, gt_index, positive=ranks >= 2, valid=valid, total=valid.sum().clamp(min=1))
+    return Samples(index, gt_index, positive=priority >= 2, valid=valid, total=valid.sum().clamp(min=1))

@@ -34,7 +34,7 @@ def keep_to_budget(run: RunState) -> None:
     if not total:
         return
     schedule, config = run.schedule, run.stepper.config
-    from_step = ranks.highest(schedule.handed_out)
+    from_step = ranks.highest(schedule.next_to_load)
     total = max(total, from_step)
     if from_step >= schedule.total or total == schedule.total:  # a loader has already come to the end
         return
@@ -47,10 +47,10 @@ def keep_to_budget(run: RunState) -> None:
 
 def suggest_minutes(run: RunState) -> None:
     """Name the key, once, in a run that will take long."""
-    if run.has_named_minutes or run.stepper.config.train.minutes or run.pace.timed_steps < _MIN_STEPS_TO_SUGGEST:
+    if run.minutes_hint_shown or run.stepper.config.train.minutes or run.pace.timed_steps < _MIN_STEPS_TO_SUGGEST:
         return
     if (run.seconds_left() or 0) > _LONG_RUN_SECONDS:
-        run.has_named_minutes = True
+        run.minutes_hint_shown = True
         log.info("This run is long. To fit it to the time that you have, start it with train.minutes=N.")
 
 

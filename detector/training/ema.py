@@ -17,10 +17,10 @@ class MovingAverage:
     @torch.no_grad()
     def update(self, updates: Tensor, skipped: Tensor) -> None:
         """Move towards the current weights, unless the step was skipped. Both arguments are scalars on the device."""
-        # Early on the share is larger, so that the average forgets the initial weights.
-        share = (9 / (10 + updates)).clamp(min=1 - self.decay).where(~skipped, 0)
+        # Early on the weight is larger, so that the average forgets the initial weights.
+        weight = (9 / (10 + updates)).clamp(min=1 - self.decay).where(~skipped, 0)
         differences = torch._foreach_sub(self._current, self.average)
-        torch._foreach_mul_(differences, share)
+        torch._foreach_mul_(differences, weight)
         torch._foreach_add_(self.average, differences)
 
 

@@ -66,13 +66,13 @@ class GraphedStepper(Stepper):
 
     def _backward_into_sums(self, weight: float, *batch: Any) -> None:
         self.optimizer.zero_grad()  # a pass that failed may have left some
-        self._backward(Batch(*batch), weight)
+        self._forward_backward(Batch(*batch), weight)
         self.gradients.collect()
 
     def _update_from_sums(self) -> None:
         self.scaler._per_optimizer_states.clear()  # a recording that failed may have left one
         self.gradients.hand_over()
-        self._update()
+        self._optimizer_step()
 
     def _changed_by_backward(self) -> list[Tensor]:
         return [self.gradients.flat, *self.norm_backup.statistics, *self.log.loss_tensors()]

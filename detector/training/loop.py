@@ -19,7 +19,7 @@ from detector.training.budget import keep_to_budget, suggest_minutes, warn_if_ov
 from detector.training.diagnosis import require_healthy
 from detector.training.divergence import DivergenceTest
 from detector.training.folder import BEST, LAST, METRICS, quoted
-from detector.training.starvation import timing_waits
+from detector.training.starvation import measure_data_wait
 from detector.training.state import RunState, save_last, write_last
 from detector.training.validation import evaluate, evaluation_is_due, out_of_patience
 
@@ -30,7 +30,7 @@ def train_steps(run: RunState, stop: Stop) -> None:
     first_step, on_gpu = stepper.steps, stepper.device.type == "cuda"
     workers = worker_count(on_gpu) if config.data.workers is None else config.data.workers
     with prefetch(partial(_read, run.batches), schedule.steps_from(first_step), workers, pin=on_gpu) as batches:
-        loader = timing_waits(batches, stepper.device, workers, run.stopwatch)
+        loader = measure_data_wait(batches, stepper.device, workers, run.stopwatch)
         run.stopwatch.switch_to("steps")
         if evaluation_is_due(run):  # the run was stopped during one
             _evaluate_and_save(run, stop)
@@ -51,10 +51,10 @@ def train_steps(run: RunState, stop: Stop) -> None:
                 _save_progress(run)
                 _allow_stopping(stop)
             elif step == first_step or stepper.steps % config.train.log_every == 0:
-                _log_progress(run)
+                _log_and_check_skips(run)
 
 
-def run_to_the_end(run: RunState, stop: Stop) -> None:
+def run_training(run: RunState, stop: Stop) -> None:
     """Run `train_steps`, and say how the run ended and how to go on."""
     was_over = run.stepper.steps == run.history.evaluated_step == run.schedule.total or out_of_patience(run)
     try:
@@ -128,14 +128,14 @@ def _next_batches(run: RunState, loader: Iterator[list[Batch]]) -> list[Batch]:
 def _save_progress(run: RunState) -> None:
     """Save the steps since the last checkpoint, if there are any."""
     if run.stepper.steps > run.saved_step:
-        _require_good_weights(run)
+        _log_and_check_divergence(run)
         save_last(run)
 
 
 def _evaluate_and_save(run: RunState, stop: Stop) -> None:
     """Evaluate, and then save once, with the scores. If the evaluation is cut short, save without them."""
     if run.stepper.steps > run.saved_step:
-        _require_good_weights(run)
+        _log_and_check_divergence(run)
     try:
         _allow_stopping(stop)  # a large split takes longer than a scheduler waits
         with run.stopwatch.timing("validation"):
@@ -151,9 +151,9 @@ def _evaluate_and_save(run: RunState, stop: Stop) -> None:
     _allow_stopping(stop)
 
 
-def _require_good_weights(run: RunState) -> None:
+def _log_and_check_divergence(run: RunState) -> None:
     """Stop the run if the steps since the last checkpoint have made it diverge."""
-    _log_progress(run)
+    _log_and_check_skips(run)
     with run.stopwatch.timing("saving"):
         fault = run.divergence.fault() if run.divergence else None
     if fault:
@@ -163,7 +163,7 @@ def _require_good_weights(run: RunState) -> None:
         )
 
 
-def _log_progress(run: RunState) -> None:
+def _log_and_check_skips(run: RunState) -> None:
     """Report the steps since the last line, and stop a run whose steps keep failing. Waits for the device."""
     summary, step, train = run.stepper.read(), run.stepper.steps, run.stepper.config.train
     if step > run.logged_step:

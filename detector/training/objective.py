@@ -29,15 +29,15 @@ class _Objective(nn.Module):
         for per_object in (batch.gt_masks, batch.has_mask):
             if per_object is not None:
                 torch._dynamo.maybe_mark_dynamic(per_object, 1)
-        # optimize_ddp would cut the graph up. Tiny maps and uneven micro-batches each take a graph, which may pass 8.
+        # optimize_ddp would split the graph. Tiny maps and uneven micro-batches may exceed the 8 default recompiles.
         with torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=64):
             return self.compiled(batch)
 
 
 def make_objective(model: FasterRCNN, config: RunConfig, device: torch.device, uses_ddp: bool) -> nn.Module:
-    """A module from a Batch to its losses.
+    """Return a module from a Batch to its losses.
 
-    With `uses_ddp`, its backward averages the ranks' gradients, and trained BatchNorms on GPUs are synchronised.
+    With `uses_ddp`, its backward averages the ranks' gradients, and on GPUs `trained_norms` are synchronised.
     """
     compile_backend = config.compile_backend if config.compile else None
     if compile_backend is not None:
@@ -74,13 +74,13 @@ def gradient_group(device: torch.device) -> Any:
 
 
 def trained_norms(model: FasterRCNN) -> dict[str, nn.Module]:
-    """Those that SyncBatchNorm can replace. Other subclasses, such as timm's, also hold an activation."""
+    """Return the norms that SyncBatchNorm can replace. The RoI heads' skip padding, and timm's hold an activation."""
     plain = BatchNorm, nn.BatchNorm2d
     return {name: module for name, module in model.named_modules() if type(module) in plain and module.training}
 
 
 def _average_in_rank_order(group: Any, bucket: distributed.GradBucket) -> torch.futures.Future[Tensor]:
-    """Average in a fixed order. An all-reduce's depends on the buckets, which differ in the step after a resume."""
+    """Average in a fixed order. An all-reduce sums by buckets, which differ in the step after a resume."""
     gradients = bucket.buffer()
     parts = [torch.empty_like(gradients) for _ in range(ranks.count())]
 

@@ -29,9 +29,10 @@ def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimi
             weights = [weight for weight in for_muon if for_muon[weight] == kind]
             groups.append({"params": weights, "weight_decay": config.weight_decay, "muon": kind})
     if config.optimizer != "sgd":
-        make, on_gpu = Muon if config.optimizer == "muon" else torch.optim.AdamW, next(model.parameters()).is_cuda
-        adamw: Any = make(groups, betas=(config.momentum, 0.999), fused=True, capturable=on_gpu)
-        adamw._warned_capturable_if_run_uncaptured = True  # of a cost that the fused kernel does not have
+        optimizer_class = Muon if config.optimizer == "muon" else torch.optim.AdamW
+        on_gpu = next(model.parameters()).is_cuda
+        adamw: Any = optimizer_class(groups, betas=(config.momentum, 0.999), fused=True, capturable=on_gpu)
+        adamw._warned_capturable_if_run_uncaptured = True  # that warning does not apply to fused AdamW
         return adamw
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     # Fused SGD would leave its momentum uninitialised if the first step is skipped.

@@ -13,11 +13,11 @@ from detector.training.folder import LAST, holds_run, quoted, read_run
 from detector.weights.checkpoint import Checkpoint
 from detector.weights.pretrained import with_local_weights
 
-OWN_WEIGHTS = "custom"  # `weights` in the config of a run whose model the caller has built
+CUSTOM_WEIGHTS = "custom"  # `weights` in the config of a run whose model the caller has built
 # Another value would make the stored optimiser or the place in the data mean something else.
 _FIXED_KEYS = ("seed", "train.batch_size", "train.optimizer")
 _FREE_MODEL_KEYS = (*DETECTION_KEYS, "recompute")
-_FITTED_KEYS = ("train.epochs", "train.steps")
+_RUN_LENGTH_KEYS = ("train.epochs", "train.steps")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Start:
     origin: Path = Path()  # the folder of the run that is resumed
     checkpoint: Checkpoint | None = None  # its last.pt, unless it was stopped before the first
     in_place: bool = False  # it goes on in the folder that it comes from
-    names_other_val: bool = False  # than the stored run did
+    val_path_changed: bool = False  # data.val differs from the stored run's
 
 
 def find_start(layers: Layers) -> Start:
@@ -38,12 +38,12 @@ def find_start(layers: Layers) -> Start:
     stored, checkpoint = read_run(origin)
     resolved = resolved.with_layers(stored=flatten(to_dict(stored)), recipe={}, recipe_note="the stored run's")
     if stored.train.minutes:  # the budget chose these in place of the presets, which a queued job names again
-        presets = {key: value for key, value in layers.presets.items() if key not in _FITTED_KEYS}
+        presets = {key: value for key, value in layers.presets.items() if key not in _RUN_LENGTH_KEYS}
         resolved = resolved.with_layers(presets=presets)
     _refuse_changes(stored, resolved.config, origin)
     in_place = not output or Path(output).expanduser().resolve() == origin.resolve()
-    names_other_val = with_absolute_paths(resolved.config).data.val != stored.data.val
-    return Start(resolved, origin, checkpoint, in_place, names_other_val)
+    val_path_changed = with_absolute_paths(resolved.config).data.val != stored.data.val
+    return Start(resolved, origin, checkpoint, in_place, val_path_changed)
 
 
 def preview_config(layers: Layers) -> Resolved[RunConfig]:
@@ -52,12 +52,12 @@ def preview_config(layers: Layers) -> Resolved[RunConfig]:
     return start.resolved if start.checkpoint else with_local_weights(start.resolved)
 
 
-def with_own_model(layers: Layers, model: ModelConfig) -> Layers:
+def with_custom_model(layers: Layers, model: ModelConfig) -> Layers:
     """Put a built model's config in the place of the presets' model, weights and autofit."""
     for key in layers.user:
         if key == "weights" or (key.startswith("model.") and key.removeprefix("model.") not in DETECTION_KEYS):
             raise UserError(f"{key} cannot change a model that is already built. Set it in detector.build.")
-    own = model_layer(model) | {"weights": OWN_WEIGHTS, "autofit": False}
+    own = model_layer(model) | {"weights": CUSTOM_WEIGHTS, "autofit": False}
     return replace(layers, presets={**layers.presets, **own})
 
 
@@ -67,7 +67,7 @@ def with_absolute_paths(config: RunConfig) -> RunConfig:
     for key in ["root"] if config.data.root else ["train", "val", "images", "val_images"]:
         if value := getattr(config.data, key):
             paths[key] = _absolute(value) if isinstance(value, str) else tuple(map(_absolute, value))
-    if config.weights and config.weights != OWN_WEIGHTS and Path(config.weights).is_file():
+    if config.weights and config.weights != CUSTOM_WEIGHTS and Path(config.weights).is_file():
         config = replace(config, weights=_absolute(config.weights))
     return replace(config, data=replace(config.data, **paths))
 

@@ -30,11 +30,11 @@ from detector.runtime.stop import Stop
 from detector.training.budget import first_total
 from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
 from detector.training.graphed_step import make_stepper
-from detector.training.loop import run_to_the_end
+from detector.training.loop import run_training
 from detector.training.pace import INFERENCE_COST
-from detector.training.resume import OWN_WEIGHTS, Start, find_start, with_absolute_paths, with_own_model
+from detector.training.resume import CUSTOM_WEIGHTS, Start, find_start, with_absolute_paths, with_custom_model
 from detector.training.schedule import Schedule
-from detector.training.starting_model import build_model, in_class_order, prepare_own_model
+from detector.training.starting_model import build_model, in_class_order, prepare_custom_model
 from detector.training.state import History, RunState, restore
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
@@ -52,25 +52,25 @@ class Run:
 def train(
     keys: Layers | Mapping[str, Any],
     stop: Stop | None = None,
-    own_model: FasterRCNN | None = None,
+    custom_model: FasterRCNN | None = None,
     stopwatch: Stopwatch | None = None,
 ) -> Run:
-    """Train a detector: the one that the keys describe, or else `own_model`. A mapping holds only the user's keys."""
+    """Train a detector: `custom_model`, or the one that the keys describe. A mapping holds only the user's keys."""
     layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys))
-    if own_model is not None:
-        layers = with_own_model(layers, own_model.config)
+    if custom_model is not None:
+        layers = with_custom_model(layers, custom_model.config)
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
-        run = _set_up(layers, own_model, stopwatch or Stopwatch(), cleanup)
-        run_to_the_end(run, stop or Stop())
+        run = _set_up(layers, custom_model, stopwatch or Stopwatch(), cleanup)
+        run_training(run, stop or Stop())
     return Run(run.folder, run.folder / BEST, run.history.metrics)
 
 
-def _set_up(layers: Layers, own_model: FasterRCNN | None, stopwatch: Stopwatch, cleanup: ExitStack) -> RunState:
+def _set_up(layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatch, cleanup: ExitStack) -> RunState:
     """Check the keys, the data and the weights, and make all that the loop needs. `cleanup` ends with the run."""
     start = ranks.on_first(lambda: find_start(layers))
     config = with_absolute_paths(start.resolved.config)
-    ranks.on_first(lambda: _refuse_early(config, start, own_model))
-    device = _enter_device(config, cleanup)
+    ranks.on_first(lambda: _refuse_early(config, start, custom_model))
+    device = _set_up_device(config, cleanup)
 
     def claim_folder() -> Path:
         folder = start.origin if start.in_place else output_folder(config.output)
@@ -82,13 +82,13 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, stopwatch: Stopwatch, 
     # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
     generate_in = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
     splits = _read_data(config, generate_in)
-    if own_model is None:
+    if custom_model is None:
         resolved, model = ranks.on_first(lambda: build_model(start, splits))
     else:
-        resolved, model, splits = start.resolved, own_model, in_class_order(splits, own_model.classes)
-        prepare_own_model(own_model, start, splits)
+        resolved, model, splits = start.resolved, custom_model, in_class_order(splits, custom_model.classes)
+        prepare_custom_model(custom_model, start, splits)
     config = with_absolute_paths(resolved.config)
-    _warn_of_misfits(splits, config)
+    _warn_about_anchors_and_limits(splits, config)
     ensure_kernels_checked(device)
 
     stepper, history = make_stepper(model, config, device), History()
@@ -109,24 +109,24 @@ def _set_up(layers: Layers, own_model: FasterRCNN | None, stopwatch: Stopwatch, 
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
     val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
     run = RunState(stepper, history, batches, val, schedule, folder, stopwatch)
-    reset_best_if_val_changed(run, start.names_other_val)
+    reset_best_if_val_changed(run, start.val_path_changed)
     return run
 
 
-def _refuse_early(config: RunConfig, start: Start, own_model: FasterRCNN | None) -> None:
+def _refuse_early(config: RunConfig, start: Start, custom_model: FasterRCNN | None) -> None:
     """Raise for the mistakes that show before any data is read."""
     if config.output and not start.in_place:
         require_free(Path(config.output).expanduser())
     if config.train.batch_size % ranks.count():
         raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
-    if config.weights == OWN_WEIGHTS and own_model is None:
+    if config.weights == CUSTOM_WEIGHTS and custom_model is None:
         raise UserError(
             "This run trains a model that was built in Python, and its files hold no code.\n"
             "Build the model again, and pass it as in detector.train(model=model, resume=RUN)."
         )
 
 
-def _enter_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
+def _set_up_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
     """Select the device. `cleanup` restores the caller's current GPU, its random state and its warning filters."""
     if torch.cuda.is_initialized():
         cleanup.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -153,7 +153,7 @@ def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
     return splits
 
 
-def _warn_of_misfits(splits: Splits, config: RunConfig) -> None:
+def _warn_about_anchors_and_limits(splits: Splits, config: RunConfig) -> None:
     unmatched = None if config.autofit else anchor_warning(splits.train, config.model)
     for warning in filter(None, [unmatched, crowding_warning([splits.train, splits.val], config.model)]):
         log.info(warning)
@@ -194,7 +194,7 @@ def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str
     config, model = stepper.config, stepper.model
     parameters = sum(parameter.numel() for parameter in model.parameters())
     name = model.config.backbone + (f" with DCNv{model.config.dcn_version}" if model.config.dcn_stages else "")
-    weights = "its own weights" if config.weights == OWN_WEIGHTS else config.weights or "scratch"
+    weights = "its own weights" if config.weights == CUSTOM_WEIGHTS else config.weights or "scratch"
     origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {weights}"
     where = f"{ranks.count()} x {stepper.device.type}" if ranks.count() > 1 else str(stepper.device)
     length = f"{config.train.minutes:g} minutes in steps" if config.train.minutes else f"{total:,} steps"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from detector.config.training import TrainConfig
 
 MAX_STEPS = 10**8  # also the total of a run with `train.minutes`, until its pace is known
-_FULL_SIZE_STEPS = range(2, 5)  # where images start small, these show early what time and memory the last will take
+# With progressive resizing these steps run at full size, to measure its speed and to run out of memory early.
+_FULL_SIZE_STEPS = range(2, 5)
 # Of a run that leaves `eval_every` open.
 _MIN_EVAL_INTERVAL = 50
 _MAX_EVALUATIONS = 15
@@ -22,8 +23,8 @@ class Schedule:
     total: int
     steps_per_epoch: int
     evaluation_cost: float  # a guess, in steps
-    earlier_plans: list[tuple[int, int]] = field(default_factory=list)  # before this step, the total was this
-    handed_out: int = 0  # the loader reads ahead, so the steps before this one can no longer change
+    earlier_plans: list[tuple[int, int]] = field(default_factory=list)  # (until step, total steps)
+    next_to_load: int = 0  # the loader reads ahead, so the steps before this one can no longer change
 
     def known_total(self) -> int | None:
         return None if self.total == MAX_STEPS else self.total
@@ -40,9 +41,9 @@ class Schedule:
 
     def steps_from(self, first: int) -> Iterator[tuple[int, float]]:
         """Yield each step with its `image_progress`, until the total as it is by then."""
-        self.handed_out = first
-        while (step := self.handed_out) < self.total:
-            self.handed_out += 1
+        self.next_to_load = first
+        while (step := self.next_to_load) < self.total:
+            self.next_to_load += 1
             yield step, self.image_progress(step)
 
     def change_total(self, total: int, from_step: int) -> None:
@@ -57,14 +58,14 @@ class Schedule:
             return True
         total = self.total_at(steps - 1)
         interval = self.evaluation_interval(total)
-        if not self._is_fitted():
+        if not self._has_time_budget():
             return steps % interval == 0
         return steps - evaluated_step >= interval and total - steps >= interval / 2
 
     def evaluations_left(self, steps: int, evaluated_step: int, total: int) -> int:
         """Count the evaluations still to come if the run ends at `total`, the last one among them."""
         interval = self.evaluation_interval(total)
-        if not self._is_fitted():
+        if not self._has_time_budget():
             return 1 + max(0, (total - 1) // interval - max(evaluated_step, steps - 1) // interval)
         first = max(steps, evaluated_step + interval)
         return 1 + max(0, math.floor((total - interval / 2 - first) / interval) + 1)
@@ -77,9 +78,9 @@ class Schedule:
         affordable = min(self.evaluation_cost / _MAX_EVALUATION_SHARE, total / 2)
         interval = max(_MIN_EVAL_INTERVAL, total / _MAX_EVALUATIONS, affordable)
         # A budget needs one evaluation on the way, to learn how long the last will take.
-        return math.ceil(min(interval, total / 2)) if self._is_fitted() else self._whole_epochs(interval)
+        return math.ceil(min(interval, total / 2)) if self._has_time_budget() else self._whole_epochs(interval)
 
-    def _is_fitted(self) -> bool:
+    def _has_time_budget(self) -> bool:
         """Return whether evaluations follow a total that `train.minutes` set, in this run or in the one it repeats."""
         has_budget = bool(self.config.minutes or self.earlier_plans)
         return has_budget and self.config.eval_every is None and not self.config.patience

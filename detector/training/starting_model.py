@@ -48,7 +48,7 @@ def in_class_order(splits: Splits, classes: Sequence[str]) -> Splits:
     return replace(splits, train=train, val=val)
 
 
-def prepare_own_model(model: FasterRCNN, start: Start, splits: Splits) -> None:
+def prepare_custom_model(model: FasterRCNN, start: Start, splits: Splits) -> None:
     """Give the caller's model the run's config, and the weights of the resumed run or else of rank 0."""
     if start.checkpoint:
         _require_same_classes(start.checkpoint, splits)

@@ -13,7 +13,9 @@ Item = TypeVar("Item")
 _MIN_SECONDS, _MIN_SHARE = 10, 0.2  # of waiting, before it is worth a warning
 
 
-def timing_waits(loader: Iterator[Item], device: torch.device, workers: int, stopwatch: Stopwatch) -> Iterator[Item]:
+def measure_data_wait(
+    loader: Iterator[Item], device: torch.device, workers: int, stopwatch: Stopwatch
+) -> Iterator[Item]:
     """Yield the loader's items, count the time that the device is idle for them, and warn once if that is much."""
     with stopwatch.timing("start_up"):  # of the workers
         first = next(loader)

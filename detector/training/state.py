@@ -47,7 +47,7 @@ class RunState:
         self.saved_step = self.logged_step = self.stepper.steps
         self.clock = time.monotonic()  # when the steps since `logged_step` began
         self.pace = Pace(self.schedule, self.stepper.config.augment)
-        self.has_named_minutes = False
+        self.minutes_hint_shown = False
         self.board = Board(self.folder)
         self.bar = ProgressBar("step", self.schedule.known_total(), self.stepper.steps, visible=ranks.index() == 0)
 

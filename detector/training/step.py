@@ -21,10 +21,11 @@ from detector.training.step_log import StepLog, StepSummary
 from detector.weights.checkpoint import Checkpoint
 
 _STEPS_TO_DOUBLE_SCALE = 500
+_SAMPLER_STREAM = 2  # the loader has the seed's other random streams
 
 
 class Stepper:
-    """Trains a model step by step, eagerly. `GraphedStepper` replays `_backward` and `_update` as CUDA graphs."""
+    """Trains a model step by step, eagerly. `GraphedStepper` replays the same step as CUDA graphs."""
 
     uses_ddp = True  # ranks average their gradients during backward
     replayed_steps = 0
@@ -61,8 +62,8 @@ class Stepper:
         self.steps += 1
         self.half_updated = False
 
-    def _backward(self, batch: Batch, weight: float) -> None:
-        """Add one batch's gradients. `weight` is its share of the step's images."""
+    def _forward_backward(self, batch: Batch, weight: float) -> None:
+        """Run forward and backward on one batch. `weight` is its share of the step's images."""
         with autocast(self.device, self.config.precision):
             losses = self.objective(batch)
             with torch.autocast(self.device.type, enabled=False):  # the TF32 setting has to last through backward
@@ -70,7 +71,7 @@ class Stepper:
                 self.scaler.scale(terms.sum()).backward()
         self.log.add_losses(list(losses), terms.detach())
 
-    def _update(self) -> None:
+    def _optimizer_step(self) -> None:
         """Update the weights, unless a gradient is not finite. Ranks share their gradients, so they skip together."""
         self.scaler.unscale_(self.optimizer)
         if self.config.train.clip_norm is not None:
@@ -94,18 +95,19 @@ class Stepper:
             with nullcontext() if number == len(batches) else no_sync():
                 self._add_gradients(batch, len(batch.images) / image_count)
 
+    # `GraphedStepper` overrides these two.
     def _add_gradients(self, batch: Batch, weight: float) -> None:
-        self._backward(batch.to(self.device), weight)
+        self._forward_backward(batch.to(self.device), weight)
 
     def _apply_gradients(self) -> None:
-        self._update()
+        self._optimizer_step()
 
     def _found_overflow(self) -> Tensor:
         return torch.stack([*self.scaler._found_inf_per_device(self.optimizer).values()]).any()
 
     def seed_samplers(self, step: int) -> None:
         """Derive the model's random state from the step's number, so that resuming and diagnosis meet it again."""
-        seeds = np.random.SeedSequence([self.config.seed, 2, step, ranks.index()])
+        seeds = np.random.SeedSequence([self.config.seed, _SAMPLER_STREAM, step, ranks.index()])
         seed_device(self.device, int(seeds.generate_state(1)[0]))
 
     def free_memory(self) -> bool:
@@ -116,7 +118,7 @@ class Stepper:
         """Release at once what would otherwise wait for the garbage collector."""
 
     def read(self) -> StepSummary:
-        """Summarise the steps since the last call. Waits for the device. All ranks call it together."""
+        """Summarise the steps since the last call, and start afresh. Waits for the device. On all ranks together."""
         return self.log.summarise(self.scaler.get_scale())
 
     def scored_model(self) -> FasterRCNN:

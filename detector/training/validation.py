@@ -57,7 +57,7 @@ def out_of_patience(run: RunState) -> bool:
     return run.history.evaluations_since_best >= (run.stepper.config.train.patience or math.inf)
 
 
-def reset_best_if_val_changed(run: RunState, names_other_val: bool) -> None:
+def reset_best_if_val_changed(run: RunState, val_path_changed: bool) -> None:
     """Start the best score and the patience afresh if they come from another split, whose AP means something else."""
     history, val = run.history, run.val.split
     names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
@@ -66,7 +66,7 @@ def reset_best_if_val_changed(run: RunState, names_other_val: bool) -> None:
         [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
     )
     digest = hashlib.sha256(b"".join([*(column.tobytes() for column in columns), *outlines])).hexdigest()
-    differs = digest != history.val_digest if history.val_digest else names_other_val
+    differs = digest != history.val_digest if history.val_digest else val_path_changed
     if differs and history.evaluated_step:
         kept = run.folder / f"best-at-step-{history.best_step}.pt"
         ranks.on_first(lambda: copy_best(run.folder, kept))

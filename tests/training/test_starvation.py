@@ -26,7 +26,7 @@ def test_waiting_for_images_is_said_once_if_the_device_was_idle(monkeypatch, wai
     stopwatch.switch_to("steps")
     with patch.object(starvation, "log") as log, patch("torch.cuda.current_stream") as stream:
         stream().query.return_value = idle
-        items = starvation.timing_waits(loader(), torch.device(device), 3, stopwatch)
+        items = starvation.measure_data_wait(loader(), torch.device(device), 3, stopwatch)
         for expected, item in zip(range(200), items, strict=True):
             clock[0] += 1
             assert item == expected

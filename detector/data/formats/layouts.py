@@ -25,7 +25,7 @@ from detector.errors import UserError
 
 
 class Layout(NamedTuple):
-    """One way in which an export's folder may be laid out."""
+    """One way in which a dataset folder may be laid out."""
 
     holds: str  # a format, or one of the cases of `_match_layout`
     places: tuple[str, ...]  # folders within the export, in any letter case
@@ -85,7 +85,7 @@ _MAX_DEPTH = 3
 def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
     """Find the annotations that `data.<split>=path` means."""
     if not path.exists():
-        raise UserError(f"data.{split}: {path} does not exist.\nName an annotation file or an export's folder.")
+        raise UserError(f"data.{split}: {path} does not exist.\nName an annotation file or a dataset folder.")
     if sources := _sources_at(path, split, config):
         return sources
     beside = Path(f"{path}.json")  # val.json for the images in val/
