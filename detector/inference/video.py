@@ -114,11 +114,15 @@ class VideoReader:
 
         try:
             for packet in self._container.demux():  # every track, since the sound may be the longest
-                if packet.pts is not None:
+                if packet.pts is not None and packet.time_base:
                     end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
                     self._read_until = max(self._read_until, end)
-                if packet.stream.index == self._stream.index and packet.size:
-                    self._is_damaged |= packet.is_corrupt
+                if packet.stream.index != self._stream.index or not packet.size:
+                    continue
+                self._is_damaged |= packet.is_corrupt
+                # Half a packet makes the decoder fail, and lose the frames that its threads hold. In MPEG streams, a
+                # gap nearby also marks a packet, which may well be whole.
+                if not packet.is_corrupt or self._container.format.name in ("mpeg", "mpegts"):
                     yield packet
         except av.FFmpegError:
             self._is_damaged = True
@@ -127,13 +131,14 @@ class VideoReader:
     def _with_times(self, frames: Iterator["av.VideoFrame"]) -> Iterator[tuple[float, "av.VideoFrame"]]:
         """Give each frame a time that always rises, also where the file has none or its clock jumps back."""
         time, last_stamp = None, None
+        seconds_per_tick = float(self._stream.time_base or 0)
         for frame in frames:
             # AVI stores no time of display, and FFmpeg's guesses at it come in the order of decoding.
             stamp = frame.dts if self._container.format.name == "avi" else frame.pts
             if time is None:
                 time = 0.0
             elif stamp is not None and last_stamp is not None and stamp > last_stamp:
-                time += float((stamp - last_stamp) * self._stream.time_base)
+                time += (stamp - last_stamp) * seconds_per_tick
             else:
                 time += 1 / self._rate
             last_stamp = stamp
@@ -187,7 +192,7 @@ def _transpose_of(frame: "av.VideoFrame") -> Image.Transpose | None:
     from av.sidedata.sidedata import SideDataContainer
 
     # In PyAV 17, `frame.side_data` makes a reference cycle, and decoded frames pile up until they are collected.
-    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")
+    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if side_data is None:
         return None
     a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()

@@ -49,7 +49,7 @@ class VideoEncoder:
         even = picture.crop((0, 0, self._stream.width, self._stream.height))  # pads with black
         with self._write_errors():
             converted = self._reformatter.reformat(
-                av.VideoFrame.from_image(even), format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+                av.VideoFrame.from_image(even), format="yuv420p", dst_colorspace=_BT709, dst_color_range="MPEG"
             )
             self._last_pts = max(round(frame.time / _TIME_BASE), self._last_pts + 1)
             converted.pts, converted.time_base = self._last_pts, _TIME_BASE
