@@ -130,7 +130,8 @@ class VideoReader:
 
     def _with_times(self, frames: Iterator["av.VideoFrame"]) -> Iterator[tuple[float, "av.VideoFrame"]]:
         """Give each frame a time that always rises, also where the file has none or its clock jumps back."""
-        time, last_stamp = None, None
+        time: float | None = None
+        last_stamp: int | None = None
         seconds_per_tick = float(self._stream.time_base or 0)
         for frame in frames:
             # AVI stores no time of display, and FFmpeg's guesses at it come in the order of decoding.
