@@ -156,7 +156,7 @@ class VideoReader:
     def _is_cut_off(self) -> bool:
         """Return whether the file holds less than its index or its header promises."""
         index = self._stream.index_entries
-        if len(index) and index[-1].pos + index[-1].size > self._container.size:
+        if len(index) and index[-1].pos + index[-1].size > self.path.stat().st_size:
             return True
         return 0 < self._read_until < self._stated_seconds() - max(_LENGTH_TOLERANCE, 2 / self._rate)
 
