@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from detector.cli.allocator import keep_freed_memory
 from detector.cli.help import COMMANDS, command_parser, options_parser
 from detector.cli.overrides import Composer, Job
 from detector.cli.signals import stop_on_signals
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = options_parser(command).parse_intermixed_args(arguments[1:])
     _set_up_output()
     stop_spinning_on_shared_cores()
+    keep_freed_memory()
     try:
         _run_jobs(command, options, stopwatch)
     except UserError as error:
