@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Five rounds of x -> a x + b x^3 + c x^5 take singular values from 0.002 up to between 0.7 and 1.2.
-_ROUNDS, _A, _B, _C = 5, 3.4445, -4.7750, 2.0315
-_MOST_ROWS = 128  # of a block that is made orthogonal by itself; the cost grows with them
+from detector.ops.muon import Matrix, muon_update
+
 # An update's root mean square, over the rate. For new layers it is AdamW's, so that both can share a rate.
 _STEP_SIZE = 0.2
 # For pretrained layers it is relative, since their weights' scale differs tenfold between training recipes.
 _RELATIVE_STEP_SIZE, _LEAST_SCALE = 2.0, 0.01
-# A dead channel's momentum decays for ever. Once its products are subnormal, they take a CPU many times as long.
-_LEAST_MOMENTUM = 1e-12
 
 
 class Muon(torch.optim.AdamW):
@@ -26,44 +23,27 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for parameter in group["params"] if "muon" in group else []:
-                if parameter.grad is not None:
-                    self._update(parameter, group)
-                    parameter.grad = None  # so that AdamW passes it over
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if "muon" in group and weights:
+                self._update(weights, group)
         super().step()
 
-    def _update(self, weight: Any, group: dict[str, Any]) -> None:
-        state, share = self.state[weight], 1 - group["betas"][0]
-        if not state:  # AdamW wants a step in every state that it loads
-            state.update(step=weight.new_zeros(()), momentum=torch.zeros_like(weight))
-        taken = getattr(self, "found_inf", weight.new_zeros(())) == 0  # GradScaler sets it
-        gradient = weight.grad.where(taken, state["momentum"])
-        state["momentum"].lerp_(gradient, share)
-        torch.hardshrink(state["momentum"], _LEAST_MOMENTUM, out=state["momentum"])
-        direction = gradient.lerp_(state["momentum"], 1 - share).movedim(1, -1)  # Nesterov's, in the order of memory
-
-        rows = math.gcd(len(weight), _MOST_ROWS) if len(weight) > _MOST_ROWS else len(weight)
-        blocks = orthogonalised(direction.reshape(len(weight) // rows, rows, -1))
-        size = _STEP_SIZE
-        if group["muon"] == "pretrained":
-            size = _RELATIVE_STEP_SIZE * (weight.norm() / weight.numel() ** 0.5).clamp(min=_LEAST_SCALE)
+    def _update(self, weights: list[Any], group: dict[str, Any]) -> None:
+        taken = getattr(self, "found_inf", weights[0].new_zeros(())) == 0  # GradScaler sets it
         rate = group["lr"] * taken
-        weight.mul_(1 - rate * group["weight_decay"])
-        weight.addcmul_(blocks.view(direction.shape).movedim(-1, 1), -rate * size * max(blocks.shape[1:]) ** 0.5)
+        matrices = []
+        for weight, step_size in zip(weights, rate * _step_sizes(weights, group["muon"])):
+            state = self.state[weight]
+            if not state:  # AdamW wants a step in every state that it loads
+                state.update(step=weight.new_zeros(()), momentum=torch.zeros_like(weight))
+            matrices.append(Matrix(weight, weight.grad, state["momentum"], step_size))
+            weight.grad = None  # so that AdamW passes it over
+        muon_update(matrices, group["betas"][0], 1 - rate * group["weight_decay"], taken)
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """About U V^T of each matrix's SVD. The Newton-Schulz rounds run on the small Gram matrices."""
-    if matrices.shape[-2] > matrices.shape[-1]:
-        return orthogonalised(matrices.mT).mT.contiguous()
-    gram = matrices @ matrices.mT
-    squared_norms = gram.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None].clamp(min=1e-30)
-    gram = gram / squared_norms
-    product = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device) / squared_norms.sqrt()
-    for remaining in reversed(range(_ROUNDS)):
-        factor = (gram @ gram).mul_(_C).add_(gram, alpha=_B)
-        factor.diagonal(dim1=-2, dim2=-1).add_(_A)
-        product = factor @ product
-        if remaining:
-            gram = factor @ gram @ factor
-    return product @ matrices
+def _step_sizes(weights: list[Tensor], kind: str) -> Tensor:
+    """Return the root mean square of each weight's update, over the rate."""
+    if kind == "new":
+        return weights[0].new_full((len(weights),), _STEP_SIZE)
+    scales = torch._foreach_div(torch._foreach_norm(weights), [math.sqrt(weight.numel()) for weight in weights])
+    return _RELATIVE_STEP_SIZE * torch.stack(scales).clamp(min=_LEAST_SCALE)

@@ -3,10 +3,18 @@ import copy
 import pytest
 import torch
 
-from detector.training.muon import Muon, orthogonalised
+from detector.training.muon import Muon
 
 
-@pytest.mark.parametrize("shape", [(8, 72), (72, 8), (32, 32)])
+def orthogonalised(matrix):
+    """The direction of a first step, whose size is 0.2 times the rate times the root of the longer side."""
+    weight = torch.zeros_like(matrix, requires_grad=True)
+    weight.grad = matrix.clone()
+    Muon([{"params": [weight], "muon": "new"}], lr=1, fused=True).step()
+    return weight.detach() / (-0.2 * max(min(len(matrix), 128), matrix.shape[1]) ** 0.5)
+
+
+@pytest.mark.parametrize("shape", [(8, 72), (72, 8), (32, 32), (64, 128), (128, 128)])
 def test_singular_values_become_alike_and_directions_stay(shape):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
@@ -18,8 +26,9 @@ def test_singular_values_become_alike_and_directions_stay(shape):
 
 def test_a_matrix_of_zeros_or_of_low_rank_stays_bounded():
     torch.manual_seed(0)
-    assert not orthogonalised(torch.zeros(4, 9)).any()
-    assert 0.65 < torch.linalg.matrix_norm(orthogonalised(torch.randn(256, 1) * torch.randn(1, 3136)), 2) < 1.25
+    for rows, length in ((4, 9), (120, 3136), (128, 3136)):
+        assert not orthogonalised(torch.zeros(rows, length)).any()
+        assert 0.65 < torch.linalg.matrix_norm(orthogonalised(torch.randn(rows, 1) * torch.randn(length)), 2) < 1.25
 
 
 def test_it_moves_a_convolution_as_pytorchs_muon_moves_its_matrix():
@@ -49,8 +58,9 @@ def test_a_pretrained_layer_moves_by_a_share_of_its_own_scale():
         assert (weight.detach() / scale - start).std().item() == pytest.approx(4e-3, rel=0.3)
 
 
-def test_an_overflow_changes_neither_weights_nor_momentum():
-    weight, bias = torch.randn(4, 6, requires_grad=True), torch.randn(4, requires_grad=True)
+@pytest.mark.parametrize("shape", [(4, 6), (64, 64)], ids=["plain", "kernel"])
+def test_an_overflow_changes_neither_weights_nor_momentum(shape):
+    weight, bias = torch.randn(shape, requires_grad=True), torch.randn(4, requires_grad=True)
     optimizer = Muon([{"params": [bias]}, {"params": [weight], "muon": "new"}], fused=True)
     scaler = torch.amp.GradScaler("cpu", 4.0)
 
@@ -67,11 +77,12 @@ def test_an_overflow_changes_neither_weights_nor_momentum():
     torch.testing.assert_close(step(torch.nan), [weight, bias, optimizer.state_dict()["state"]], rtol=0, atol=0)
 
 
-def test_the_momentum_of_a_dead_channel_reaches_zero():
-    weight = torch.ones(4, 6, requires_grad=True)
+@pytest.mark.parametrize("shape", [(4, 6), (64, 64)], ids=["plain", "kernel"])
+def test_the_momentum_of_a_dead_channel_reaches_zero(shape):
+    weight = torch.ones(shape, requires_grad=True)
     optimizer = Muon([{"params": [weight], "muon": "new"}], betas=(0.5, 0.999), fused=True)
     for step in range(50):
-        weight.grad = torch.ones(4, 6)
+        weight.grad = torch.ones(shape)
         weight.grad[0] = step == 0
         optimizer.step()
-    assert optimizer.state[weight]["momentum"].any(1).tolist() == [False, True, True, True]
+    assert optimizer.state[weight]["momentum"].any(1).tolist() == [False] + [True] * (shape[0] - 1)
