@@ -63,3 +63,19 @@ template <int N> INLINE A sum_across(A value) {
   UNROLL for (int distance = N / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(WHOLE_WARP, value, distance);
   return value;
 }
+
+template <int N> INLINE Pack<N> filled(A value) {
+  Pack<N> pack;
+  UNROLL for (int i = 0; i < N; ++i) pack.at[i] = value;
+  return pack;
+}
+
+template <int N> INLINE void add_scaled(Pack<N>& sum, A weight, const Pack<N>& pack) {
+  UNROLL for (int i = 0; i < N; ++i) sum.at[i] = multiply_add(weight, pack.at[i], sum.at[i]);
+}
+
+// NaN stays, so that an overflow remains visible.
+template <int N> INLINE Pack<N> rectified(Pack<N> pack) {
+  UNROLL for (int i = 0; i < N; ++i) pack.at[i] = pack.at[i] < 0 ? 0 : pack.at[i];
+  return pack;
+}

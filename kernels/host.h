@@ -1,6 +1,7 @@
 // What the CPU kernels share. No two threads ever add to one number, so results repeat bit for bit,
 // with any number of threads.
 #pragma once
+#include <algorithm>
 #include <type_traits>
 #include <vector>
 #ifndef _OPENMP
@@ -8,7 +9,11 @@
 #include <thread>
 #endif
 
-#include "numeric.h"
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "lanes.h"
 
 #define KERNEL(name, Args) extern "C" void name(const Args& a, int threads)
 
@@ -26,35 +31,57 @@ template <int N, class X> INLINE void store_vector(X* to, const Vector<X, N>& ve
   memcpy(to, &vector, sizeof vector);
 }
 
+// Whether a pack is worked on a register at a time.
+template <int N> constexpr bool IN_LANES = std::is_same_v<A, f32> && N % LANES == 0;
+
 template <int N, class X> INLINE Pack<N> load(const X* from) {
   Pack<N> pack;
-  int i = 0;
-  // Compilers do not vectorise fp16 conversions on x86 by themselves.
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<X, f16>)
-    for (; i + 16 <= N; i += 16)
-      _mm512_storeu_ps((f32*)pack.at + i, _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)(from + i))));
-#elif defined(__F16C__)
-  if constexpr (std::is_same_v<X, f16>)
-    for (; i + 8 <= N; i += 8)
-      _mm256_storeu_ps((f32*)pack.at + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)(from + i))));
-#endif
-  for (; i < N; ++i) pack.at[i] = widen(from[i]);
+  if constexpr (IN_LANES<N>) {
+    EACH(i, N / LANES) store_lanes(pack.at + i * LANES, load_lanes(from + i * LANES));
+  } else {
+    for (int i = 0; i < N; ++i) pack.at[i] = widen(from[i]);
+  }
   return pack;
 }
 
 template <int N, class X> INLINE void store(X* to, const Pack<N>& pack) {
-  int i = 0;
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<X, f16>)
-    for (; i + 16 <= N; i += 16)
-      _mm256_storeu_si256((__m256i*)(to + i), _mm512_cvtps_ph(_mm512_loadu_ps(pack.at + i), 0));
-#elif defined(__F16C__)
-  if constexpr (std::is_same_v<X, f16>)
-    for (; i + 8 <= N; i += 8)
-      _mm_storeu_si128((__m128i*)(to + i), _mm256_cvtps_ph(_mm256_loadu_ps((const f32*)pack.at + i), 0));
-#endif
-  for (; i < N; ++i) round_into(to[i], pack.at[i]);
+  if constexpr (IN_LANES<N>) {
+    EACH(i, N / LANES) store_lanes(to + i * LANES, load_lanes(pack.at + i * LANES));
+  } else {
+    for (int i = 0; i < N; ++i) round_into(to[i], pack.at[i]);
+  }
+}
+
+// Sets each value of `pack` to change(that value, that of `other`). `change` takes both numbers and Lanes.
+template <int N, class Change> INLINE void update(Pack<N>& pack, const Pack<N>& other, Change change) {
+  if constexpr (IN_LANES<N>) {
+    EACH(i, N / LANES) {
+      store_lanes(pack.at + i * LANES, change(load_lanes(pack.at + i * LANES), load_lanes(other.at + i * LANES)));
+    }
+  } else {
+    for (int i = 0; i < N; ++i) pack.at[i] = change(pack.at[i], other.at[i]);
+  }
+}
+
+template <int N> INLINE Pack<N> filled(A value) {
+  Pack<N> pack;
+  if constexpr (IN_LANES<N>) {
+    EACH(i, N / LANES) store_lanes(pack.at + i * LANES, value - Lanes{});  // a sum would lose the sign of -0
+  } else {
+    std::fill_n(pack.at, N, value);
+  }
+  return pack;
+}
+
+template <int N> INLINE void add_scaled(Pack<N>& sum, A weight, const Pack<N>& pack) {
+  update(sum, pack, [=](auto before, auto value) { return multiply_add(weight, value, before); });
+}
+
+// NaN stays, so that an overflow remains visible.
+template <int N> INLINE Pack<N> rectified(const Pack<N>& pack) {
+  Pack<N> result = filled<N>(0);
+  update(result, pack, [](auto zero, auto value) { return value < zero ? zero : value; });
+  return result;
 }
 
 template <int N> INLINE void accumulate(A* to, A weight, const Pack<N>& pack) {
@@ -68,6 +95,15 @@ template <class Visit> INLINE void for_each_pack(i64 begin, i64 end, Visit visit
   for (; begin + 64 <= end; begin += 64) visit(std::integral_constant<int, 64>(), begin);
   for (; begin + 16 <= end; begin += 16) visit(std::integral_constant<int, 16>(), begin);
   for (; begin < end; ++begin) visit(std::integral_constant<int, 1>(), begin);
+}
+
+// Asks Linux for huge pages under a large result. Faulting in small ones can take longer than the kernel's own work.
+template <class X> void prefer_huge_pages(X* data, i64 count) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t PAGE = 2 << 20;
+  size_t begin = (size_t(data) + PAGE - 1) / PAGE * PAGE, end = size_t(data + count) / PAGE * PAGE;
+  if (end > begin + PAGE) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 // With OpenMP this runs on PyTorch's own pool, whose idle threads would otherwise spin against ours.

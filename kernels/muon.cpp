@@ -37,7 +37,7 @@ static void gram_matrix(const Panel* block, i64 count, int rows, Square& gram) {
     for (int first = 0; first < rows; first += WIDTH) {
       for (int row = 0; row < WIDTH; row += LANES)
         for (int column = 0; column < WIDTH; column += LANES)
-          transpose(&block[i].at[first + row][column], WIDTH, &turned.at[column][row]);
+          transpose(&block[i].at[first + row][column], WIDTH, &turned.at[column][row], WIDTH);
       multiply<WIDTH, 1>(block[i].at[0], turned.at[0], &gram.at(0, first), first + WIDTH, WIDTH, i > 0,
                          block[lesser(i + 1, count - 1)].at[0]);
     }
@@ -90,7 +90,7 @@ KERNEL(muon_update, MuonArgs) {
     static thread_local std::vector<Panel> panels;  // kept, since fresh pages are slow
     static thread_local std::vector<Square> squares(4);
     panels.resize(greater<size_t>(panels.size(), count + 1));
-    Panel *update = panels.data(), *direction = update + 1;
+    Panel *changes = panels.data(), *direction = changes + 1;
 
     const A* gradients = a.gradients[matrix] + first;
     A *momenta = a.momenta[matrix] + first, share = 1 - a.beta, least = a.least_momentum;
@@ -103,10 +103,10 @@ KERNEL(muon_update, MuonArgs) {
     });
 
     gram_matrix(direction, count, a.rows, squares[0]);
-    multiply_panels(orthogonaliser(a, squares.data()), direction, update, count, a.rows);
+    multiply_panels(orthogonaliser(a, squares.data()), direction, changes, count, a.rows);
 
     A *weights = a.weights[matrix] + first, decay = *a.decay, step = a.step_sizes[matrix] * sqrt(A(length));
-    for_each_place(a.rows, length, update, [=](i64 offset, Lanes change) {
+    for_each_place(a.rows, length, changes, [=](i64 offset, Lanes change) {
       store_lanes(weights + offset, multiply_add(-step, change, decay * load_lanes(weights + offset)));
     });
   });

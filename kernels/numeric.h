@@ -98,24 +98,8 @@ INLINE A multiply_add(A a, A b, A c) {
 #endif
 }
 
-// N neighbouring channels of one pixel. host.h and device.h load and store them.
+// N neighbouring channels of one pixel. host.h and device.h load, store and add them.
 template <int N> struct Pack { A at[N]; };
-
-template <int N> INLINE Pack<N> filled(A value) {
-  Pack<N> pack;
-  UNROLL for (int i = 0; i < N; ++i) pack.at[i] = value;
-  return pack;
-}
-
-template <int N> INLINE void add_scaled(Pack<N>& sum, A weight, const Pack<N>& pack) {
-  UNROLL for (int i = 0; i < N; ++i) sum.at[i] = multiply_add(weight, pack.at[i], sum.at[i]);
-}
-
-// NaN stays, so that an overflow remains visible.
-template <int N> INLINE Pack<N> rectified(Pack<N> pack) {
-  UNROLL for (int i = 0; i < N; ++i) pack.at[i] = pack.at[i] < 0 ? 0 : pack.at[i];
-  return pack;
-}
 
 // Summed pairwise, which vectorises without letting the compiler reorder anything.
 template <int N> INLINE A total(const Pack<N>& pack) {

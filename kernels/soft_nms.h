@@ -22,6 +22,3 @@ INLINE A decay(const SoftNmsArgs& a, A overlap) {
   if (overlap >= A(a.threshold)) return a.method == LINEAR ? 1 - overlap : 0;
   return 1;
 }
-
-// NaN beats every number, as in PyTorch's sort.
-INLINE bool beats(A score, A other) { return score > other || (score != score && other == other); }

@@ -9,8 +9,7 @@ struct alignas(64) Pixel : Pack<WIDTH> {};
 
 // NaN wins, so that an overflow stays visible.
 INLINE void raise_to(Pack<WIDTH>& best, const Pack<WIDTH>& other) {
-  for (int i = 0; i < WIDTH; ++i)
-    best.at[i] = (other.at[i] > best.at[i]) | (other.at[i] != other.at[i]) ? other.at[i] : best.at[i];
+  update(best, other, [](Lanes most, Lanes value) { return (value > most) | (value != value) ? value : most; });
 }
 
 // Row y of the convolution, with the maximum taken along it. In `strip` each window's values lie together.

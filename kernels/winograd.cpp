@@ -90,7 +90,8 @@ NOT_INLINED void transform_weights(const WinogradArgs& a, Span inputs, Span outp
     i64 input = inputs.first + first, stride = 9 * a.inputs;
     for (int output = 0; output < outputs.count && !a.transposed; output += LANES)
       for (int tap = 0; tap < 9; ++tap)
-        transpose(a.weight + (outputs.first + output) * stride + tap * a.inputs + input, stride, &taps[tap][0][output]);
+        transpose(a.weight + (outputs.first + output) * stride + tap * a.inputs + input, stride,
+                  &taps[tap][0][output], WIDTH);
     for (int i = 0; i < 9 * LANES && a.transposed; ++i)
       for (int output = 0; output < outputs.count; output += LANES)
         store_lanes(&taps[8 - i % 9][i / 9][output],
@@ -114,7 +115,8 @@ NOT_INLINED void write_output(const WinogradArgs& a, Planes<TILES>& sums, Span t
             i64 offset = window.pixels[y][x] + outputs.first + output;
             Lanes value = sum + bias;
             if (a.residual) value += load_lanes(a.residual + offset);
-            store_lanes(a.output + offset, a.relu ? rectified(value) : value);
+            if (a.relu) value = value < 0 ? Lanes{} : value;  // NaN stays
+            store_lanes(a.output + offset, value);
           });
     }
   }
@@ -172,6 +174,7 @@ static void convolve_sharing_tiles(const WinogradArgs& a, i64 first, i64 end, i6
 
 // How the work is cut up follows the number of threads, but the order of a sum never does.
 KERNEL(winograd_convolve, WinogradArgs) {
+  prefer_huge_pages(a.output, a.batch * a.height * a.width * a.outputs);
   constexpr i64 CACHED = 3;  // blocks of tiles whose sums fit a core's cache
   i64 count = blocks(tile_count(a), TILES);
   if (count > CACHED && a.inputs * a.outputs <= 256 * 256) return convolve_sharing_weights(a, threads);

@@ -12,6 +12,7 @@ from detector.ops.tensors import wide_dtype
 
 Pair = int | tuple[int, int] | list[int]  # one number for both axes, or (y, x). TorchScript knows no Sequence
 _MAX_LEVELS = 8  # as in roi_align.h and deform_roi_pool.h
+_MAX_SIDE = 2**29  # FAR in numeric.h. Near 2^31, the last pixel's position would round to beyond an int
 
 
 @torch.jit.ignore
@@ -55,6 +56,8 @@ def check_map(op: str, input: Tensor) -> None:
     check_shape(op, "input", input, "B", "C", "H", "W")
     if not 0 < input.shape[2] * input.shape[3] < 2**31:
         raise ValueError(f"{op}: a map must have between 1 and 2^31 pixels, but input has shape {list(input.shape)}")
+    if any(type(side) is int and side > _MAX_SIDE for side in input.shape[2:]):  # an export's sizes stay open
+        raise ValueError(f"{op}: a map's sides must be at most 2^29, but input has shape {list(input.shape)}")
 
 
 def check_pyramid(op: str, maps: list[Tensor], scales: list[float], rois: Tensor, levels: Tensor | None) -> None:

@@ -136,7 +136,7 @@ def _run(function: Callable[..., Tensor], features: Sequence[Tensor], others: Se
 
 def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
     if not expected.is_floating_point():
-        return (found != expected).any().double()
+        return torch.tensor(not torch.equal(found, expected), dtype=torch.float64)
     return (found.double() - expected).norm() / expected.double().norm()
 
 

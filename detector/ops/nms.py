@@ -36,6 +36,8 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     check_shape(op, "idxs", idxs, boxes.shape[0])
     check_floats(op, boxes=boxes, scores=scores)
     check_device(op, boxes=boxes, idxs=idxs)
+    if idxs is None and boxes.is_cpu and boxes.dtype == scores.dtype and _operator.launches_directly(boxes, scores):
+        return _sort_and_suppress(boxes, scores, threshold)
     order = scores.argsort(descending=True, stable=True)
     count, boxes = order.shape[0], boxes.detach()
     if idxs is None:
@@ -46,6 +48,20 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
         groups = torch.searchsorted(groups, groups)  # an integer for each: where its class begins
     keep = _operator(boxes.index_select(0, order.take(by_group))[None], None, groups[None], threshold, count)[0]
     return order.masked_select(keep.scatter(0, by_group, keep))
+
+
+def _sort_and_suppress(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    length = boxes.shape[0]
+    kept = boxes.new_empty(length + 1, dtype=torch.int64)
+    fields = {
+        "boxes": boxes.contiguous(),
+        "scores": scores.contiguous(),
+        "kept": kept,
+        "length": length,
+        "threshold": exact_threshold(threshold, boxes.dtype),
+    }
+    launch("nms", "unsorted", boxes, fields)
+    return kept[: int(kept[-1])]
 
 
 @public_op

@@ -44,7 +44,11 @@ def empty_channels_last(shape: Sequence[int], like: Tensor, dtype: torch.dtype |
 
 def in_layout_of(input: Tensor, output: Tensor) -> Tensor:
     """`output`, made contiguous unless `input` is channels-last. Code with plain tensors expects `.view` to work."""
-    return output if input.stride(1) == 1 and not input.is_contiguous() else output.contiguous()
+    return output if has_channels_last(input) else output.contiguous()
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 and not tensor.is_contiguous()
 
 
 def aligned_boxes(boxes: Tensor) -> Tensor:

@@ -299,6 +299,7 @@ def test_the_result_has_the_layout_of_the_input(cells):
         ({"offset": torch.zeros(3, 2, 2, 2).long()}, TypeError, "offset must be float16"),
         ({"mask": torch.zeros(3, 2, 2, 2)}, ValueError, r"mask must have shape \[3, 1, 2, 2\]"),
         ({"mask": torch.zeros(3, 1, 2, 2, device="meta")}, ValueError, "on one device"),
+        ({"input": torch.ones(1).expand(1, 8, 2**31 - 1, 1)}, ValueError, r"sides must be at most 2\^29"),
         ({"sampling": "rfcn"}, ValueError, "sampling must be 'mmcv' or 'dcnv2'"),
         ({"group_size": 3}, ValueError, "group_size"),
         ({"group_size": 0}, ValueError, "group_size"),

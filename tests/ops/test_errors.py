@@ -32,6 +32,7 @@ ROI_MISTAKES = [
     ("input", ones(4, 5, 5), r"input must have shape \[B, C, H, W\], not \[4, 5, 5\]"),
     ("input", ones(2, 4, 0, 5), r"between 1 and 2\^31 pixels"),
     ("input", ones(1).expand(1, 1, 2**16, 2**15), r"between 1 and 2\^31 pixels"),
+    ("input", ones(1).expand(1, 1, 1, 2**31 - 1), r"sides must be at most 2\^29"),
     ("input", MAP.byte(), "input must be float16, .* not torch.uint8"),
     ("boxes", ones(3, 4), r"boxes must have shape \[K, 5\]"),
     ("boxes", ones(3, 5).long(), "boxes must be float16"),
