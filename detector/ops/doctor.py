@@ -24,7 +24,7 @@ from detector.runtime.paths import cache_folder
 # Of the relative L2 error of a result or a gradient.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-10}
 _BELOW_FP64 = torch.float16, torch.bfloat16, torch.float32
-_ONLY_DTYPES = {"muon": (torch.float32,), "stem": _BELOW_FP64, "winograd": _BELOW_FP64}
+_ONLY_DTYPES = {"muon": (torch.float32,), "conv_gradient": _BELOW_FP64, "stem": _BELOW_FP64, "winograd": _BELOW_FP64}
 
 
 def run_doctor(device: torch.device) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from detector.ops import deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms, winograd
+from detector.ops import deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms, widened, winograd
 from detector.ops.bias_act import bias_act, plain_bias_act
 from detector.ops.deform_roi_pool import pyramid_deform_roi_pool
 from detector.ops.fold import FrozenNorm, Layer, fold, plain_fold
@@ -145,6 +145,11 @@ def _winograd(generator: Generator) -> Iterator[Problem]:
         yield Problem(winograd.conv2d, plain, _normal(generator, *shapes))
 
 
+def _conv_gradient(generator: Generator) -> Iterator[Problem]:
+    ours, plain = (partial(op, stride=2, padding=1) for op in (widened.conv2d, torch.conv2d))
+    yield Problem(ours, plain, _normal(generator, (2, 64, 13, 16), (128, 64, 3, 3)))
+
+
 def _stem(generator: Generator) -> Iterator[Problem]:
     def plain(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return torch.max_pool2d(torch.conv2d(images, weight, bias, 2, 3), 3, 2, 1).relu().detach()
@@ -208,6 +213,7 @@ def _normal(generator: Generator, *shapes: Sequence[int]) -> list[Tensor]:
 
 
 PROBLEMS = {
+    "conv_gradient": _conv_gradient,
     "deform_conv": _deform_conv,
     "deform_roi_pool": _deform_roi_pool,
     "bias_act": _bias_act,

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from detector.ops import winograd
+from detector.ops import conv_gradient, winograd
 from detector.ops.arguments import Pair, pair
 from detector.ops.bias_act import bias_act
 from detector.ops.dispatch import is_exporting, public_op
@@ -48,7 +48,8 @@ def conv2d(
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
         step_y, step_x = pair(stride)
         return conv2d(input[:, :, ::step_y, ::step_x], weight, bias, groups=groups)
-    run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 else functional.conv2d
+    has_own_backward = weight.requires_grad and conv_gradient.is_faster(input, weight, stride, dilation)
+    run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 or has_own_backward else functional.conv2d
     return run(input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -135,6 +136,8 @@ def _uses_cpu_kernels(input: Tensor) -> bool:
 
 
 class _WidenedConvolution(torch.autograd.Function):
+    """PyTorch's convolution in fp32, with our kernel for the weight's gradient where that is faster."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
         ctx.save_for_backward(input, weight)
@@ -146,9 +149,16 @@ class _WidenedConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        *geometry, groups = ctx.settings
-        needed = ctx.needs_input_grad[:3]
-        grads = torch.ops.aten.convolution_backward(
-            grad.float(), input.float(), weight.float(), weight.shape[:1], *geometry, False, (0, 0), groups, needed
+        stride, padding, dilation, groups = ctx.settings
+        of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
+        # The kernel has no second derivative.
+        by_kernel = (
+            of_weight and not torch.is_grad_enabled() and conv_gradient.is_faster(input, weight, stride, dilation)
         )
-        return *(wide.to(grad.dtype) if need else None for wide, need in zip(grads, needed)), None, None, None, None
+        needed = of_input, of_weight and not by_kernel, of_bias
+        operands = grad.float(), input.float(), weight.float(), weight.shape[:1]
+        wide = torch.ops.aten.convolution_backward(*operands, stride, padding, dilation, False, (0, 0), groups, needed)
+        grads = [one.to(grad.dtype) if need else None for one, need in zip(wide, needed)]
+        if by_kernel:
+            grads[1] = conv_gradient.weight_gradient(input, grad, weight.shape[2:], stride, padding)
+        return *grads, None, None, None, None

@@ -1,5 +1,7 @@
 """The convolutions that the model runs on a CPU, against PyTorch's in fp64."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.ops import widened, winograd
+from detector.ops.backend.launch import launches
 from tests.ops.support import HALVES, assert_close, gradient_for, on, with_gradients
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -36,6 +39,30 @@ def test_convolution(dtype, size, stride):
     assert_same_with_gradients(
         lambda *x: widened.conv2d(*x, **geometry), lambda *x: functional.conv2d(*x, **geometry), tensors
     )
+
+
+@on("cpu", "sanitized")
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_the_weight_gradient_of_a_strided_convolution(device, dtype):
+    cases = [
+        ((3, 64, 13, 10), (320, 64, 3, 3), {"stride": 2, "padding": 1}),
+        ((1, 128, 1, 1), (64, 128, 3, 3), {"stride": 2, "padding": 1}),
+        ((2, 64, 9, 17), (64, 64, 2, 5), {"stride": (1, 3), "padding": (0, 4)}),
+    ]
+    for input, weight, geometry in cases:
+        ours, theirs = (partial(op, **geometry) for op in (widened.conv2d, functional.conv2d))
+        before = launches["conv_gradient_weight"]
+        assert_same_with_gradients(ours, theirs, operands(dtype, input, weight, weight[:1]))
+        assert launches["conv_gradient_weight"] == before + 1
+
+
+def test_a_strided_convolution_has_a_second_derivative():
+    def penalty(op, input, weight):
+        (grad,) = torch.autograd.grad(op(input, weight, stride=2).square().sum(), weight, create_graph=True)
+        return grad
+
+    tensors = operands(torch.float32, (1, 64, 5, 5), (64, 64, 3, 3))
+    assert_same_with_gradients(partial(penalty, widened.conv2d), partial(penalty, functional.conv2d), tensors)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
