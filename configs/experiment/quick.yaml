@@ -1,14 +1,13 @@
 # @package _global_
 # Your own data on a CPU: ResNet-18 on small images. docs/benchmarks.md has what each choice is worth.
 defaults:
-  - override /model: r18_lite
+  - override /model: r18_dense
 
-weights: imagenet
+weights: imagenet_classic
 precision: fp32
 autofit: true
 model:
   shared_regressor: true
-  roi_samples: 192
 augment:
   scales: [1.0]
   start_scale: 0.6

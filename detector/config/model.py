@@ -71,6 +71,8 @@ class ModelConfig:
     agnostic_nms: Annotated[bool, means("class-agnostic NMS")] = False
     max_detections: Annotated[Cap, means("the most detections in one image")] = 100
 
+    first_stage: Annotated[Literal["rpn", "dense"], means("dense: anchor-free; its score enters the final one")] = "rpn"
+    dense_stride: Annotated[Literal[4, 8, 16], means("the finest level that the dense stage runs on")] = 8
     anchor_sizes: Annotated[Sizes, means("one per level, in resized pixels")] = (32.0, 64.0, 128.0, 256.0, 512.0)
     anchor_ratios: Annotated[Ratios, means("height over width")] = (0.5, 1.0, 2.0)
     rpn_negative_iou: Annotated[Fraction, means("anchors below this IoU are background")] = 0.3
@@ -92,7 +94,7 @@ class ModelConfig:
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
     roi_positive_fraction: Annotated[Fraction, means("the maximum fraction of positive proposals")] = 0.25
     shared_regressor: Annotated[bool, means("all classes share a box regressor and a mask, to learn sooner")] = False
-    box_loss: Annotated[Literal["l1", "smooth_l1"], means("on the boxes' deltas")] = "l1"
+    box_loss: Annotated[Literal["l1", "smooth_l1", "giou"], means("giou is for the box stages; an RPN keeps l1")] = "l1"
 
     @property
     def from_timm(self) -> bool:

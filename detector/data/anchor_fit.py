@@ -92,3 +92,11 @@ def best_anchors(current: Geometry, box_sides: np.ndarray, image_sides: np.ndarr
         return ious.mean() + (ious >= 0.5).mean() - 0.05 * changes
 
     return max(candidates, key=fitness)
+
+
+def small_box_and_scale(train: Annotations, config: ModelConfig) -> tuple[float, float]:
+    """Return the size that a quarter of the boxes are below after resizing, and the median factor of that resizing."""
+    box_sides, image_sides = sample_sides(train, config.tile)
+    geometry = Geometry.of(config)
+    small = np.quantile(np.sqrt(geometry.resized(box_sides, image_sides).prod(1)), 0.25)
+    return float(small), float(np.median(geometry.resized(np.ones_like(box_sides), image_sides)))

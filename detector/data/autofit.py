@@ -10,36 +10,53 @@ from detector.batch import round_up
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
-from detector.data.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_sides
+from detector.data.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_sides, small_box_and_scale
 from detector.data.annotations import Annotations
+from detector.data.budget_fit import affordable_tile, choose_augmentation, choose_size
 from detector.data.splits import Splits
 
 _TINY_BOX = 10  # pixels after resizing; tiles help if a quarter of the boxes are smaller
 _FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and a pretrained RPN knows its own
 _DETECTIONS_PER_BOX = 1.5
-_PROPOSALS_PER_BOX = 5
+_CANDIDATES_AND_PROPOSALS_PER_BOX = {"rpn": (5, 5), "dense": (12, 2)}
+_CELLS_ACROSS_SMALL_BOX = 2
 _LARGEST_CAP = 10_000
 
 
-def with_autofit(resolved: Resolved[RunConfig], splits: Splits) -> Resolved[RunConfig]:
-    """Add autofit's layer, if the config asks for it. It leaves alone what the user, a preset or a stored run set."""
+def with_autofit(resolved: Resolved[RunConfig], splits: Splits, pixels: float | None = None) -> Resolved[RunConfig]:
+    """Add autofit's layer, if the config asks for it. It leaves alone what the user or a stored run set.
+
+    It leaves a preset's keys too, unless that preset is what turned it on. `pixels` is how many of them
+    `train.minutes` can train on.
+    """
     if not resolved.config.autofit:
         return resolved
-    fixed = {*resolved.layers.stored, *resolved.layers.given}
-    return resolved.with_layers(autofit=fit_keys(splits, resolved.config, fixed))
+    layers = resolved.layers
+    fixed = {*layers.stored, *layers.files, *layers.user, *([] if layers.presets.get("autofit") else layers.presets)}
+    return resolved.with_layers(autofit=fit_keys(splits, resolved.config, fixed, pixels))
 
 
-def fit_keys(splits: Splits, config: RunConfig, fixed: Collection[str] = ()) -> dict[str, Any]:
+def fit_keys(
+    splits: Splits, config: RunConfig, fixed: Collection[str] = (), pixels: float | None = None
+) -> dict[str, Any]:
     """Return the keys that should change for this data, other than those in `fixed`. Each choice sees the earlier."""
-    model = config.model
+    train, model, augment = splits.train, config.model, {}
 
     def adopt(keys: dict[str, Any]) -> ModelConfig:
         return replace(model, **{key: value for key, value in keys.items() if f"model.{key}" not in fixed})
 
-    model = adopt(_choose_tiles(splits.train, model))
-    model = adopt(_choose_anchors(splits.train, model))
-    model = adopt(_choose_caps([splits.train, splits.val], model))
-    return {f"model.{key}": value for key, value in vars(model).items() if value != getattr(config.model, key)}
+    tile = _choose_tile(train, model)
+    if tile and pixels:
+        tile = affordable_tile(train, splits.val, model, tile, pixels)
+    model = adopt({"tile": tile} if tile else {})
+    if pixels and not model.tile and {"model.min_size", "model.max_size"}.isdisjoint(fixed):
+        model = adopt(choose_size(train, model, pixels))
+    if pixels:
+        augment = {f"augment.{key}": value for key, value in choose_augmentation(train, model, pixels).items()}
+    model = adopt((_choose_anchors if model.first_stage == "rpn" else _choose_dense_stride)(train, model))
+    model = adopt(_choose_caps([train, splits.val], model))
+    changed = {f"model.{key}": value for key, value in vars(model).items() if value != getattr(config.model, key)}
+    return changed | {key: value for key, value in augment.items() if key not in fixed}
 
 
 def crowding_warning(splits: Sequence[Annotations], config: ModelConfig) -> str | None:
@@ -60,7 +77,7 @@ def crowding_warning(splits: Sequence[Annotations], config: ModelConfig) -> str 
 
 def anchor_warning(train: Annotations, config: ModelConfig) -> str | None:
     matched = Geometry.of(config).matched(*sample_sides(train, config.tile)).mean()
-    if matched >= _FEW_MATCHED:
+    if matched >= _FEW_MATCHED or config.first_stage != "rpn":
         return None
     return (
         f"Only {matched:.0%} of the training boxes have an anchor at IoU 0.5, so the rest may be learnt poorly. "
@@ -68,16 +85,13 @@ def anchor_warning(train: Annotations, config: ModelConfig) -> str | None:
     )
 
 
-def _choose_tiles(train: Annotations, config: ModelConfig) -> dict[str, Any]:
+def _choose_tile(train: Annotations, config: ModelConfig) -> int | None:
     """Choose tiles only where resizing loses detail that the small boxes need."""
-    box_sides, image_sides = sample_sides(train, config.tile)
-    geometry = Geometry.of(config)
-    small = np.quantile(np.sqrt(geometry.resized(box_sides, image_sides).prod(1)), 0.25)
-    scale = np.median(geometry.resized(np.ones_like(box_sides), image_sides))
+    small, scale = small_box_and_scale(train, config)
     if config.tile or small >= _TINY_BOX or scale > 0.5:
-        return {}
+        return None
     wanted_scale = min(1, scale * SMALL_BOX / small)
-    return {"tile": round_up(round(min(config.min_size, config.max_size) / wanted_scale))}
+    return round_up(round(min(config.min_size, config.max_size) / wanted_scale))
 
 
 def _choose_anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
@@ -91,12 +105,20 @@ def _choose_anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
     return {"anchor_sizes": sizes, "anchor_ratios": best.anchor_ratios}
 
 
+def _choose_dense_stride(train: Annotations, config: ModelConfig) -> dict[str, Any]:
+    """Add the finest level, which costs three times as much as all others, only where small boxes need its cells."""
+    small, _ = small_box_and_scale(train, config)
+    return {"dense_stride": 4} if small < _CELLS_ACROSS_SMALL_BOX * config.dense_stride else {}
+
+
 def _choose_caps(splits: Sequence[Annotations], config: ModelConfig) -> dict[str, Any]:
     """Make room for the most crowded image. No cap is lowered."""
     per_image, per_input = _object_counts(splits, config)
-    proposal_keys = ["train_candidates", "train_proposals", "test_candidates", "test_proposals"]
+    candidates, proposals = _CANDIDATES_AND_PROPOSALS_PER_BOX[config.first_stage]
     needed = {"max_detections": _DETECTIONS_PER_BOX * per_image.max()}
-    needed |= dict.fromkeys(proposal_keys, _PROPOSALS_PER_BOX * per_input.max())
+    for phase in ("train", "test"):
+        needed[f"{phase}_candidates"] = candidates * per_input.max()
+        needed[f"{phase}_proposals"] = proposals * per_input.max()
     return {key: max(getattr(config, key), min(_LARGEST_CAP, round_up(int(n), 100))) for key, n in needed.items()}
 
 

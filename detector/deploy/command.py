@@ -13,7 +13,9 @@ from detector.deploy.comparison import Mismatch, compare_graph, compare_program,
 from detector.deploy.program import run_in_a_fresh_process, to_pt2
 from detector.deploy.weights import stored_weights
 from detector.errors import UserError
+from detector.model.dense_stage import DenseStage
 from detector.model.faster_rcnn import FasterRCNN
+from detector.model.rpn import RegionProposalNetwork
 from detector.runtime.files import atomic_write
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
@@ -28,7 +30,7 @@ _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 @torch.autocast("cpu", enabled=False)
 def export(config: ExportConfig, model: FasterRCNN, precision: str) -> Path:
     """Write the model, check the file against it and return its path. `precision` is that of the model's training."""
-    has_our_stages = hasattr(model.rpn, "anchors") and model.stages
+    has_our_stages = isinstance(model.rpn, RegionProposalNetwork | DenseStage) and model.stages
     if config.format != "pt2" and not has_our_stages:
         raise UserError(
             f"format={config.format} is checked stage by stage, which needs this detector's own RPN and RoI heads.\n"

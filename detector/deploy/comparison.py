@@ -18,9 +18,10 @@ from torch.nn import functional
 
 from detector.batch import Batch, resized_size
 from detector.model.boxes import Proposals
+from detector.model.dense_stage import DenseStage
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch, rescale, to_original
-from detector.model.selection import PaddedDetections, select_proposals
+from detector.model.selection import PaddedDetections
 
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")
@@ -49,6 +50,9 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
         values.setdefault("proposals", inputs[1])
         values.setdefault("valid", inputs[2])
 
+    def on_proposal_scores(module: Any, inputs: Any, scores: Tensor) -> None:
+        values["proposal_scores"] = scores
+
     def on_stage(number: int, module: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> Any:
         names = f"logits_{number}", f"deltas_{number}"
         values.update(zip(names, outputs))
@@ -58,6 +62,8 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
         hooks.enter_context(model.fpn.register_forward_hook(partial(on_levels, "features")))
         hooks.enter_context(model.rpn.register_forward_hook(partial(on_levels, "rpn")))
         hooks.enter_context(model.pooler.register_forward_pre_hook(on_pooler))
+        if isinstance(model.rpn, DenseStage):
+            hooks.enter_context(model.rpn.sigmoid.register_forward_hook(on_proposal_scores))
         for number, stage in enumerate(model.stages):
             hooks.enter_context(stage.register_forward_hook(partial(on_stage, number)))
         yield values
@@ -81,12 +87,12 @@ def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Value
     errors, tallies = [], []
     for image, threshold in zip(_probe_images(model), (None, 0.0)):
         found, (batch, original_sizes) = run(image, threshold), _batch(model, image)
-        expected, anchors, candidates = _follow(model, batch, found)
+        expected, levels, candidates = _follow(model, batch, found)
         errors.append(_compare_layers(found, expected, dtype))
         errors.append(_compare_masks(model, image, found, dtype))
         if dtype == torch.float16:
             _require_fp16_range(model, batch, found)
-        _compare_proposals(model, found, anchors, batch.sizes)
+        _compare_proposals(model, found, levels, batch)
         tallies.append(_compare_detections(model, found, candidates, threshold, batch.sizes, original_sizes))
     agreed, total = map(sum, zip(*tallies))
     return (
@@ -144,15 +150,15 @@ def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:
     return make_batch([image], None, model.config, len(model.classes), torch.float32, image.device)
 
 
-def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, Tensor, tuple[Tensor, Tensor]]:
-    """The model's layer outputs for the export's proposals, its anchors, and the export's scored boxes before NMS."""
+def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, list[Tensor], tuple[Tensor, Tensor]]:
+    """The model's layer outputs for the export's proposals, its pyramid, and the export's scored boxes before NMS."""
     with recorded(model, given=found) as values:
-        levels = model.features(batch)
+        levels = model.pyramid(batch)
         model.rpn(levels)
-        candidates = model.roi_heads.classify(levels, Proposals(found["proposals"], found["valid"]), batch.sizes)
+        proposals = Proposals(found["proposals"], found["valid"], found.get("proposal_scores"))
+        candidates = model.roi_heads.classify(levels, proposals, batch.sizes)
     del values["proposals"], values["valid"]
-    anchors = model.rpn.anchors(levels, *batch.images.shape[2:], torch.float32)
-    return values, anchors.boxes, candidates
+    return values, levels, candidates
 
 
 def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> float:
@@ -182,7 +188,7 @@ def _compare_masks(model: FasterRCNN, image: Tensor, found: Values, dtype: torch
     batch, original_sizes = _batch(model, image)
     boxes, count = rescale(found["boxes"][None], original_sizes, batch.sizes), torch.tensor([len(found["labels"])])
     detections = PaddedDetections(boxes, found["scores"][None], found["labels"][None], count)
-    levels = model.features(batch)
+    levels = model.pyramid(batch)
     if dtype == torch.float16:  # an overflow gives NaN in the next layer
         with torch.autocast("cpu", torch.float16):
             if model.mask_head.segment([level.half() for level in levels], detections).masks.isnan().any():
@@ -201,16 +207,19 @@ def _require_fp16_range(model: FasterRCNN, batch: Batch, found: Values) -> None:
             raise Mismatch(f"{name} overflows in fp16 arithmetic")
 
 
-def _compare_proposals(model: FasterRCNN, found: Values, anchors: Tensor, sizes: Tensor) -> None:
-    config, levels = model.config, [found[f"rpn_{level}"] for level in range(len(model.config.anchor_sizes))]
-    predictions = torch.cat(levels, 1)
+def _compare_proposals(model: FasterRCNN, found: Values, levels: list[Tensor], batch: Batch) -> None:
+    per_level = [found[name] for level in range(len(levels)) if (name := f"rpn_{level}") in found]
+    predictions = torch.cat(per_level, 1)
+    logits, order = predictions[..., 0].sort(descending=True, stable=True)
     # Ranks in place of logits, because ONNX breaks ties by index and PyTorch as it likes.
-    predictions[..., 0] = -predictions[..., 0].argsort(descending=True, stable=True).argsort()
-    ranked = list(predictions.split([level.shape[1] for level in levels], 1))
-    limits = config.test_candidates, config.test_proposals, config.rpn_nms_iou
-    boxes, valid = select_proposals(ranked, anchors, sizes, *limits)
-    rows = found["proposals"][found["valid"]]
-    _require_agreement("proposals", rows, boxes[valid], int(valid.sum()), torch.tensor(_BOX_TOLERANCE))
+    predictions[..., 0] = -order.argsort()
+    ranked = list(predictions.split([level.shape[1] for level in per_level], 1))
+    expected, _ = model.rpn.propose(levels, ranked, batch, model.config, False)
+    rows, wanted = found["proposals"][found["valid"]], expected.boxes[expected.valid]
+    _require_agreement("proposals", rows, wanted, len(wanted), torch.tensor(_BOX_TOLERANCE))
+    if "proposal_scores" in found:  # each is some cell's
+        scores = found["proposal_scores"][found["valid"]]
+        _require_agreement("proposals' scores", scores[:, None], logits.sigmoid().T, len(scores), _SCORE_TOLERANCE)
 
 
 def _compare_detections(
@@ -234,7 +243,7 @@ def _compare_detections(
     return _require_agreement("detections", rows, expected, min(limit, len(expected)), tolerances)
 
 
-def _require_agreement(name: str, rows: Tensor, allowed: Tensor, count: int, tolerances: Tensor) -> tuple[int, int]:
+def _require_agreement(name: str, rows: Tensor, allowed: Tensor, count: int, tolerances: Any) -> tuple[int, int]:
     """`rows` should be `count` of the `allowed` rows, in any order. Returns how many agree, and of how many."""
     if not rows.isfinite().all():
         raise Mismatch(f"its {name} hold NaN or infinity")

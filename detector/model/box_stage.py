@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from detector.batch import Batch
 from detector.config.model import ModelConfig
-from detector.model.boxes import Proposals, clip, decode, encode, regression_loss, sizes_of, take
+from detector.model.boxes import Proposals, clip, decode, encode, giou_loss, regression_loss, sizes_of, take
 from detector.model.folding import roi_convolutions
 from detector.model.layers import Conv, Linear
 from detector.model.norms import make_norm
@@ -15,6 +15,7 @@ from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
 _V2_CONVOLUTIONS = 4
+_GIOU_WEIGHT = 2.0
 
 
 class BoxStage(nn.Module):
@@ -71,10 +72,14 @@ class BoxStage(nn.Module):
             logits.flatten(0, 1).to(boxes.dtype), targets, ignore_index=-1, reduction="sum"
         )
         pred_deltas = _of_class(deltas, (labels - 1).clamp(min=0))
-        gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), boxes, self.delta_weights)
-        regression = regression_loss(pred_deltas, gt_deltas, samples.positive, self.config.box_loss)
-        divisor = samples.total / self.loss_weight
-        return {"loss_classifier": classification / divisor, "loss_box_reg": regression / divisor}
+        gt_boxes, divisor = take(batch.gt_boxes, samples.gt_index), samples.total / self.loss_weight
+        if self.config.box_loss == "giou":
+            errors = giou_loss(decode(pred_deltas, boxes, self.delta_weights), gt_boxes).where(samples.positive, 0)
+            regression = _GIOU_WEIGHT * self.loss_weight * errors.sum() / samples.positive.sum().clamp(min=1)
+        else:
+            gt_deltas = encode(gt_boxes, boxes, self.delta_weights)
+            regression = regression_loss(pred_deltas, gt_deltas, samples.positive, self.config.box_loss) / divisor
+        return {"loss_classifier": classification / divisor, "loss_box_reg": regression}
 
     def boxes(self, deltas: Tensor, proposals: Proposals) -> Tensor:
         """Return each proposal's refined box for each class, as [B, K, R, 4]."""
@@ -86,7 +91,7 @@ class BoxStage(nn.Module):
         best_classes = logits[..., 1:].argmax(-1)
         boxes = decode(_of_class(deltas, best_classes), proposals.boxes, self.delta_weights)
         boxes = clip(boxes[:, None], image_sizes)[:, 0]
-        return Proposals(boxes, proposals.valid & (sizes_of(boxes) > 0).all(-1))
+        return proposals._replace(boxes=boxes, valid=proposals.valid & (sizes_of(boxes) > 0).all(-1))
 
 
 def _of_class(deltas: Tensor, classes: Tensor) -> Tensor:

@@ -9,11 +9,13 @@ from torch.nn import functional
 
 ANCHOR_DELTA_WEIGHTS = (1.0, 1.0)
 _MAX_LOG_GROWTH = math.log(1000 / 16)
+_EMPTY_AREA = 1e-6  # keeps empty slots from dividing by zero
 
 
 class Proposals(NamedTuple):
     boxes: Tensor  # [B, R, 4]
     valid: Tensor  # [B, R]: which slots hold a box
+    scores: Tensor | None = None  # [B, R] from 0 to 1, if the first stage's are to enter the final scores
 
 
 def sizes_of(boxes: Tensor) -> Tensor:
@@ -50,6 +52,30 @@ def take(rows: Tensor, index: Tensor) -> Tensor:
 def regression_loss(pred_deltas: Tensor, gt_deltas: Tensor, positive: Tensor, kind: str) -> Tensor:
     """Return the box loss, summed over the positive samples. The others' targets may be NaN."""
     errors = (pred_deltas.to(gt_deltas.dtype) - gt_deltas).where(positive[..., None], 0)
-    if kind == "l1":
-        return errors.abs().sum()
-    return functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")
+    if kind == "smooth_l1":
+        return functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")
+    return errors.abs().sum()
+
+
+def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
+    """Return the IoU of each box with the other one in its place."""
+    intersection, union = _intersection_and_union(boxes, others)
+    return intersection / union
+
+
+def giou_loss(boxes: Tensor, gt_boxes: Tensor) -> Tensor:
+    """Return one minus the generalised IoU of each pair. Unlike the IoU, it has a gradient where they do not meet."""
+    intersection, union = _intersection_and_union(boxes, gt_boxes)
+    hull = _area(boxes[..., :2].minimum(gt_boxes[..., :2]), boxes[..., 2:].maximum(gt_boxes[..., 2:])) + _EMPTY_AREA
+    return 2 - intersection / union - union / hull
+
+
+def _intersection_and_union(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+    intersection = _area(boxes[..., :2].maximum(others[..., :2]), boxes[..., 2:].minimum(others[..., 2:]))
+    areas = _area(boxes[..., :2], boxes[..., 2:]) + _area(others[..., :2], others[..., 2:])
+    return intersection, areas - intersection + _EMPTY_AREA
+
+
+def _area(starts: Tensor, ends: Tensor) -> Tensor:
+    width, height = (ends - starts).clamp(min=0).unbind(-1)  # the backward of `prod` would wait for the device
+    return width * height

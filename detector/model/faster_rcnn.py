@@ -17,6 +17,7 @@ from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
 from detector.model.deformable_pooler import DeformablePooler
 from detector.model.dense_masks import with_dense_masks
+from detector.model.dense_stage import DenseStage
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
 from detector.model.mask_grids import paste
@@ -66,7 +67,9 @@ class FasterRCNN(nn.Module):
         self.backbone: Any = make_backbone(config) if backbone is None else backbone
         channels, strides = checked_pyramid(self.backbone, config)
         self.fpn = FeaturePyramid(channels, config) if neck is None else neck
-        self.rpn: Any = RegionProposalNetwork(config) if rpn is None else rpn
+        if rpn is None:
+            rpn = DenseStage(config, strides) if config.first_stage == "dense" else RegionProposalNetwork(config)
+        self.rpn: Any = rpn
         if roi_heads is None:
             if pooler is None and config.roi_pooling == "deformable":
                 pooler = DeformablePooler(config, strides)
@@ -116,12 +119,12 @@ class FasterRCNN(nn.Module):
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Return every part's losses by name. Training minimises their sum."""
-        levels = self.features(batch)
+        levels = self.pyramid(batch)
         batch = batch._replace(gt_boxes=batch.gt_boxes.to(wide_dtype(levels[0].dtype)))
-        proposals, anchors = self.propose(levels, batch, training=True)
+        proposals, rpn_outputs = self.propose(levels, batch, training=True)
         with _upcast_on_cpu(self.roi_heads, batch):
             losses, rois = self.roi_heads.losses(levels, proposals, batch)
-        losses = _merged(losses, self.rpn.losses(levels, anchors, batch))
+        losses = _merged(losses, self.rpn.losses(levels, rpn_outputs, batch))
         if self.config.masks:
             losses = _merged(losses, self.mask_head.losses(levels, rois, batch))
         for head in self.extra_heads.values():
@@ -131,14 +134,20 @@ class FasterRCNN(nn.Module):
 
     def detect(self, batch: Batch) -> PaddedDetections | PaddedMasks:
         """Return the detections, in the pixels of the batch's resized images."""
-        levels = self.features(batch)
+        levels = self.pyramid(batch)
         proposals, _ = self.propose(levels, batch, training=False)
         with _upcast_on_cpu(self.roi_heads, batch):
             scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
         found = self.postprocess(scores, boxes, batch.sizes, self.config)
         return self.mask_head.segment(levels, found) if self.config.masks else found
 
-    def features(self, batch: Batch) -> list[Tensor]:
+    def features(self, batch: Batch) -> tuple[list[Tensor], Any]:
+        """Return the pyramid's levels, and the RPN's anchors for them, or None if the first stage has none."""
+        levels, (height, width) = self.pyramid(batch), batch.images.shape[2:]
+        has_anchors = hasattr(self.rpn, "anchors")
+        return levels, self.anchors(levels, height, width, wide_dtype(levels[0].dtype)) if has_anchors else None
+
+    def pyramid(self, batch: Batch) -> list[Tensor]:
         """Return the pyramid's levels, finest first."""
         images = normalize(batch, self.config, compute_dtype(self._example_weight()))
         with _upcast_on_cpu(self.backbone, batch):
@@ -147,7 +156,7 @@ class FasterRCNN(nn.Module):
             return self.fpn(maps)
 
     def propose(self, levels: list[Tensor], batch: Batch, training: bool) -> tuple[Proposals, Any]:
-        """Run the first stage. Return its proposals, and what its `losses` needs, which for ours is the anchors."""
+        """Run the first stage. Return its proposals, and what its `losses` needs."""
         # Proposals need no gradients, and our RPN's loss recomputes its few sampled anchors with them.
         needs_gradients = training and not recomputes_sampled_anchors(self.rpn)
         with nullcontext() if needs_gradients else torch.no_grad(), _upcast_on_cpu(self.rpn, batch):
@@ -181,7 +190,7 @@ class FasterRCNN(nn.Module):
     @property
     def has_own_parts(self) -> bool:
         """Whether a part is the user's own, so that the config alone cannot build this model again."""
-        are_ours = isinstance(self.fpn, FeaturePyramid) and isinstance(self.rpn, RegionProposalNetwork)
+        are_ours = isinstance(self.fpn, FeaturePyramid) and isinstance(self.rpn, RegionProposalNetwork | DenseStage)
         return self.config.backbone == "custom" or not are_ours or not self.stages or len(self.extra_heads) > 0
 
     @property
@@ -208,7 +217,7 @@ class FasterRCNN(nn.Module):
 
 def _upcast_on_cpu(part: object, batch: Batch) -> AbstractContextManager[Any]:
     """Return the context to run `part` in. PyTorch's own layers, unlike ours, are very slow in half on a CPU."""
-    is_ours = isinstance(part, (ResNet, FeaturePyramid, RegionProposalNetwork, RoIHeads))
+    is_ours = isinstance(part, (ResNet, FeaturePyramid, RegionProposalNetwork, DenseStage, RoIHeads))
     return widened_layers() if batch.images.is_cpu and not is_ours else nullcontext()
 
 

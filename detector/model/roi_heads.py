@@ -47,8 +47,10 @@ class RoIHeads:
             probabilities.append(logits.to(proposals.boxes.dtype).softmax(-1)[..., 1:])  # without the background
             if number < len(self.stages):
                 proposals = stage.refine(logits, deltas, proposals, image_sizes)
-        scores = torch.stack(probabilities).mean(0).where(proposals.valid[..., None], -1)
-        return scores.transpose(1, 2), stage.boxes(deltas, proposals)
+        scores = torch.stack(probabilities).mean(0)
+        if proposals.scores is not None:
+            scores = (scores * proposals.scores[..., None]).sqrt()  # the geometric mean with the first stage's
+        return scores.where(proposals.valid[..., None], -1).transpose(1, 2), stage.boxes(deltas, proposals)
 
     def _run(self, stage: nn.Module, levels: list[Tensor], proposals: Proposals) -> tuple[Tensor, Tensor]:
         pooled = self.pooler(levels, proposals.boxes, proposals.valid)

@@ -55,10 +55,8 @@ class RegionProposalNetwork(nn.Module):
         """Return the best boxes, and the anchors for `losses`. `config` has the detector's current limits."""
         height, width = batch.images.shape[2:]
         anchors = self.anchors(levels, height, width, wide_dtype(levels[0].dtype))
-        candidates = config.train_candidates if training else config.test_candidates
-        count = config.train_proposals if training else config.test_proposals
         with torch.no_grad():
-            proposals = select_proposals(predictions, anchors.boxes, batch.sizes, candidates, count, config.rpn_nms_iou)
+            proposals, _ = select_proposals(predictions, anchors.boxes, batch.sizes, config, training)
         lacks_gradients = torch.is_grad_enabled() and not predictions[0].requires_grad
         if training and lacks_gradients and recomputes_sampled_anchors(self):
             return proposals, anchors

@@ -27,9 +27,11 @@ class PaddedDetections(NamedTuple):
 
 
 def select_proposals(
-    predictions: list[Tensor], anchors: Tensor, image_sizes: Tensor, candidates: int, proposals: int, nms_iou: float
-) -> Proposals:
-    """Return the best boxes after NMS within each level. `predictions` are the RPN's for the `anchors` [N, 4]."""
+    predictions: list[Tensor], anchors: Tensor, image_sizes: Tensor, config: ModelConfig, training: bool
+) -> tuple[Proposals, Tensor]:
+    """Return the best boxes after NMS within each level, and their logits. `predictions` are for `anchors` [N, 4]."""
+    candidates = config.train_candidates if training else config.test_candidates
+    proposals = config.train_proposals if training else config.test_proposals
     # An exported file takes images of any size, so it cannot count on the finest level being small.
     slots = candidates if is_exporting() else at_most(candidates, predictions[0].shape[1])
     level_logits, level_index, first = [], [], 0
@@ -47,10 +49,10 @@ def select_proposals(
     boxes = decode(deltas, anchors[index], ANCHOR_DELTA_WEIGHTS)
     boxes = clip(boxes.view(*logits.shape, 4), image_sizes)
     valid = (logits > -torch.inf) & (sizes_of(boxes) >= _MIN_PROPOSAL_SIZE).all(-1)
-    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, nms_iou, proposals)
+    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.rpn_nms_iou, proposals)
     logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
     best, index = logits.topk(at_most(proposals, logits.shape[1]))
-    return Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf)
+    return Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf), best
 
 
 def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:

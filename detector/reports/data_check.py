@@ -52,6 +52,10 @@ def write_data_report(check: DataCheck) -> str:
         lines.append("  " + " ".join(map(shlex.quote, overrides)))
     else:
         lines.append("train changes no anchors, tiles or caps.")
+    if config.autofit and config.train.minutes:
+        lines.append(
+            "With train.minutes it also measures its speed, and fits the size, the tiles and the augmentation."
+        )
     return "\n".join([*lines, "", f"Wrote check.json, box_sizes.png and samples.jpg in {check.folder}"])
 
 
@@ -59,6 +63,8 @@ def _describe_fit(model: ModelConfig, train: Annotations) -> str:
     geometry, (box_sides, image_sides) = Geometry.of(model), sample_sides(train, model.tile)
     matched = geometry.matched(box_sides, image_sides).mean()
     small = (geometry.resized(box_sides, image_sides).prod(1) < SMALL_BOX**2).mean()
+    if model.first_stage != "rpn":
+        return f"{small:.0%} of the boxes are under {SMALL_BOX} px, and the first stage needs no anchors"
     return f"{matched:.0%} of the boxes have an anchor at IoU 0.5, {small:.0%} are under {SMALL_BOX} px"
 
 
@@ -69,9 +75,12 @@ def _plot_box_sizes(models: dict[str, ModelConfig], train: Annotations, path: Pa
         geometry, (box_sides, image_sides) = Geometry.of(model), sample_sides(train, model.tile)
         sides, anchors = geometry.resized(box_sides, image_sides), geometry.anchors().reshape(-1, 2)
         matched = geometry.matched(box_sides, image_sides)
-        for mask, colour, label in ((matched, "C0", "boxes with an anchor"), (~matched, "C1", "boxes without")):
+        kinds = [(matched, "C0", "boxes with an anchor"), (~matched, "C1", "boxes without")]
+        has_anchors = model.first_stage == "rpn"
+        for mask, colour, label in kinds if has_anchors else [(np.ones_like(matched), "C0", "boxes")]:
             axes.scatter(sides[mask, 1], sides[mask, 0], 9, colour, alpha=0.5, linewidths=0, label=label)
-        axes.scatter(anchors[:, 1], anchors[:, 0], 70, "k", marker="+", label="anchors")
+        if has_anchors:
+            axes.scatter(anchors[:, 1], anchors[:, 0], 70, "k", marker="+", label="anchors")
         axes.set_xscale("log", base=2)
         axes.set_yscale("log", base=2)
         for axis in (axes.xaxis, axes.yaxis):

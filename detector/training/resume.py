@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.config.keys import flatten, to_dict
-from detector.config.layers import Layers, Resolved, model_layer, resolve
+from detector.config.layers import Keys, Layers, Resolved, model_layer, resolve
 from detector.config.model import DETECTION_KEYS, ModelConfig
 from detector.config.training import RunConfig
 from detector.errors import UserError
@@ -37,9 +37,7 @@ def find_start(layers: Layers) -> Start:
         return Start(resolved)
     stored, checkpoint = read_run(origin)
     resolved = resolved.with_layers(stored=flatten(to_dict(stored)), recipe={}, recipe_note="the stored run's")
-    if stored.train.minutes:  # the budget chose these in place of the presets, which a queued job names again
-        presets = {key: value for key, value in layers.presets.items() if key not in _RUN_LENGTH_KEYS}
-        resolved = resolved.with_layers(presets=presets)
+    resolved = resolved.with_layers(presets=_presets_on_resuming(layers.presets, stored))
     _refuse_changes(stored, resolved.config, origin)
     in_place = not output or Path(output).expanduser().resolve() == origin.resolve()
     val_path_changed = with_absolute_paths(resolved.config).data.val != stored.data.val
@@ -83,6 +81,14 @@ def _run_to_resume(config: RunConfig) -> Path | None:
         raise UserError("resume=auto looks for a run in output, so set output=FOLDER too.")
     output = Path(config.output).expanduser()
     return output if holds_run(output) else None
+
+
+def _presets_on_resuming(presets: Keys, stored: RunConfig) -> Keys:
+    """Return the presets without the keys that would undo the run's choices, since a queued job names them again."""
+    is_fitted_recipe = presets.get("autofit") and stored.autofit
+    if is_fitted_recipe and presets.get("model.backbone", stored.model.backbone) == stored.model.backbone:
+        return {}  # autofit has changed some of them, and so may a newer release
+    return {key: value for key, value in presets.items() if not (stored.train.minutes and key in _RUN_LENGTH_KEYS)}
 
 
 def _refuse_changes(stored: RunConfig, config: RunConfig, folder: Path) -> None:

@@ -83,7 +83,7 @@ def _set_up(layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatc
     generate_in = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
     splits = _read_data(config, generate_in)
     if custom_model is None:
-        resolved, model = ranks.on_first(lambda: build_model(start, splits))
+        resolved, model = ranks.on_first(lambda: build_model(start, splits, device))
     else:
         resolved, model, splits = start.resolved, custom_model, in_class_order(splits, custom_model.classes)
         prepare_custom_model(custom_model, start, splits)

@@ -17,17 +17,20 @@ from detector.runtime import ranks
 from detector.runtime.log import log
 from detector.training.folder import LAST
 from detector.training.resume import Start
+from detector.training.speed_probe import affordable_pixels
 from detector.weights.checkpoint import Checkpoint, load_weights
 from detector.weights.pretrained import with_weights
 
 
-def build_model(start: Start, splits: Splits) -> tuple[Resolved[RunConfig], FasterRCNN]:
+def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Resolved[RunConfig], FasterRCNN]:
     """Return the finished config, with the layers of the weights and of autofit, and the model that it describes."""
     if start.checkpoint:
         _require_same_classes(start.checkpoint, splits)
         return start.resolved, start.checkpoint.to_model(start.origin / LAST, to_dict(start.resolved.config.model))
     resolved, weights = with_weights(start.resolved)
-    resolved = with_autofit(resolved, splits)
+    fits_budget = resolved.config.autofit and resolved.config.train.minutes
+    pixels = affordable_pixels(resolved.config, splits.train.classes, device) if fits_budget else None
+    resolved = with_autofit(resolved, splits, pixels)
     if resolved.config.autofit:
         log.info(f"Autofit {' '.join(as_overrides(resolved.layers.autofit)) or 'changes no anchors, tiles or caps'}")
     torch.default_generator.manual_seed(resolved.config.seed)

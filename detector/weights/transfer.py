@@ -83,7 +83,13 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
 
     old_ratios, ratios = source.config.anchor_ratios, model.config.anchor_ratios
-    if len(old_ratios) != len(ratios):
+    if model.config.first_stage != source.config.first_stage:
+        state = {name: one for name, one in state.items() if not name.startswith("rpn.")}
+        state |= model.rpn.state_dict(prefix="rpn.")
+        log.info(
+            f"The first stage starts afresh. model.first_stage={source.config.first_stage} keeps the weights' own."
+        )
+    elif model.config.first_stage == "rpn" and len(old_ratios) != len(ratios):
         old_places = [old_ratios.index(ratio) if ratio in old_ratios else None for ratio in ratios]
         rearrange("rpn.predictor", len(old_ratios), old_places)
         log.info(f"Anchor ratios started afresh: {_some([str(ratio) for ratio in ratios if ratio not in old_ratios])}.")

@@ -49,8 +49,9 @@ def cuda_autocast():
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
         {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
         {"norm": "gn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "masks": True},
+        {"norm": "frozen_bn", "backbone": "resnet10", "first_stage": "dense", "box_loss": "giou"},
     ],
-    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks"],
+    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "dense"],
 )
 def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
     torch.set_autocast_dtype("cuda", dtype)
@@ -82,5 +83,6 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
     for op in ("aten::convolution", "aten::addmm", "detector::roi_align", "detector::deform_conv2d"):
         makes_mask_targets = model.config.masks and op == "detector::roi_align"
         assert recorder.dtypes[op] == ({dtype, torch.float32} if makes_mask_targets else {dtype}), op
-    for op in ("aten::exp", "aten::log", "aten::_log_softmax", "detector::match_boxes", "detector::nms"):
+    box_loss = "aten::maximum" if model.config.box_loss == "giou" else "aten::log"
+    for op in ("aten::exp", box_loss, "aten::_log_softmax", "detector::match_boxes", "detector::nms"):
         assert recorder.dtypes[op] == {torch.float32}, op

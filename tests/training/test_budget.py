@@ -152,3 +152,13 @@ def test_by_default_evaluations_are_few_and_follow_whole_epochs(steps_per_epoch,
     schedule = Schedule(TrainConfig(patience=patience), total, steps_per_epoch, cost)
     due = [step for step in range(1, total + 1) if schedule.evaluation_is_due(step, 0)]
     assert due == [*range(interval, total, interval), total] and schedule.evaluations_left(0, 0, total) == len(due)
+
+
+def test_autofit_measures_the_speed_and_a_queued_job_keeps_its_choice(clock, run, shapes, monkeypatch, tmp_path):
+    times = iter([0, 9, 10, 11])  # the second pass takes a second
+    monkeypatch.setattr("detector.training.speed_probe.monotonic", lambda: next(times))
+    small = "weights=null model.stem_channels=4 model.fpn_channels=8 model.head_channels=8 data.workers=0 device=cpu"
+    command = ["train", "experiment=quick", *small.split(), f"data.train={shapes / 'train.json'}"]
+    command += ["train.minutes=0.03", "output=run", "resume=auto"]
+    assert "Autofit model.min_size=224 model.max_size=373" in run(*command)
+    assert "resumed at step" in run(*command) and outcome(tmp_path / "run")[2]["model"]["min_size"] == 224

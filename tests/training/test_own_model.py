@@ -20,7 +20,7 @@ class Counting(detector.FasterRCNN):
         self.counter = nn.Linear(config.fpn_channels, 1)
 
     def losses(self, batch):
-        levels = self.features(batch)
+        levels = self.pyramid(batch)
         counts = self.counter(levels[-1].mean((2, 3))).float()[:, 0]
         return super().losses(batch) | {"loss_count": (counts - (batch.gt_labels > 0).sum(1)).abs().mean()}
 

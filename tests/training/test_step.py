@@ -118,6 +118,12 @@ def test_a_step_reads_nothing_from_the_device(precision, optimizer):
     assert count_ops(stepper.read).host_reads.total() >= 3
 
 
+def test_nor_does_a_step_with_the_dense_stage():
+    stepper, batch = make_stepper("fp16", {"first_stage": "dense", "box_loss": "giou"}, optimizer="muon"), make_batch()
+    counts = count_ops(lambda: stepper.step([batch], 1e-3))
+    assert counts.ops > 500 and not counts.host_reads
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("precision, optimizer", [("fp16", "adamw"), ("fp32", "sgd")])

@@ -10,6 +10,7 @@ from detector.training.step import Stepper
 PARTS = {
     "v2-cascade": "model.version=2 model.head_norm=bn model.cascade_ious=[0.5,0.6] train.ema_decay=0.9",
     "deformable-pooling": "model.roi_pooling=deformable",
+    "dense": "model.first_stage=dense model.dense_stride=4 model.box_loss=giou",
     "timm": "model.backbone=timm/test_efficientnet model.dcn_stages=[]",
     "muon": "train.optimizer=muon model.shared_regressor=true deterministic=true",
     "tiles": "model.tile=96 train.balance=true augment.rotate90=0.5 augment.vertical_flip=0.5 augment.start_scale=0.7",

@@ -1,0 +1,13 @@
+backbone: resnet18
+dcn_stages: []
+fpn_channels: 64
+head_channels: 256
+min_size: 384
+max_size: 640
+first_stage: dense
+train_candidates: 1000
+train_proposals: 128
+test_proposals: 128
+roi_samples: 64
+roi_positive_fraction: 0.5
+box_loss: giou

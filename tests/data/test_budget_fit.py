@@ -1,0 +1,46 @@
+"""What autofit chooses under a budget, which is given here in epochs at the preset's size."""
+
+import pytest
+
+from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
+from detector.data.autofit import fit_keys
+from detector.data.splits import Splits
+from tests.data.test_sampling import annotations
+
+DENSE = RunConfig(model=ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128))
+
+
+def fitted(box_side, image_size, epochs, fixed=()):
+    train, val = (annotations([[(0, box_side)]] * count, image_size) for count in (100, 10))
+    return fit_keys(Splits(train, val, []), DENSE, fixed, epochs and epochs * 100 * 384 * 512)
+
+
+@pytest.mark.parametrize(
+    ("box_side", "image_size", "epochs", "min_size", "augments"),
+    [
+        (40, (480, 640), 5, None, False),
+        (40, (480, 640), 1, 256, False),
+        (40, (480, 640), 25, 480, True),  # not past the images' own size
+        (60, (960, 1280), 500, 576, True),
+        (300, (960, 1280), 25, None, True),  # large objects gain nothing
+    ],
+)
+def test_size_and_augmentation_follow_the_budget(box_side, image_size, epochs, min_size, augments):
+    keys = fitted(box_side, image_size, epochs)
+    assert keys.get("model.min_size") == min_size and ("augment.jitter" in keys) == augments
+    assert keys.get("model.max_size") == (min_size and round(min_size * 5 / 3))
+
+
+def test_tiles_grow_and_then_go_as_the_budget_shrinks():
+    tiles = [fitted(20, (1080, 1920), epochs).get("model.tile") for epochs in (None, 100, 5, 1)]
+    assert tiles[0] == tiles[1] == 480 < tiles[2] < 1080 and tiles[3] is None
+
+
+def test_the_users_size_and_augmentation_stay():
+    assert fitted(40, (480, 640), 25, fixed=["model.max_size", "augment.jitter"]).keys() == {"augment.color"}
+
+
+@pytest.mark.parametrize(("box_side", "stride"), [(14, 4), (40, None)])
+def test_only_small_boxes_get_the_dense_stages_finest_level(box_side, stride):
+    assert fitted(box_side, (480, 640), None) == ({"model.dense_stride": stride} if stride else {})
