@@ -10,7 +10,7 @@ model:
   shared_regressor: true
 augment:
   scales: [1.0]
-  start_scale: 0.6
+  start_scale: 0.5
 train:
   epochs: 7
   batch_size: 4
