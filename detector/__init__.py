@@ -35,7 +35,7 @@ __all__ = [
     "stream",
     "train",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

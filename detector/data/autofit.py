@@ -119,7 +119,8 @@ def _choose_caps(splits: Sequence[Annotations], config: ModelConfig) -> dict[str
     for phase in ("train", "test"):
         needed[f"{phase}_candidates"] = candidates * per_input.max()
         needed[f"{phase}_proposals"] = proposals * per_input.max()
-    return {key: max(getattr(config, key), min(_LARGEST_CAP, round_up(int(n), 100))) for key, n in needed.items()}
+    too_low = {key: int(count) for key, count in needed.items() if count >= getattr(config, key) + 1}
+    return {key: max(getattr(config, key), min(_LARGEST_CAP, round_up(n, 100))) for key, n in too_low.items()}
 
 
 def _object_counts(splits: Sequence[Annotations], config: ModelConfig) -> tuple[np.ndarray, np.ndarray]:

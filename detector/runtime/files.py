@@ -11,7 +11,7 @@ from pathlib import Path
 from detector.errors import UserError
 
 # Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Windows gives "access denied" or "sharing violation" for replacing a file that any program has open.
 _FILE_IN_USE = 5, 32

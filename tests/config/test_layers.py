@@ -167,18 +167,26 @@ def test_fine_tuning_keeps_the_checkpoints_contrast(run, trained, tmp_path, name
     assert detector.build("tiny", ["a"], "fixed.pt", **widths).config.contrast == "fixed"
 
 
-def test_check_data_shows_what_train_chooses(run, shapes, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "chosen"),
+    [
+        ("r18_lite", ["anchor_sizes"]),
+        ("r18_dense", ["dense_stride", "train_candidates", "train_proposals", "test_candidates", "test_proposals"]),
+    ],
+)
+def test_check_data_shows_what_train_chooses(model, chosen, run, shapes, tmp_path):
     content = json.loads((shapes / "val.json").read_text())
     specks = [{"image_id": 1, "category_id": 1, "bbox": [i % 15 * 8, i // 15 * 8, 5, 5]} for i in range(150)]
     content["annotations"] += [speck | {"id": 1000 + i} for i, speck in enumerate(specks)]
     (tmp_path / "set.json").write_text(json.dumps(content))
     keys = ["experiment=quick", "weights=null", "model.backbone=resnet10", "model.stem_channels=4"]
-    keys += ["model.min_size=128"]
+    keys += [f"model={model}", "model.min_size=128"]
     keys += ["data.train=set.json", "data.val=set.json", f"data.images={shapes}", "data.workers=0", "train.steps=1"]
 
     report = run("check-data", *keys, "output=check")
     overrides = json.loads((tmp_path / "check/check.json").read_text())["overrides"]
-    assert [override.partition("=")[0] for override in overrides] == ["model.max_detections", "model.anchor_sizes"]
+    changed = [override.partition("=")[0].removeprefix("model.") for override in overrides]
+    assert changed == ["max_detections", *chosen]
     assert "As configured" not in report and report.count("model.max_detections=") == 1
     assert f"Autofit {' '.join(overrides)}\n" in run("train", *keys, "device=cpu", "output=run")
     assert stored_config(tmp_path / "run")["model.max_detections"] == 300

@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import warnings
@@ -115,10 +116,12 @@ def _build(command: list[str], source: Path, folder: Path, name: str) -> Path:
 
 
 def _progress_line(kernel: str) -> tqdm:
-    """Show on stderr what is being compiled. The line is erased afterwards, and quiet if the logger is."""
+    """Show on stderr what is being compiled. A terminal's line is erased afterwards. It is quiet if the logger is."""
     is_quiet = not log.isEnabledFor(logging.INFO) or os.environ.get("RANK", "0") != "0"
     text = f"Compiling the CPU kernel {kernel} for its first use..."
-    return tqdm(desc=text, bar_format="{desc}", leave=False, disable=is_quiet)
+    if not is_quiet and not sys.stderr.isatty():
+        print(text, file=sys.stderr)
+    return tqdm(desc=text, bar_format="{desc}", leave=False, disable=is_quiet or None)
 
 
 def _processor() -> list[str]:
