@@ -20,6 +20,20 @@ class Scenes:
         return [image.to(device) / 255 for image in self.images], targets
 
 
+def with_masks(scenes: Scenes) -> Scenes:
+    """Give each object the ellipse in its box as a mask [H, W]."""
+    targets = []
+    for image, target in zip(scenes.images, scenes.targets):
+        targets.append(target | {"masks": ellipses(target["boxes"], image.shape[1], image.shape[2])})
+    return Scenes(scenes.images, targets)
+
+
+def ellipses(boxes: Tensor, height: int, width: int) -> Tensor:
+    x1, y1, x2, y2 = boxes.T[..., None, None]
+    x, y = torch.arange(width) + 0.5, torch.arange(height)[:, None] + 0.5
+    return (((2 * x - x1 - x2) / (x2 - x1)) ** 2 + ((2 * y - y1 - y2) / (y2 - y1)) ** 2 <= 1).byte()
+
+
 def random_boxes(count: int, height: int, width: int, generator: torch.Generator | None = None) -> Tensor:
     """Sides from about 16 to 512 px, as many small as large, clipped to the image."""
     size = torch.tensor([width, height])

@@ -1,4 +1,4 @@
-"""torchvision's Faster R-CNN and ours, with the same weights, each ready to take a training step."""
+"""torchvision's Faster R-CNN or Mask R-CNN and ours, with the same weights, each ready to take a training step."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -12,8 +12,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import detector
 from benchmarks.measure import Work
-from benchmarks.scenes import CLASSES, Scenes, make_scenes
-from detector.batch import Batch, pad_batch, round_up
+from benchmarks.scenes import CLASSES, Scenes, ellipses, make_scenes
+from detector.batch import MASK_SIDE, Batch, pad_batch, round_up
 from detector.config.training import RunConfig, TrainConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.devices import autocast
@@ -85,13 +85,16 @@ def _seeded_weights(backbone: str) -> Mapping[str, Tensor]:
 
 
 def make_models(
-    backbone: str, weights: Mapping[str, Tensor], size: tuple[int, int], dcn: bool, toy: bool
+    backbone: str, weights: Mapping[str, Tensor], size: tuple[int, int], dcn: bool, toy: bool, masks: bool = False
 ) -> tuple[nn.Module, nn.Module]:
     """torchvision's model with COCO's 91 labels, and ours."""
     torch.manual_seed(0)
     pyramid = resnet_fpn_backbone(backbone_name=backbone, weights=None, trainable_layers=3)
     pyramid.body.load_state_dict(weights)
-    theirs = detection.FasterRCNN(pyramid, 91, min_size=size[0], max_size=size[1], **(_TOY_HEADS if toy else {}))
+    family = detection.MaskRCNN if masks else detection.FasterRCNN
+    theirs = family(pyramid, 91, min_size=size[0], max_size=size[1], **(_TOY_HEADS if toy else {}))
+    if masks:  # torchvision's own start gives logits of any size, and so a loss that depends on the samples
+        nn.init.normal_(theirs.roi_heads.mask_predictor.mask_fcn_logits.weight, std=0.001)
     ours = detector.from_torchvision(theirs)
     if not dcn:
         return theirs, ours
@@ -137,4 +140,7 @@ def padded(scenes: Scenes, device: torch.device) -> Batch:
     """The batch as the loader hands it over: on the host, and pinned for a GPU."""
     boxes, labels = ([target[name] for target in scenes.targets] for name in ("boxes", "labels"))
     batch = pad_batch(scenes.images, boxes, labels, *map(round_up, scenes.images[0].shape[1:]))
+    if "masks" in scenes.targets[0]:
+        bitmap = 255 * ellipses(torch.tensor([[0, 0, MASK_SIDE, MASK_SIDE]]), MASK_SIDE, MASK_SIDE)
+        batch = batch.with_masks([bitmap.expand(len(one), -1, -1) for one in labels], [one > 0 for one in labels])
     return batch.map(torch.Tensor.pin_memory) if device.type == "cuda" else batch

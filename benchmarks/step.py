@@ -15,7 +15,7 @@ from torch import nn
 from benchmarks.command import Table, option_parser
 from benchmarks.counting import count_ops, saved_bytes
 from benchmarks.measure import MIB, Work, keep_freed_memory, milliseconds, peak_bytes, speed_up, time_rounds
-from benchmarks.scenes import CLASSES, make_scenes
+from benchmarks.scenes import CLASSES, make_scenes, with_masks
 from benchmarks.sides import LEARNING_RATE, Side, backbone_weights, make_models, our_side, padded, their_side
 from detector.config.keys import from_dict
 from detector.config.presets import default_recipe
@@ -99,6 +99,28 @@ class Comparison:
                 growth.append(math.inf)
         self._amount_row(f"more peak memory for {count:,} boxes than for 10, at {size[0]}x{size[1]}", *growth, " MiB")
 
+    def masks(self) -> None:
+        """Mask R-CNN. On a CPU our head skips the empty slots, so memory is also counted with all, as on a GPU."""
+        scenes, models = (
+            with_masks(self.scenes),
+            make_models(self.backbone, self.weights, self.size, False, self.toy, True),
+        )
+
+        def make_sides(precision: str) -> tuple[Side, Side]:
+            return their_side(models[0], scenes, self.device, precision), our_side(
+                models[1], scenes, self.device, precision
+            )
+
+        sides = make_sides(self.precision)
+        require_same_losses(*sides)
+        self._time_row("step with the optimiser and masks", [side.step for side in sides])
+        sides = make_sides("fp16")
+        saved = [saved_bytes(side.losses, side.model.state_dict().values()) / MIB for side in sides]
+        self._amount_row("saved for backward with masks, fp16", *saved, " MiB")
+        if self.device.type == "cpu":  # while its ops are counted, the model keeps its shapes fixed
+            fixed = saved_bytes(lambda: count_ops(sides[1].losses), sides[1].model.state_dict().values()) / MIB
+            self._amount_row("saved for backward with masks, fp16, in a GPU's fixed shapes", saved[0], fixed, " MiB")
+
     def default(self) -> None:
         """All tensors of `detector train` with no key set, at its largest batch: wide and tall images together."""
         config = from_dict(RunConfig, default_recipe())
@@ -144,7 +166,7 @@ def require_same_losses(*sides: Side) -> None:
         raise SystemExit(f"The losses differ: {first} and {others}")
 
 
-PARTS = ("plain", "dcn", "inference", "half", "memory", "counts", "crowd", "default")
+PARTS = ("plain", "dcn", "inference", "half", "memory", "counts", "crowd", "masks", "default")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

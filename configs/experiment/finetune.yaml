@@ -7,6 +7,7 @@ weights: auto
 autofit: true
 model:
   shared_regressor: true  # it starts as the mean of COCO's, where a new class's own would start from nothing
+  aligned_masks: true     # with model.masks. COCO's weights bring torchvision's rounding, which coarsens small masks
 train:
   min_steps: 3000
   balance: true

@@ -55,6 +55,7 @@ class ModelConfig:
     head_norm: Annotated[Norm | None, means("version 2's norms; null: the weights' own, or else bn or gn")] = None
     cascade_ious: Annotated[tuple[Fraction, ...], means("one box stage per IoU, like [0.5,0.6,0.7]")] = ()
     masks: Annotated[bool, means("Mask R-CNN: a mask for every detection")] = False
+    aligned_masks: Annotated[bool, means("false: torchvision's masks, shifted and rounded by up to a pixel")] = True
     recompute: Annotated[bool, means("save memory by running the backbone again in backward")] = False
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
     head_channels: Annotated[Width, means("the box head's width")] = 1024

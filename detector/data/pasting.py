@@ -8,7 +8,7 @@ from detector.data.masks import Masks, Size
 def paste_masks(grids: np.ndarray, boxes: np.ndarray, size: Size, aligned: bool) -> Masks:
     """Stretch probabilities [N, M, M] over their boxes, and keep the pixels above 0.5.
 
-    These are the pixels at which the model's own dense `masks` are above 0.5. `aligned` is `model.roi_aligned`.
+    These are the pixels at which the model's own dense `masks` are above 0.5. `aligned` is `model.aligned_masks`.
     """
     cells, (height, width) = grids.shape[-1], size
     boxes = np.nan_to_num(boxes, nan=0, posinf=0, neginf=0)

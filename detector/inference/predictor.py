@@ -136,7 +136,7 @@ def _detect_with_masks(model: Detector, images: Sequence[DecodedImage]) -> list[
         detections = _from_result(result)
         if options:
             full_size = detections.scaled(image.reduction)
-            found.append(full_size.with_masks(masks, image.original_size, model.config.roi_aligned))
+            found.append(full_size.with_masks(masks, image.original_size, model.config.aligned_masks))
         else:
             found.append(replace(detections, masks=Masks.from_dense(masks[:, 0] > 0.5)).scaled(image.reduction))
     return found

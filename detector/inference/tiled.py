@@ -28,7 +28,7 @@ def detect_in_tiles(model: Detector, image: Tensor, tiling: Tiling, device: torc
                 keep = tiling.keeps(tile, placed.boxes, *whole.size)
                 kept.append(placed.select(keep))
                 if grids is not None:
-                    kept[-1] = kept[-1].with_masks(grids[keep], whole.size, model.config.roi_aligned)
+                    kept[-1] = kept[-1].with_masks(grids[keep], whole.size, model.config.aligned_masks)
     return _without_duplicates(Detections.concatenate(kept), model.config)
 
 

@@ -114,7 +114,7 @@ class FasterRCNN(nn.Module):
         if isinstance(found, PaddedMasks):
             for result, grids, image in zip(results, found.masks, images):
                 grids, boxes = grids[: len(result["boxes"])], result["boxes"]
-                result["masks"] = paste(grids, boxes, image.shape[1:], self.config.roi_aligned) if pasted else grids
+                result["masks"] = paste(grids, boxes, image.shape[1:], self.config.aligned_masks) if pasted else grids
         return results
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

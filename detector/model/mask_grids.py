@@ -1,6 +1,6 @@
 """Between a mask in the image and the grid over a box: cutting out training targets, and pasting results back.
 
-Without `roi_aligned`, both keep torchvision's half-pixel shift and rounding, with which its weights were trained.
+Without `aligned_masks`, both keep torchvision's half-pixel shift and rounding, with which its weights were trained.
 """
 
 from collections.abc import Sequence

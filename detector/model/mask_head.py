@@ -1,5 +1,6 @@
 """Mask R-CNN's head: for each box, a small grid that says which parts of it belong to the object."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from detector.batch import Batch
 from detector.config.model import ModelConfig
@@ -22,7 +24,8 @@ from detector.ops.dispatch import is_eager, is_exporting
 from detector.ops.widened import conv_bias_act
 
 _CONVOLUTIONS = 4
-_SLOTS_AT_A_TIME = 128  # of each image in inference, where a box takes up to 2 MB on its way through the head
+_SLOTS_AT_A_TIME = 128  # of each image, in inference
+_VALUES_AT_A_TIME = 2**22  # before upsampling: 83 boxes of 256 channels
 
 
 class PaddedMasks(NamedTuple):
@@ -68,7 +71,7 @@ class MaskHead(nn.Module):
         self.predictor = Conv(channels, 1 if config.shared_regressor else class_count, 1)
         for name, parameter in self.named_parameters():
             if name == "predictor.weight":
-                nn.init.normal_(parameter, std=0.001)
+                nn.init.normal_(parameter, std=channels**-0.5)  # from 0.001, learning takes over twice the steps
             elif parameter.dim() > 1:
                 nn.init.kaiming_normal_(parameter, mode="fan_out", nonlinearity="relu")
             elif name.endswith("bias"):
@@ -77,7 +80,14 @@ class MaskHead(nn.Module):
     def forward(self, pooled: Tensor, valid: Tensor) -> Tensor:
         """Return logits [N, K, 28, 28], where K is 1 if the classes share a mask. `valid` marks the real boxes."""
         hidden = roi_convolutions(self.convs, self.norms, pooled, valid)
-        return self.predictor(self.upsample(hidden).relu())
+        if is_exporting() or hidden.numel() <= _VALUES_AT_A_TIME:
+            return self._predict(hidden)
+        # The last two layers are an eighth of the head's work, but most of its memory. So they run on a part of the
+        # boxes at a time, and again in backward.
+        parts = hidden.chunk(math.ceil(hidden.numel() / _VALUES_AT_A_TIME))
+        return torch.cat(
+            [checkpoint(self._predict, one, use_reentrant=False, preserve_rng_state=False) for one in parts]
+        )
 
     def losses(self, levels: list[Tensor], rois: SampledRois, batch: Batch) -> dict[str, Tensor]:
         """Return the mean cross-entropy over the grids of the positive samples whose objects have a mask."""
@@ -93,7 +103,7 @@ class MaskHead(nn.Module):
 
         rows = _rows_to_run(runs)
         logits = self._logits(levels, boxes, batch.gt_labels.gather(1, gt_index), runs, rows)
-        targets = mask_targets(batch, boxes, gt_index, counted, self.config.roi_aligned)[rows]
+        targets = mask_targets(batch, boxes, gt_index, counted, self.config.aligned_masks)[rows]
         errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean((1, 2))
         return {"loss_mask": errors.where(counted.flatten()[rows], 0).sum() / counted.sum().clamp(min=1)}
 
@@ -104,6 +114,9 @@ class MaskHead(nn.Module):
         # An exported graph would grow with the number of parts.
         parts = [columns] if is_exporting() else zip(*(column.split(_SLOTS_AT_A_TIME, 1) for column in columns))
         return PaddedMasks(*found, torch.cat([self._probabilities(levels, *part) for part in parts], 1))
+
+    def _predict(self, hidden: Tensor) -> Tensor:
+        return self.predictor(self.upsample(hidden).relu())
 
     def _probabilities(self, levels: list[Tensor], boxes: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
         rows = _rows_to_run(valid)
@@ -120,9 +133,9 @@ class MaskHead(nn.Module):
     ) -> Tensor:
         """Return, for those `rows` of the flattened boxes [B, R, 4], the logits [N, 28, 28] of each one's own class."""
         logits = self(self.pooler(levels, boxes, valid)[rows], valid.flatten()[rows])
-        if logits.shape[1] > 1:
-            classes = (labels.flatten()[rows] - 1).clamp(min=0)
-            logits = logits.gather(1, classes[:, None, None, None].expand(-1, 1, MASK_SIZE, MASK_SIZE))
+        if logits.shape[1] > 1:  # `gather` would save all classes' logits for backward
+            is_own = labels.flatten()[rows, None] == torch.arange(1, logits.shape[1] + 1, device=labels.device)
+            return logits.where(is_own[..., None, None], 0).sum(1, dtype=boxes.dtype)
         return logits[:, 0].to(boxes.dtype)
 
 
@@ -135,5 +148,9 @@ def _rows_to_run(valid: Tensor) -> Tensor | slice:
         rows = (valid[0] | (torch.arange(valid.shape[1]) == 0)).nonzero()[:, 0]  # not every runtime takes no rows
         torch._check(rows.shape[0] > 0)
         return rows
-    is_recorded = not is_eager(valid) or torch._C._len_torch_dispatch_stack() > 0
-    return slice(None) if is_recorded or not valid.is_cpu else valid.flatten().nonzero()[:, 0]
+    return slice(None) if _keeps_shapes(valid) else valid.flatten().nonzero()[:, 0]
+
+
+def _keeps_shapes(tensor: Tensor) -> bool:
+    """Return whether no shape may depend on values: on a GPU, or while the step is traced or recorded."""
+    return not (tensor.is_cpu and is_eager(tensor)) or torch._C._len_torch_dispatch_stack() > 0

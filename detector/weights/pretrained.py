@@ -27,7 +27,7 @@ from detector.weights.transfer import with_mask_head, with_new_offsets, with_new
 
 # What a detector's weights were trained with. These carry over to any model that starts from them.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
-_CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio"]
+_CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio", "aligned_masks"]
 # Weights of the original training recipe, where they were found to fine-tune better than the newer ones.
 _CLASSIC = {"timm/resnet18.a1_in1k": "timm/resnet18.tv_in1k"}
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}

@@ -157,7 +157,7 @@ def _architecture(weights: Weights, source: object) -> dict[str, Any]:
     roi_size = round((pooled / channels) ** 0.5)
     sizes = {"fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
     version, has_masks = 2 if "box_head.convs.0.weight" in weights else 1, "mask_head.predictor.weight" in weights
-    return {"backbone": backbone, "version": version, "masks": has_masks, **sizes}
+    return {"backbone": backbone, "version": version, "masks": has_masks, "aligned_masks": not has_masks, **sizes}
 
 
 def _frozen_stages(body: Any) -> int:

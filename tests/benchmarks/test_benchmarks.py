@@ -11,7 +11,21 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import detector
-from benchmarks import checkout, launches, loading, measure, mosaics, op_cases, ops, recipes, recording, scoring, step
+from benchmarks import (
+    checkout,
+    launches,
+    loading,
+    mask_accuracy,
+    mask_memory,
+    measure,
+    mosaics,
+    op_cases,
+    ops,
+    recipes,
+    recording,
+    scoring,
+    step,
+)
 from benchmarks.scenes import make_scenes
 from detector.config.model import ModelConfig
 
@@ -65,8 +79,23 @@ def test_every_part_of_the_step_gives_its_rows(capsys):
     step.main([*TOY, "--only", *(part for part in step.PARTS if part != "dcn")])  # `make gpu SHORT=1` runs that
     printed = capsys.readouterr().out
     rows = {row[0]: row[1:] for row in table_rows(printed)}
-    assert "seeded weights" in printed and len(rows) == 15
+    assert "seeded weights" in printed and len(rows) == 18
     assert rows["ops that make the host wait, per step"][1] == "0"
+
+
+@pytest.mark.slow
+def test_the_memory_of_masks_gives_its_rows(capsys):
+    mask_memory.main(["--toy", "model=tiny"])
+    assert [row[0] for row in table_rows(capsys.readouterr().out)] == ["train", "predict"]
+
+
+@pytest.mark.slow
+def test_both_sides_of_the_mask_accuracy_train_and_are_scored(tmp_path, capsys):
+    data = str(mask_memory.write_crowds(tmp_path, 600, 600, 5))
+    smaller = ["autofit=false", "model.stem_channels=8", "model.min_size=64", "train.batch_size=2"]
+    mask_accuracy.main([data, data, "--minutes=0.1", "--weights=null", "--keys", *smaller])
+    ours, theirs = table_rows(capsys.readouterr().out)
+    assert (ours[0], theirs[0]) == ("detector", "torchvision, lite") and int(ours[4]) > 0 < int(theirs[4])
 
 
 @pytest.mark.slow

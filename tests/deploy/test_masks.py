@@ -55,7 +55,7 @@ def test_an_onnx_file_in_fp16_and_one_that_finds_nothing(model, picture, tmp_pat
 @pytest.mark.slow
 @torch.no_grad()
 def test_pt2_gives_the_models_grids(untrained, picture, tmp_path):
-    model = untrained(**SMALL, roi_aligned=False, shared_regressor=True)
+    model = untrained(**SMALL, aligned_masks=False, shared_regressor=True)
     torch.nn.init.normal_(model.mask_head.predictor.weight, std=0.3)
     module = torch.export.load(detector.export(checkpoint=model, format="pt2", output=tmp_path)).module()
     for images in (picture(0, 97, 131)[None], torch.stack([picture(1), picture(2)])):

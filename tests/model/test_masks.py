@@ -84,7 +84,7 @@ def test_coco_weights_are_those_of_torchvisions_mask_rcnn(preset, name, tmp_path
     path.parent.mkdir(parents=True)
     torch.save(theirs.state_dict(), path)
     ours = detector.build(preset, ["axolotl", "dog"], "coco", masks=True)
-    assert ours.config.norm_eps == (1e-5 if name.endswith("v2") else 0)
+    assert ours.config.norm_eps == (1e-5 if name.endswith("v2") else 0) and not ours.config.aligned_masks
     assert torch.equal(ours.mask_head.predictor.weight[1], theirs.roi_heads.mask_predictor.mask_fcn_logits.weight[18])
     assert torch.equal(ours.mask_head.convs[3].weight, theirs.roi_heads.mask_head[3][0].weight)
 
@@ -145,11 +145,11 @@ def losses_and_gradients(model, batch):
 
 
 @pytest.mark.parametrize("keys", [{}, {"version": 2, "head_norm": "bn", "cascade_ious": [0.5, 0.6]}])
-def test_skipping_empty_slots_changes_nothing(images, masked, keys):
+def test_skipping_empty_slots_and_upsampling_in_parts_change_nothing(images, masked, keys):
     model = detector.build("tiny", ["a", "b"], **SMALL, **keys, test_proposals=20, nms_iou=0.1).double()
     batch = batch_of(images, masked, [[True, False], [True]])
     skipping = losses_and_gradients(model, batch), model.eval().detect(batch)
-    with patch.object(mask_head, "_rows_to_run", lambda valid: slice(None)):
+    with patch.multiple(mask_head, _keeps_shapes=lambda tensor: True, _VALUES_AT_A_TIME=10_000):
         found = model.detect(batch)
         torch.testing.assert_close((losses_and_gradients(model.train(), batch), found), skipping)
     assert 0 < found.counts.min() < found.scores.shape[1]

@@ -27,9 +27,15 @@ def make_batch(count=2, height=64, width=96, boxes=2, seed=0):
 
 
 @pytest.fixture
+def in_parts(monkeypatch):
+    """The small models here upsample in parts and recompute that, as large ones do."""
+    monkeypatch.setattr(mask_head, "_VALUES_AT_A_TIME", 8000)
+
+
+@pytest.fixture
 def fixed_shapes():
     """Eager steps run every slot, as they do on a GPU."""
-    with patch.object(mask_head, "_rows_to_run", lambda valid: slice(None)):
+    with patch.object(mask_head, "_keeps_shapes", lambda tensor: True):
         yield
 
 
@@ -42,7 +48,7 @@ def fixed_shapes():
         ),
     ],
 )
-def test_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, model, fixed_shapes):
+def test_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, model, fixed_shapes, in_parts):
     graphed, eager = pair(precision=precision, model=MASKS | model, optimizer=optimizer)
     before = eager.model.mask_head.upsample.weight.clone()
     assert_same_steps((graphed, eager), 8, lambda step: [make_batch(boxes=1 + step % 4, seed=step)])
@@ -50,14 +56,14 @@ def test_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, model
     assert not torch.equal(eager.model.mask_head.upsample.weight, before)
 
 
-def test_a_step_reads_nothing_from_the_device():
+def test_a_step_reads_nothing_from_the_device(in_parts):
     stepper, batch = make_stepper("fp16", MASKS), make_batch()
     assert not count_ops(lambda: stepper.step([batch], 1e-3)).host_reads
-    assert stepper.read().losses["loss_mask"] == pytest.approx(math.log(2), abs=0.02)
+    assert 0.6 < stepper.read().losses["loss_mask"] < 2
 
 
 @pytest.mark.parametrize("precision", [pytest.param(name, marks=NEEDS_GPU) for name in ("fp16", "bf16")])
-def test_steps_replay_on_a_gpu_and_never_wait_for_it(precision):
+def test_steps_replay_on_a_gpu_and_never_wait_for_it(precision, in_parts):
     stepper, batch = make_stepper(precision, MASKS, device=GPU), make_batch().map(torch.Tensor.pin_memory)
     for _ in range(4):
         stepper.step([batch], 1e-3)
@@ -72,7 +78,7 @@ def test_steps_replay_on_a_gpu_and_never_wait_for_it(precision):
 
 
 @pytest.mark.slow
-def test_compiled_step_is_one_graph_and_equals_the_eager_one():
+def test_compiled_step_is_one_graph_and_equals_the_eager_one(in_parts):
     torch._dynamo.utils.counters.clear()
     compiled, eager = (make_stepper("fp16", MASKS, compile=flag, optimizer="sgd") for flag in (True, False))
     for height, width, boxes in [(128, 160, 2), (192, 128, 40), (128, 128, 0)]:
@@ -81,6 +87,15 @@ def test_compiled_step_is_one_graph_and_equals_the_eager_one():
         assert compiled.read().losses == pytest.approx(eager.read().losses, rel=1e-3, abs=1e-6)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
     torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict(), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_head_learns_the_shape_on_a_box_detector(trained, with_masks, run, tmp_path):
+    """The masks are triangles, so a head that fills the box gets an IoU of 0.5, and no AP75."""
+    steps = "train.steps=60 train.batch_size=4 train.lr=2e-3 train.warmup_steps=5 train.eval_every=0 augment.flip=0"
+    keys = [*with_masks, with_masks[1].replace("train", "val", 1), *steps.split(), "precision=fp32", "data.workers=0"]
+    run("train", f"weights={trained}", *keys, f"output={tmp_path / 'run'}")
+    assert json.loads((tmp_path / "run/metrics.json").read_bytes())["mask_AP75"] > 0.3
 
 
 def test_the_best_weights_are_those_of_the_best_mask_ap(run, quick, with_masks, tmp_path, monkeypatch, board):
