@@ -66,7 +66,7 @@ template <int N, class Change> INLINE void update(Pack<N>& pack, const Pack<N>& 
 template <int N> INLINE Pack<N> filled(A value) {
   Pack<N> pack;
   if constexpr (IN_LANES<N>) {
-    EACH(i, N / LANES) store_lanes(pack.at + i * LANES, value - Lanes{});  // a sum would lose the sign of -0
+    EACH(i, N / LANES) store_lanes(pack.at + i * LANES, f32(value) - Lanes{});  // a sum would turn -0 into 0
   } else {
     std::fill_n(pack.at, N, value);
   }
