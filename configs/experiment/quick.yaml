@@ -3,7 +3,7 @@
 defaults:
   - override /model: r18_dense
 
-weights: imagenet_classic
+weights: imagenet
 precision: fp32
 autofit: true
 model:

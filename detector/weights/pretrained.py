@@ -28,8 +28,6 @@ from detector.weights.transfer import with_mask_head, with_new_offsets, with_new
 # What a detector's weights were trained with. These carry over to any model that starts from them.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
 _CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio", "aligned_masks"]
-# Weights of the original training recipe, where they were found to fine-tune better than the newer ones.
-_CLASSIC = {"timm/resnet18.a1_in1k": "timm/resnet18.tv_in1k"}
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
@@ -155,7 +153,7 @@ def _locate(weights: str, config: ModelConfig) -> Path:
         return download.from_torchvision_url(by_version[config.version].url, weights)
     if weights_file(Path(weights)).is_file():
         return weights_file(Path(weights))
-    if not re.fullmatch(r"imagenet|imagenet_classic|(timm|torchvision)/[\w.-]+", weights):
+    if not re.fullmatch(r"imagenet|(timm|torchvision)/[\w.-]+", weights):
         raise UserError(
             f"weights: {weights} is not a file.\nIt takes a file, coco, imagenet, null, "
             "or a name like timm/resnet50.a1_in1k or torchvision/IMAGENET1K_V1."
@@ -164,8 +162,7 @@ def _locate(weights: str, config: ModelConfig) -> Path:
     if imagenet is None or (config.from_timm and weights.startswith("torchvision/")):
         raise UserError(f"There are no weights '{weights}' for this {config.backbone}. Set weights=null.")
     if not weights.startswith("torchvision/"):
-        aliases = {"imagenet": imagenet, "imagenet_classic": _CLASSIC.get(imagenet, imagenet)}
-        return download.from_hub(aliases.get(weights, weights))
+        return download.from_hub(imagenet if weights == "imagenet" else weights)
     known = {f"torchvision/{entry.name}": entry.url for entry in torchvision.models.get_model_weights(config.backbone)}
     if weights not in known:
         raise UserError(f"weights: for {config.backbone} there are {' and '.join(known)}, but no {weights}.")
