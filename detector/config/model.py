@@ -19,6 +19,7 @@ DETECTION_KEYS = (
     "score_threshold",
     "nms_iou",
     "agnostic_nms",
+    "voting_iou",
     "max_detections",
     "rpn_nms_iou",
     "test_candidates",
@@ -70,6 +71,7 @@ class ModelConfig:
     score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
     nms_iou: Annotated[Fraction, means("the IoU threshold of the detections' NMS")] = 0.5
     agnostic_nms: Annotated[bool, means("class-agnostic NMS")] = False
+    voting_iou: Annotated[Fraction | None, means("box voting: average the candidates from this IoU up")] = None
     max_detections: Annotated[Cap, means("the most detections in one image")] = 100
 
     first_stage: Annotated[Literal["rpn", "dense"], means("dense: anchor-free; its score enters the final one")] = "rpn"

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.config.model import ModelConfig
-from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, clip, decode, sizes_of, take
+from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, clip, decode, paired_iou, sizes_of, take
 from detector.model.sampling import at_most
 from detector.ops.dispatch import is_exporting
 from detector.ops.nms import keep_mask
@@ -15,6 +15,7 @@ from detector.ops.nms import keep_mask
 _MIN_PROPOSAL_SIZE = 1e-3
 _MIN_DETECTION_SIZE = 1e-2
 _AGNOSTIC_CANDIDATES = 3000
+_LEAST_WEIGHT = 1e-30  # an empty slot has no voters
 
 
 class PaddedDetections(NamedTuple):
@@ -57,7 +58,7 @@ def select_proposals(
 
 def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:
     """Return the best of scores [B, K, R] and boxes [B, K, R, 4], after NMS within each class or across them."""
-    proposal_count = scores.shape[2]
+    proposal_count, all_scores, all_boxes = scores.shape[2], scores, boxes
     if config.agnostic_nms:  # one list of the best of all classes
         scores, boxes = scores.flatten(1)[:, None], boxes.flatten(1, 2)[:, None]
         candidates = max(_AGNOSTIC_CANDIDATES, 3 * config.max_detections)
@@ -71,4 +72,17 @@ def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config
     scores, index = scores.topk(at_most(config.max_detections, scores.shape[1]))
     index_by_class = order[:, 0].gather(1, index) if config.agnostic_nms else index  # into [K * R]
     labels = index_by_class // proposal_count + 1
-    return PaddedDetections(take(boxes.flatten(1, 2), index), scores, labels, (scores >= 0).sum(1))
+    boxes = take(boxes.flatten(1, 2), index)
+    if config.voting_iou is not None:
+        boxes = _vote(boxes, labels, all_scores, clip(all_boxes, image_sizes), config.voting_iou)
+    return PaddedDetections(boxes, scores, labels, (scores >= 0).sum(1))
+
+
+def _vote(boxes: Tensor, labels: Tensor, all_scores: Tensor, all_boxes: Tensor, least_iou: float) -> Tensor:
+    """Move each detection to the weighted mean of its class's candidates that overlap it, which NMS has dropped."""
+    voter_scores = take(all_scores, labels - 1)  # [B, D, R]
+    voters = take(all_boxes.flatten(2), labels - 1).unflatten(2, (-1, 4))
+    overlaps = paired_iou(boxes[:, :, None], voters) >= least_iou
+    weights = voter_scores.square().where(overlaps & (voter_scores > 0), 0)[..., None]
+    shifts = (voters - boxes[:, :, None]).where(weights > 0, 0)
+    return boxes + (weights * shifts).sum(2) / weights.sum(2).clamp(min=_LEAST_WEIGHT)

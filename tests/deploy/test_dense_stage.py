@@ -1,4 +1,4 @@
-"""Exports of a model with the dense first stage and a cascade."""
+"""Exports of a model with the dense first stage, a cascade and box voting."""
 
 import pytest
 import torch
@@ -12,7 +12,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("onnx_export")]
 
 @pytest.fixture
 def checkpoint(untrained, tmp_path):
-    model = untrained(first_stage="dense", cascade_ious=(0.5, 0.6), dcn_stages=(), stem_channels=4, max_detections=10)
+    keys = {"first_stage": "dense", "cascade_ious": (0.5, 0.6), "voting_iou": 0.65}
+    model = untrained(**keys, dcn_stages=(), stem_channels=4, max_detections=10)
     return detector.save(model, tmp_path / "model.pt")
 
 

@@ -4,8 +4,10 @@ from torchvision.ops import box_iou, generalized_box_iou_loss
 
 import detector
 from detector.batch import Batch
+from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, decode, giou_loss, paired_iou
 from detector.model.dense_stage import _anchors
+from detector.model.selection import select_detections
 from detector.model.task_aligned import Grid, assign
 from tests.ops.support import HALVES, NEEDS_GPU, random_boxes
 
@@ -104,3 +106,13 @@ def test_weights_with_an_rpn_start_a_dense_model_and_the_reverse(tmp_path):
     back = detector.build("tiny", ["a"], detector.save(dense, tmp_path / "dense.pt"), stem_channels=4)
     torch.testing.assert_close(back.box_head.state_dict(), with_rpn.box_head.state_dict(), rtol=0, atol=0)
     assert detector.load(tmp_path / "dense.pt").config.first_stage == "dense" and back.config.first_stage == "rpn"
+
+
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_box_voting_averages_a_classs_overlapping_candidates_by_their_squared_scores(agnostic):
+    boxes = torch.tensor([[10.0, 10, 50, 50], [15, 10, 55, 50], [30, 10, 70, 50], [12, 10, 52, 50]]).repeat(1, 2, 1, 1)
+    scores = torch.tensor([[[0.0, 0.0, 0.0, -1], [0.8, 0.4, 0.01, -1]]])  # the last slot is empty
+    config = ModelConfig(voting_iou=0.65, agnostic_nms=agnostic)
+    found = select_detections(scores, boxes, torch.tensor([[100, 100]]), config)
+    assert found.counts.tolist() == [1] and found.labels[0, 0] == 2 and found.boxes.isfinite().all()
+    torch.testing.assert_close(found.boxes[0, 0], torch.tensor([11.0, 10, 51, 50]))
