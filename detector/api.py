@@ -59,9 +59,8 @@ def evaluate(**keys: Any) -> dict[str, Any]:
 
 def export(**keys: Any) -> Path:
     """Write a detector for deployment, with the keys of `detector export`. `checkpoint` may also be a model."""
-    model, resolved = _resolve_with_model(ExportConfig, keys)
-    source = resolved.config.checkpoint if model is None else model
-    return deploy.export(resolved.config, *open_detector(source, resolved.given_model_keys()))
+    model, resolved = _resolve_with_model(ExportConfig, keys, groups=["data"])
+    return deploy.export_checkpoint(resolved, model)
 
 
 def predict(

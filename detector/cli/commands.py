@@ -110,10 +110,9 @@ def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
 
         evaluate(resolved)
     elif command == "export":
-        from detector.deploy.command import export
-        from detector.weights.opening import open_detector
+        from detector.deploy.command import export_checkpoint
 
-        export(resolved.config, *open_detector(resolved.config.checkpoint, resolved.given_model_keys()))
+        export_checkpoint(resolved)
     elif command == "predict":
         from detector.inference.prediction import predict_files
 

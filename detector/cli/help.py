@@ -63,8 +63,8 @@ COMMANDS = {
         ExportConfig,
         "write a checkpoint as safetensors, ONNX or pt2",
         "checkpoint=RUN format=onnx",
-        unused=("model.*",),
-        used=_DETECTION,
+        unused=("model.*", "data.*"),
+        used=(*_DETECTION, "data.val", "data.val_images"),
     ),
     "check-data": Command(
         RunConfig,

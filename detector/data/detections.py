@@ -51,6 +51,22 @@ class Detections:
     def at_least(self, score: float) -> "Detections":
         return self.select(self.scores >= score)
 
+    def without_duplicates(self, iou: float, across_classes: bool, limit: int) -> "Detections":
+        """Return the best `limit` that NMS keeps, by falling score."""
+        rows = (-self.scores).argsort(kind="stable")
+        kept: list[int] = []
+        x1, y1, x2, y2 = self.boxes.T
+        areas = (x2 - x1) * (y2 - y1)
+        while len(rows) and len(kept) < limit:
+            best, rows = rows[0], rows[1:]
+            kept.append(best)
+            widths = np.minimum(x2[rows], x2[best]) - np.maximum(x1[rows], x1[best])
+            heights = np.minimum(y2[rows], y2[best]) - np.maximum(y1[rows], y1[best])
+            shared = widths.clip(min=0) * heights.clip(min=0)
+            overlaps = shared > iou * (areas[rows] + areas[best] - shared)
+            rows = rows[~(overlaps & (across_classes | (self.labels[rows] == self.labels[best])))]
+        return self.select(np.array(kept, np.int64))
+
     def scaled(self, factor: float) -> "Detections":
         """Return them for the image enlarged by `factor`."""
         masks = None if self.masks is None else self.masks.resize(*(round(side * factor) for side in self.masks.size))

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
 
@@ -62,9 +63,15 @@ def read_options(model: ModelConfig, exif: str = "auto") -> ReadOptions:
 
 def decode_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> DecodedImage:
     """Read a file, at a reduced size if the options allow that."""
+    pixels, reduction = decode_array(path, options)
+    return DecodedImage(torch.from_numpy(pixels).permute(2, 0, 1), reduction)
+
+
+def decode_array(path: str | Path, options: ReadOptions) -> tuple[np.ndarray, int]:
+    """Read a file as uint8 RGB [H, W, 3], perhaps at a reduced size. Also return by what its sides were divided."""
     with opened_image(path) as image:
         reduction = request_reduced_decoding(image, options)
-        return DecodedImage(to_tensor(image, options), reduction)
+        return to_array(image, options), reduction
 
 
 def read_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> torch.Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image
 
+from detector.errors import UserError
+
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -45,6 +47,28 @@ def to_array(image: Image.Image, options: ReadOptions) -> np.ndarray:
     return np.array(turned_upright(_to_rgb(image, options.contrast), orientation))
 
 
+def array_to_rgb(array: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Return an RGB, RGBA or grey array as RGB [H, W, 3]. Floats stay as they are, and the rest becomes uint8."""
+    pixels = np.atleast_3d(array)
+    if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4):
+        raise UserError(f"An array must be RGB, RGBA or grey of shape [H, W, channels], not {list(array.shape)}.")
+    is_deep_grey = pixels.shape[2] == 1 and pixels.dtype == np.uint16
+    if pixels.size == 0 or not (pixels.dtype == np.uint8 or pixels.dtype.kind == "f" or is_deep_grey):
+        raise UserError(f"An image must hold uint8, or float in 0..1, not {array.dtype} {list(array.shape)}.")
+    if is_deep_grey:
+        return to_array(Image.fromarray(pixels[..., 0]), options)
+    if pixels.shape[2] == 4 and pixels.dtype == np.uint8:
+        return to_array(Image.fromarray(pixels), options)
+    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+
+
+def resize_bilinear(pixels: np.ndarray, height: int, width: int, antialias: bool) -> np.ndarray:
+    """Resize uint8 [H, W, 3] as torchvision does in training: first the width, then the height, rounding after each."""
+    if antialias:
+        return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
+    return _resize_rows(_resize_rows(pixels.swapaxes(0, 1), width).swapaxes(0, 1), height)
+
+
 def turned_upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
 
@@ -59,6 +83,18 @@ def exif_orientation(image: Image.Image) -> int:
     except (OSError, ValueError, SyntaxError):  # viewers show such a file as it is stored
         return 1
     return int(orientation) if orientation in _UPRIGHT else 1
+
+
+def _resize_rows(pixels: np.ndarray, count: int) -> np.ndarray:
+    """Interpolate `count` rows, each between its two nearest. Pillow cannot: it always antialiases."""
+    last = len(pixels) - 1
+    if count == len(pixels):
+        return pixels
+    places = ((np.arange(count) + 0.5) * (len(pixels) / count) - 0.5).clip(0, last)
+    above = places.astype(int)
+    weights = (places - above).astype(np.float32)[:, None, None]
+    upper, lower = pixels[above].astype(np.float32), pixels[np.minimum(above + 1, last)]
+    return (upper + (lower - upper) * weights + 0.5).astype(np.uint8)
 
 
 def _to_rgb(image: Image.Image, contrast: str | None) -> Image.Image:

@@ -18,21 +18,25 @@ def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
     """Return a graph that does what `make_batch` does, for one image or for a batch of one size.
 
     It computes sizes in integers, since not all runtimes have fp64. See `exact_resized_size` for where that shows.
+    A height and width in its second input, `resized_size`, take the place of the computed ones, unless they are 0.
     """
 
     @script()
-    def resize(images: UINT8[...]) -> tuple[FLOAT[...], INT64[...], INT64[...]]:  # type: ignore
+    def resize(images: UINT8[...], resized_size: INT64[2]) -> tuple[FLOAT[...], INT64[...], INT64[...]]:  # type: ignore
         pixels = op.Cast(images, to=FLOAT.dtype)
         original_size = op.Shape(pixels, start=2)
         by_short_side = original_size * min_size / op.ReduceMin(original_size)  # a division of integers rounds down
         by_long_side = original_size * max_size / op.ReduceMax(original_size)
-        size = op.Max(op.Min(by_short_side, by_long_side), 1)
+        size = op.Where(resized_size > 0, resized_size, op.Max(op.Min(by_short_side, by_long_side), 1))
         resized = op.Resize(pixels, None, None, op.Concat(op.Shape(pixels, end=2), size, axis=0), mode="linear")
 
         padded_size = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE
         padded = op.Pad(resized / 255, op.Concat([0, 0, 0, 0, 0, 0], padded_size - size, axis=0))
+        rows, columns = op.Split(padded_size / COARSEST_STRIDE, num_outputs=2)
+        side = op.Constant(value_ints=[COARSEST_STRIDE])
+        blocks = op.Reshape(padded, op.Concat([0, 0], rows, side, columns, side, axis=0))
         width_first = op.Expand([1, 0], op.Concat(op.Shape(pixels, end=1), [2], axis=0))  # [B, 2]
-        return padded, op.Gather(size, width_first), op.Gather(original_size, width_first)
+        return blocks, op.Gather(size, width_first), op.Gather(original_size, width_first)
 
     graph = ir.from_proto(resize.to_model_proto()).graph
     images = graph.inputs[0]

@@ -1,6 +1,7 @@
 """The detector as a `torch.export` program: the start of every traced export, and itself the pt2 file."""
 
 import copy
+import gc
 import json
 import subprocess
 import sys
@@ -15,7 +16,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from detector.batch import Batch, resized_size, round_up
 from detector.deploy.comparison import Mismatch, Values
@@ -36,11 +39,21 @@ torch.save(results, sys.argv[2])
 """
 
 
+class _WithoutIdleCasts(TorchFunctionMode):
+    """Hides from the tracer each cast to the dtype that a tensor has. They would be a third of the nodes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and len(args) == 2 and not kwargs and args[1] is args[0].dtype:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
 def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_sizes: Tensor, threshold: Any) -> Values:
     """Each image's detections in its own pixels, then zeros up to the cap. `sizes` are [B, 2], as in a Batch."""
     model = copy.copy(model)  # a threshold that is a tensor can still be changed after tracing
     model.config = replace(model.config, score_threshold=threshold)
-    found = model.detect(Batch(images, sizes, torch.empty(1, 0, 4), torch.empty(1, 0)))
+    with _WithoutIdleCasts():
+        found = model.detect(Batch(images, sizes, torch.empty(1, 0, 4), torch.empty(1, 0)))
     filled = torch.arange(found.scores.shape[1]) < found.counts[:, None]
     room = model.config.max_detections - found.scores.shape[1]
     outputs = {
@@ -58,13 +71,27 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
 
 @contextmanager
 def tracing_to(format: str) -> Iterator[None]:
-    with warnings.catch_warnings(), torch.no_grad():
+    """Set PyTorch up for a quick trace, and turn a failure into advice."""
+    # The tracer would write and compile Python for the graph after each of its passes, and never run it.
+    with warnings.catch_warnings(), torch.no_grad(), _use_lazy_graph_module(True), _paused_garbage_collection():
         warnings.simplefilter("ignore")  # the exporter warns about its own workings
         try:
             yield
         except Exception as error:  # a part of the user's own can raise anything
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UserError(f"The model cannot be traced to {format}: {reason}\nSet format=safetensors.") from error
+
+
+@contextmanager
+def _paused_garbage_collection() -> Iterator[None]:
+    """Tracing makes millions of objects that stay alive, and the collector would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _FromPixels(nn.Module):

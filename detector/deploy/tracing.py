@@ -1,15 +1,20 @@
 """Tracing the detector into an ONNX graph from image to detections."""
 
 import json
+from functools import partial
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
-from onnxscript import ir, optimizer
+from onnxscript import ir, optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
 from torch import Tensor, nn
 
 from detector import __version__
+from detector.batch import COARSEST_STRIDE
 from detector.deploy.comparison import INNER, PER_DETECTION, Values, recorded
+from detector.deploy.decomposition import decompose
 from detector.deploy.half import to_half
 from detector.deploy.operators import OPSET, resizing, translations
 from detector.deploy.program import OPEN, padded_outputs, tracing_to
@@ -24,8 +29,13 @@ class _FromResized(nn.Module):
         super().__init__()
         self.model, self.batch = model, batch
 
-    def forward(self, images: Tensor, sizes: Tensor, original_sizes: Tensor, score_threshold: Tensor) -> Values:
-        """The detections, and the inner values that the check reads."""
+    def forward(self, blocks: Tensor, sizes: Tensor, original_sizes: Tensor, score_threshold: Tensor) -> Values:
+        """Return the detections, and the inner values that the check reads.
+
+        The padded images come as `blocks` [B, 3, H / 32, 32, W / 32, 32]. That tells the tracer that every stride
+        divides their sides, which keeps its formulas for the maps' sizes short, and so makes it much faster.
+        """
+        images = blocks.flatten(4).flatten(2, 3)
         with recorded(self.model) as inner:
             found = padded_outputs(self.model, images, sizes, original_sizes, score_threshold)
         if not self.batch:
@@ -45,9 +55,11 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
     del graph.outputs[len(shapes) :]  # the inner values keep their names
     for output, shape in zip(graph.outputs, shapes):
         output.shape = ir.Shape(shape)
-    threshold = graph.inputs.pop()
-    threshold.const_value = ir.tensor(model.config.score_threshold, ir.DataType.FLOAT)
-    graph.register_initializer(threshold)
+    # These become constants only now, so that they keep their names. The check and the runner override them.
+    for value in (np.array(model.config.score_threshold, np.float32), np.zeros(2, np.int64)):
+        constant = graph.inputs.pop()
+        constant.const_value = ir.tensor(value)
+        graph.register_initializer(constant)
 
     # The exporter's notes hold stack traces and local paths.
     proto = ir.to_proto(result)
@@ -60,13 +72,15 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
 
 
 def trace(model: FasterRCNN, batch: bool) -> ir.Model:
-    """In fp32, with constants folded. The threshold is an input, and the inner values are outputs."""
+    """Trace in fp32. The resized size and the threshold are inputs, and the inner values are outputs."""
     count, along_batch = (2, {0: OPEN}) if batch else (1, {})
     # Only the example's shape is read.
-    example = torch.empty(count, 3, 4096, 4160), *(torch.empty(count, 2).long() for _ in range(2)), torch.empty(())
-    varying = along_batch | {2: OPEN, 3: OPEN}, along_batch, along_batch, None
+    blocks = torch.empty(count, 3, 128, COARSEST_STRIDE, 130, COARSEST_STRIDE)
+    example = blocks, *(torch.empty(count, 2).long() for _ in range(2)), torch.empty(())
+    varying = along_batch | {2: OPEN, 4: OPEN}, along_batch, along_batch, None
     with tracing_to("ONNX"):
         program = torch.export.export(_FromResized(model, batch).eval(), example, dynamic_shapes=varying)
+        program.run_decompositions = partial(decompose, program)  # type: ignore[method-assign, assignment]
         translated: Any = torch.onnx.export(
             program,
             output_names=program.call_spec.out_spec.context,
@@ -76,16 +90,37 @@ def trace(model: FasterRCNN, batch: bool) -> ir.Model:
             verbose=False,
         )
         _prepend(resizing(model.config.min_size, model.config.max_size, batch), translated.model.graph)
-        optimizer.optimize(translated.model, input_size_limit=2**31, output_size_limit=2**31)
+        _simplify(translated.model)
     return translated.model
 
 
+def _simplify(model: ir.Model) -> None:
+    """Fold constants and norms. ONNX Script's own `optimize` also tries many rules that every runtime has too."""
+    passes = ir.passes.common
+    passes.InlinePass()(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True, input_size_limit=2**31, output_size_limit=2**31)
+    rewriter.RewritePass([rules.fuse_batchnorm_into_conv_rule, rules.fuse_batchnorm_into_gemm_rule])(model)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
 def _prepend(first: ir.Graph, graph: ir.Graph) -> None:
-    """Feed the first inputs of `graph` from the outputs of `first`, whose one input takes their place."""
-    nodes, image, outputs = list(first), first.inputs.pop(), list(first.outputs)
+    """Feed the first inputs of `graph` from the outputs of `first`, whose inputs take their place."""
+    nodes, inputs, outputs = list(first), list(first.inputs), list(first.outputs)
+    first.inputs.clear()
     first.outputs.clear()
     first.remove(nodes)
+    for value in (value for node in nodes for value in node.outputs):
+        value.name = f"resize.{value.name}"  # the other graph may have that name too
     graph.insert_before(graph[0], nodes)
     for output in outputs:
         graph.inputs.pop(0).replace_all_uses_with(output)
-    graph.inputs.insert(0, image)
+    for value in reversed(inputs):
+        graph.inputs.insert(0, value)

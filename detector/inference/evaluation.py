@@ -57,7 +57,7 @@ def evaluate(resolved: Resolved[EvalConfig], custom_model: nn.Module | None = No
 
 def _score_model(predictor: Predictor, config: EvalConfig, seed: int) -> dict[str, Any]:
     model = predictor.model
-    val = _read_val(config.data, seed, model.classes, model.config, model.config.masks)
+    val = read_val(config.data, seed, model.classes, model.config, model.config.masks)
     folder = ranks.on_first(lambda: output_folder(config.output))
     with closing(SplitSource(val, model.config, config.data, predictor.device)) as source:
         found = {one.input.id: one.detections for one in predictor.stream(source)}
@@ -72,7 +72,7 @@ def _score_model(predictor: Predictor, config: EvalConfig, seed: int) -> dict[st
 
 def _score_results_file(config: EvalConfig, seed: int) -> dict[str, Any]:
     path = Path(config.detections or "")
-    val = _read_val(config.data, seed, None, config.model, mentions_masks(path))
+    val = read_val(config.data, seed, None, config.model, mentions_masks(path))
     results = read_results(path, val, config.numbering)
     return ranks.on_first(
         lambda: _score(_with_images(val, config), results, config.model, output_folder(config.output))
@@ -101,7 +101,8 @@ def _report_inherited(given: DataConfig, used: DataConfig) -> None:
         log.info(f"From the run's config.yaml: {' '.join(inherited)}")
 
 
-def _read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, masks: bool) -> Annotations:
+def read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, masks: bool) -> Annotations:
+    """Read the split to score, for a model with these classes, and report its problems."""
     if classes and classes == numbered_classes(len(classes)):
         classes = _names_for_numbers(load_val(data, None, seed)[0], classes)
     val, problems = load_val(data, classes, seed, masks)

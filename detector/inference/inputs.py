@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from detector.data.images import DecodedImage, decode_image, to_tensor
-from detector.data.pixels import ReadOptions
+from detector.data.pixels import ReadOptions, array_to_rgb
 from detector.errors import UserError
 from detector.inference.image_files import find_files
 from detector.inference.video import Frame, VideoReader, is_video
@@ -43,7 +43,7 @@ def inputs_of(images: Any, options: ReadOptions, frame_step: int = 1) -> Iterato
     elif isinstance(images, Image.Image):
         yield Input(DecodedImage(to_tensor(images, options)))
     elif isinstance(images, np.ndarray) and images.ndim < 4:
-        yield Input(DecodedImage(_from_array(images, options)))
+        yield Input(DecodedImage(torch.from_numpy(array_to_rgb(images, options).copy()).permute(2, 0, 1)))
     elif isinstance(images, Tensor) and images.ndim < 4:
         if images.ndim != 3 or len(images) != 3:
             raise UserError(f"A tensor must be RGB of shape [3, H, W], not {list(images.shape)}.")
@@ -89,17 +89,6 @@ def _read_path(source: Path, options: ReadOptions, frame_step: int) -> Iterator[
             if len(paths) == 1:
                 raise
             log.warning(f"Skipped: {error}")
-
-
-def _from_array(array: np.ndarray, options: ReadOptions) -> Tensor:
-    pixels = np.atleast_3d(array)
-    if array.ndim < 2 or pixels.shape[2] not in (1, 3, 4):
-        raise UserError(f"An array must be RGB, RGBA or grey of shape [H, W, channels], not {list(array.shape)}.")
-    if pixels.shape[2] == 1 and pixels.dtype == np.uint16:
-        return to_tensor(Image.fromarray(pixels[..., 0]), options)
-    if pixels.shape[2] == 4 and pixels.dtype == np.uint8:
-        return to_tensor(Image.fromarray(pixels), options)
-    return _checked_pixels(torch.from_numpy(pixels[..., :3].copy()).permute(2, 0, 1).expand(3, -1, -1))
 
 
 def _checked_pixels(image: Tensor) -> Tensor:

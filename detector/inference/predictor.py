@@ -21,6 +21,7 @@ from detector.errors import UserError, advice_on_memory
 from detector.inference.inputs import Input
 from detector.inference.onnx_detector import Detector, OnnxDetector
 from detector.inference.tiled import detect_in_tiles
+from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import require_unit_range
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
 from detector.runtime.log import log
@@ -83,10 +84,13 @@ class Predictor:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Run the model as for inference: in eval mode, without gradients and in this precision."""
+        assert isinstance(self.model, nn.Module)
         with torch.no_grad(), _eval_mode(self.model), autocast(self.device, self.precision):
             yield
 
     def _detect(self, images: Sequence[DecodedImage]) -> list[Detections]:
+        if isinstance(self.model, OnnxDetector):
+            return list(map(self.model.detect_decoded, images))
         pixels = [image.pixels for image in images]
         with self.running():
             if tiling := Tiling.of(self.model.config):
@@ -127,7 +131,7 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _detect_with_masks(model: Detector, images: Sequence[DecodedImage]) -> list[Detections]:
+def _detect_with_masks(model: FasterRCNN, images: Sequence[DecodedImage]) -> list[Detections]:
     """Detect without a dense mask for each object, unless a subclass's own `forward` cannot leave those out."""
     options = {"pasted": False} if "pasted" in inspect.signature(model.forward).parameters else {}
     found = []

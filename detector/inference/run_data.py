@@ -1,21 +1,23 @@
-"""The `data.*` keys that `eval` takes from the run that a checkpoint belongs to."""
+"""The `data.*` keys that `eval` and an int8 export take from the run that a checkpoint belongs to."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from detector.config.data import DataConfig, with_old_defaults
+from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig
 from detector.config.keys import from_dict
 from detector.config.layers import Resolved
 
+Config = TypeVar("Config", EvalConfig, ExportConfig)
 _READING_KEYS = ("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable")
 _PATH_KEYS = ("train", "val", "images", "val_images", "root")
 
 
-def with_run_data(resolved: Resolved[EvalConfig]) -> tuple[Resolved[EvalConfig], int]:
+def with_run_data(resolved: Resolved[Config]) -> tuple[Resolved[Config], int]:
     """Add the run's `data.*` keys as the stored layer, and return the run's seed too.
 
     How the run read its data always carries over. Its paths do unless the user names other data.

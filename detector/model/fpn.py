@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -10,7 +9,7 @@ from detector.config.model import ModelConfig
 from detector.model.folding import conv_norm, fold_layers
 from detector.model.layers import Conv
 from detector.model.norms import make_norm
-from detector.ops.tensors import compute_dtype
+from detector.ops.tensors import compute_dtype, without_autocast
 
 
 class FeaturePyramid(nn.Module):
@@ -39,7 +38,7 @@ class FeaturePyramid(nn.Module):
         merged = None
         for index in reversed(range(len(maps))):
             if merged is not None:
-                with torch.autocast(merged.device.type, enabled=False):  # it would enlarge the map in fp32
+                with without_autocast(merged.device.type):  # it would enlarge the map in fp32
                     merged = functional.interpolate(merged, size=maps[index].shape[2:], mode="nearest")
             merged = conv_norm(self.lateral[index], self.lateral_norm[index], maps[index], folds, residual=merged)
             levels.insert(0, conv_norm(self.output[index], self.output_norm[index], merged, folds))

@@ -10,6 +10,7 @@ from detector.batch import Batch, pad_batch, resized_size, round_up
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.boxes import sizes_of
+from detector.ops.dispatch import is_exporting
 from detector.ops.tensors import wide_dtype
 
 _MAX_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
@@ -47,11 +48,13 @@ def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
     """Return the standardised pixels in `dtype`, with zeros in the padding."""
     white = 255 if batch.images.dtype == torch.uint8 else 1
     planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), config.image_mean, config.image_std)
-    pixels = torch.stack([(plane - white * mean) / (white * std) for plane, mean, std in planes], -1)
-    rows = torch.arange(pixels.shape[1], device=pixels.device) < batch.sizes[:, 1:]
-    columns = torch.arange(pixels.shape[2], device=pixels.device) < batch.sizes[:, :1]
+    standardized = [(plane - white * mean) / (white * std) for plane, mean, std in planes]
+    rows = torch.arange(batch.images.shape[2], device=batch.images.device) < batch.sizes[:, 1:]
+    columns = torch.arange(batch.images.shape[3], device=batch.images.device) < batch.sizes[:, :1]
+    if is_exporting():  # other runtimes keep the channels first, and multiply much faster than they select
+        return (torch.stack(standardized, 1) * rows[:, None, :, None] * columns[:, None, None]).to(dtype)
     inside = rows[:, :, None, None] & columns[:, None, :, None]
-    return pixels.to(dtype).where(inside, 0).permute(0, 3, 1, 2)
+    return torch.stack(standardized, -1).to(dtype).where(inside, 0).permute(0, 3, 1, 2)
 
 
 def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from detector.ops.backend.cuda import BLOCK, TEAM
 from detector.ops.backend.launch import launch, widest_pack
 from detector.ops.dispatch import has_kernel, is_eager
-from detector.ops.tensors import channels_last, wide_dtype
+from detector.ops.tensors import channels_last, wide_dtype, without_autocast
 
 _SLAB = 512  # pixels that one block sums
 
@@ -21,7 +21,7 @@ def group_norm(input: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: fl
     if is_map and is_eager(input) and has_kernel("group_norm", input.device, input.dtype):
         weight, bias = (one.to(input.device, wide_dtype(input.dtype)).contiguous() for one in (weight, bias))
         return _GroupNorm.apply(channels_last(input), weight, bias, groups, eps)
-    with torch.autocast(input.device.type, enabled=False):
+    with without_autocast(input.device.type):
         return functional.group_norm(input, groups, weight.to(input.dtype), bias.to(input.dtype), eps)
 
 

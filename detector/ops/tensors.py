@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ def compute_dtype(features: Tensor) -> torch.dtype:
     if features.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return features.dtype
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[object]:
+    """Switch autocast off if it is on. Each use of `torch.autocast` would be a subgraph, and slow an export down."""
+    is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
 
 
 def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -23,7 +23,7 @@ def test_the_command_line(trained, format, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copy(trained, "лучший, (1).pt")
     main(["export", "checkpoint=лучший, (1).pt", f"format={format}", "dtype=fp16", "model.score_threshold=0.25"])
-    [path] = tmp_path.glob("outputs/*/*")
+    [path] = tmp_path.glob("outputs/*/model.*")
     printed = capsys.readouterr().out
     assert path.name == f"model.{format}" and str(path.relative_to(tmp_path)) in printed
     assert path.stat().st_size < 0.7 * trained.stat().st_size
@@ -59,6 +59,9 @@ def test_an_export_can_be_exported(trained, exported, format, tmp_path):
         (["checkpoint=best.pt", "batch=true"], "format=onnx"),
         (["checkpoint=best.pt", "format=pt2", "dtype=fp16"], "dtype=fp32"),
         (["checkpoint=best.pt", "dtype=bf16"], "fp16, fp32"),
+        (["checkpoint=best.pt", "dtype=int8"], "format=onnx"),
+        (["checkpoint=best.pt", "format=onnx", "dtype=int8"], "Set data.val="),
+        (["checkpoint=best.pt", "format=onnx", "dtype=int8", "data.val=absent.json"], "absent.json"),
         (["checkpoint=best.pt", "model.fpn_channels=8"], "do not fit"),
         (["checkpoint=best.pt", "output=best.pt"], "output="),
     ],

@@ -148,13 +148,17 @@ def test_the_resizing_is_exact_and_at_most_a_pixel_larger_than_the_models(limits
     rounded_down = [size for size in whole if resized_size(*size, *limits) != exact_resized_size(*size, *limits)]
     assert 0 < len(rounded_down) < len(whole) / 4
     for size in [(1, 1), (1, 5000), (3000, 2), *drawn, *rounded_down, *whole[::17]]:
-        images, sizes, original_sizes = session.run(None, {"image": torch.ones(3, *size, dtype=torch.uint8).numpy()})
+        inputs = {
+            "image": torch.ones(3, *size, dtype=torch.uint8).numpy(),
+            "resized_size": torch.zeros(2).long().numpy(),
+        }
+        blocks, sizes, original_sizes = session.run(None, inputs)
         scale = min(Fraction(limits[0], min(size)), Fraction(limits[1], max(size)))
         height, width = (max(1, int(side * scale)) for side in size)
         assert (height, width) == exact_resized_size(*size, *limits)
         assert {ours - models for ours, models in zip((height, width), resized_size(*size, *limits))} <= {0, 1}
         assert (sizes.tolist(), original_sizes.tolist()) == ([[width, height]], [[size[1], size[0]]])
-        assert images.shape == (1, 3, round_up(height), round_up(width))
+        assert blocks.shape == (1, 3, round_up(height) // 32, 32, round_up(width) // 32, 32)
 
 
 @both_dtypes
@@ -178,7 +182,7 @@ def test_standard_operators_only(files, dtype):
     assert stored.ir_version == 9 and not stored.functions
     assert all(node.domain == "" and onnx.defs.has(node.op_type) for node in stored.graph.node)
     assert sum(node.op_type == "DeformConv" for node in stored.graph.node) == 2
-    assert [path.name for path in files[dtype].parent.iterdir()] == ["model.onnx"]
+    assert sorted(path.name for path in files[dtype].parent.iterdir()) == ["model.onnx", "run_model.py"]
 
 
 def test_fp16_is_for_the_layers_and_never_for_geometry(files):
@@ -289,18 +293,22 @@ def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export
     export_model(model, "onnx")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     printed = capfd.readouterr()
-    assert model.training and not printed.err and len(printed.out.splitlines()) == 4
+    assert model.training and not printed.err and len(printed.out.splitlines()) == 5
     assert "ONNX Runtime 1.20" in printed.out
 
     images = [picture(0, 150, 200), picture(1, 140, 90), picture(2, 20, 300)]
     assert require_agreement_in_both_dtypes(model.eval(), export_model, images)["RoiAlign"] == 2 * 3
 
 
-def test_the_snippet_in_the_manual(files, picture, tmp_path, monkeypatch, capsys):
+def test_the_snippets_in_the_manual(files, picture, tmp_path, monkeypatch, capsys):
     manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
-    [snippet] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    snippets = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     Path("model.onnx").write_bytes(files["fp32"].read_bytes())
     Image.fromarray(picture(1).permute(1, 2, 0).numpy()).save("photo.jpg", quality=95)
-    exec(snippet, {})
-    assert capsys.readouterr().out.startswith("triangle")
+    monkeypatch.syspath_prepend(files["fp32"].parent)
+    assert len(snippets) == 2
+    for snippet in snippets:
+        exec(snippet, {})
+        assert capsys.readouterr().out.startswith("triangle")
+    del sys.modules["run_model"]
