@@ -17,7 +17,8 @@ def paste_masks(grids: np.ndarray, boxes: np.ndarray, size: Size, aligned: bool)
     ends = np.ceil(boxes[:, 2:]).clip(0, (width, height)).astype(int).tolist()
 
     def bitmap(grid: np.ndarray, box: list[float], first: list[int], end: list[int]) -> np.ndarray:
-        columns, rows = (_bilinear_weights(first[axis], end[axis], *box[axis::2], cells) for axis in (0, 1))
+        columns = _bilinear_weights(first[0], end[0], box[0], box[2], cells)
+        rows = _bilinear_weights(first[1], end[1], box[1], box[3], cells)
         return rows @ grid @ columns.T > 0.5
 
     return Masks.from_bitmaps(map(bitmap, grids, boxes.tolist(), firsts, ends), firsts, size)

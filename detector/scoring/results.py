@@ -49,7 +49,7 @@ class Results:
     def rows(self, annotations: Annotations) -> list[dict[str, Any]]:
         """Return the rows of a COCO results file, with the split's own ids."""
         columns = (column.tolist() for column in (self.images, self.categories, self.boxes, self.scores))
-        masks = [{}] * len(self.scores) if self.masks is None else self.masks
+        masks: Any = [{}] * len(self.scores) if self.masks is None else self.masks
         return [
             {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
             | {"bbox": box, "score": score, **mask}
