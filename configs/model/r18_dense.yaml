@@ -11,3 +11,4 @@ test_proposals: 128
 roi_samples: 64
 roi_positive_fraction: 0.5
 box_loss: giou
+voting_iou: 0.65
