@@ -37,7 +37,7 @@ def check_data(resolved: Resolved[RunConfig]) -> DataCheck:
     config, data, folder = resolved.config, resolved.config.data, None
     if data.generate and not data.train:
         folder = output_folder(config.output)
-        train, val = generate_shapes(folder / "data")
+        train, val = generate_shapes(folder / "data", masks=config.model.masks)
         data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
     loaded = load_splits(data, config.seed, decode=True, masks=config.model.masks)
     splits = {"train": loaded.train, "val": loaded.val}

@@ -10,14 +10,23 @@ from detector.runtime.files import atomic_write, write_json
 
 CLASSES = ("circle", "square", "triangle")
 _SMOOTHING = 4  # shapes are drawn this many times larger, then shrunk
+_ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
+_OUTLINES = {  # in the unit square
+    "circle": 0.5 + 0.5 * np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], 1),
+    "square": np.array([(0, 0), (1, 0), (1, 1), (0, 1)]),
+    "triangle": np.array([(0, 1), (0.5, 0), (1, 1)]),
+}
 
 
-def generate_shapes(folder: Path, train: int = 512, val: int = 64, size: int = 128, seed: int = 0) -> tuple[Path, Path]:
-    """Write both splits and return their annotation files."""
-    return _write_split(folder, "train", train, size, seed), _write_split(folder, "val", val, size, seed)
+def generate_shapes(
+    folder: Path, train: int = 512, val: int = 64, size: int = 128, seed: int = 0, masks: bool = False
+) -> tuple[Path, Path]:
+    """Write both splits and return their annotation files. With `masks` they hold each shape's outline."""
+    train_path = _write_split(folder, "train", train, size, seed, masks)
+    return train_path, _write_split(folder, "val", val, size, seed, masks)
 
 
-def _write_split(folder: Path, split: str, count: int, size: int, seed: int) -> Path:
+def _write_split(folder: Path, split: str, count: int, size: int, seed: int, masks: bool) -> Path:
     random = np.random.default_rng([seed % 2**64, split == "val"])
     images: list[dict] = []
     annotations: list[dict] = []
@@ -28,6 +37,8 @@ def _write_split(folder: Path, split: str, count: int, size: int, seed: int) -> 
             colour = _colour(random.random(), random.uniform(0.5, 0.85), random.uniform(0.85, 1))
             image.paste(colour, (x, y), _mask(CLASSES[label], side))
             box = {"bbox": [x, y, side, side], "area": side * side, "iscrowd": 0}
+            if masks:
+                box["segmentation"] = [(_OUTLINES[CLASSES[label]] * side + (x, y)).round(2).ravel().tolist()]
             annotations.append({"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1, **box})
         images.append({"id": image_id, "file_name": f"{split}/{image_id:05}.jpg", "width": size, "height": size})
         path = folder / images[-1]["file_name"]

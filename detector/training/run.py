@@ -145,7 +145,7 @@ def _set_up_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
 def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
     data = config.data
     if generate_in:
-        train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data"))
+        train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data", masks=config.model.masks))
         data = replace(data, train=str(train), val=data.val or str(val))
     splits = ranks.on_first(lambda: load_splits(data, config.seed, masks=config.model.masks))
     for problem in splits.problems:

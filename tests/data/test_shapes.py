@@ -1,3 +1,5 @@
+from pycocotools.coco import COCO
+
 from detector.config.data import DataConfig
 from detector.data.shapes import generate_shapes
 from detector.data.splits import load_splits
@@ -16,6 +18,15 @@ def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
             assert abs(bright[top:bottom, left:right].float().mean() - (0.785, 1, 0.5)[label - 1]) < 0.11
             outside[top:bottom, left:right] = False
         assert not outside.any()
+
+
+def test_its_masks_cover_the_shapes(tmp_path):
+    train, val = generate_shapes(tmp_path, train=6, val=1, masks=True)
+    split, coco = load_splits(DataConfig(train=str(train), val=str(val)), 0, masks=True).train, COCO(train)
+    for index in range(6):
+        bright = split.read_image(index).amax(0).numpy() > 160
+        covered = sum(coco.annToMask(row) for row in coco.imgToAnns[index + 1]) > 0
+        assert (bright & covered).sum() > 0.9 * (bright | covered).sum()
 
 
 def test_the_seed_decides(tmp_path):

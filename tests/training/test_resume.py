@@ -208,7 +208,8 @@ def test_a_stored_run_of_format_1_resumes(run, stored, tmp_path, files, origin):
 
 
 @pytest.mark.slow
-def test_a_stored_run_of_format_2_resumes(run, stored, tmp_path):
-    shutil.copy(FIXTURES.with_name("v2") / "last.pt", tmp_path)
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_stored_run_of_a_later_format_resumes(version, run, stored, tmp_path):
+    shutil.copy(FIXTURES.with_name(version) / "last.pt", tmp_path)
     assert "resumed at step 4" in run("train", f"resume={tmp_path}")
     assert stored(tmp_path)["training"]["stepper"]["steps"] == 6

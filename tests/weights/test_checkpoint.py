@@ -110,6 +110,17 @@ def test_version_2_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
     torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
 
 
+@both_fixtures
+def test_version_3_opens_whole_and_gives_the_detections_it_gave_when_it_was_stored(name):
+    path = FIXTURES.with_name("v3") / name
+    config = detector.load(path).config
+    assert (config.first_stage, config.roi_pooling, config.voting_iou) == ("dense", "deformable", 0.65)
+    [found] = detector.predict(path, scene(), device="cpu", max_detections=1)
+    assert found.pop("masks").areas().tolist() == pytest.approx([110], abs=5)
+    wanted = torch.tensor([[81.5825, 81.6433, 142.3585, 120.0, 0.0508, 1]])
+    torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
+
+
 @both_formats
 def test_what_is_saved_comes_back(tmp_path, suffix):
     saved = replace(read_file(FIXTURES / "best.pt"), classes=["猫", "no", "1"], category_ids=[7, "n02", 0])
