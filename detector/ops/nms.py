@@ -36,7 +36,8 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     check_shape(op, "idxs", idxs, boxes.shape[0])
     check_floats(op, boxes=boxes, scores=scores)
     check_device(op, boxes=boxes, idxs=idxs)
-    if idxs is None and boxes.is_cpu and boxes.dtype == scores.dtype and _operator.launches_directly(boxes, scores):
+    can_sort_in_kernel = idxs is None and not boxes.is_cuda and boxes.dtype == scores.dtype
+    if can_sort_in_kernel and _operator.launches_directly(boxes, scores):
         return _sort_and_suppress(boxes, scores, threshold)
     order = scores.argsort(descending=True, stable=True)
     count, boxes = order.shape[0], boxes.detach()

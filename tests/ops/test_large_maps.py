@@ -93,7 +93,7 @@ def test_roi_pool(device, batch, height):
     assert_equal(pooled, expected)
     del features
     grad_map = huge_map(batch, height, torch.float32, device)
-    launch_roi_pool("backward", grad_map, pooled.copy_(gradient_for(expected)), winners, far, 1.0)
+    launch_roi_pool("backward", grad_map, pooled.copy_(gradient_for(expected)), winners, far, scale=1.0)
     assert_close(tail_of(grad_map), expected_grad, HALF)
 
 
