@@ -14,7 +14,7 @@ _LEAST_VALUES = 2**16  # below this, the call costs more than it saves
 def to_layout(maps: Tensor, layout: torch.memory_format) -> Tensor:
     """`maps.contiguous(memory_format=layout)` for [B, C, H, W]."""
     other = torch.contiguous_format if layout == torch.channels_last else torch.channels_last
-    is_large = is_eager(maps) and maps.is_cpu and maps.numel() >= _LEAST_VALUES
+    is_large = is_eager(maps) and not maps.is_cuda and maps.numel() >= _LEAST_VALUES
     is_transposed = (
         is_large and not maps.is_contiguous(memory_format=layout) and maps.is_contiguous(memory_format=other)
     )
