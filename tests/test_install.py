@@ -64,4 +64,5 @@ def test_it_trains_without_a_writable_cache(installed, tmp_path):
     (tmp_path / "home").touch()  # nothing can be made under a file, even by root
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"], str(tmp_path / "home"))
     printed = demo(installed, tmp_path, DETECTOR_CACHE="", **folders)
-    assert len(printed.splitlines()) == 1 and "DETECTOR_CACHE" in printed
+    [warning] = [line for line in printed.splitlines() if not line.startswith("Compiling the CPU kernel ")]
+    assert "DETECTOR_CACHE" in warning

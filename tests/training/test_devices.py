@@ -115,7 +115,7 @@ def test_a_stored_precision_that_the_card_lacks_scores_in_fp32(machine):
 def test_trained_batch_norm_is_not_compiled_on_several_gpus(monkeypatch):
     monkeypatch.setattr(ranks, "count", lambda: 2)
     with pytest.raises(UserError, match=r"model\.norm=bn cannot go with compile=true"):
-        make_objective(detector.build("tiny", ["a"], norm="bn"), RunConfig(compile=True), GPU, averaging=True)
+        make_objective(detector.build("tiny", ["a"], norm="bn"), RunConfig(compile=True), GPU, uses_ddp=True)
 
 
 def tf32_flags():
@@ -160,21 +160,21 @@ def test_the_callers_tf32_flags_are_overruled_and_then_restored(default_flags, c
 
 @pytest.mark.parametrize("precision, setting", [("fp32", "ieee"), pytest.param("tf32", "tf32", marks=pytest.mark.slow)])
 def test_every_pass_of_every_command_runs_under_the_flags(run, quick, shapes, monkeypatch, precision, setting):
-    features, seen = FasterRCNN.features, []
+    pyramid, seen = FasterRCNN.pyramid, []
 
     def note(name):
         seen.append((name, MATMUL.fp32_precision, CUDNN.conv.fp32_precision))
 
     def watched(model, batch):
-        levels, anchors = features(model, batch)
+        levels = pyramid(model, batch)
         if not model.training:
             note("scoring")
         elif levels[0].requires_grad:
             note("forward")
             levels[0].register_hook(lambda _: note("backward"))
-        return levels, anchors
+        return levels
 
-    monkeypatch.setattr(FasterRCNN, "features", watched)
+    monkeypatch.setattr(FasterRCNN, "pyramid", watched)
     run(*quick, f"precision={precision}", "train.steps=1", "output=run")
     assert seen[:2] == [("forward", setting, setting), ("backward", setting, setting)]
     keys = ["checkpoint=run/best.pt", f"precision={precision}", "device=cpu", "data.workers=0"]

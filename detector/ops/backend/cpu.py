@@ -120,7 +120,7 @@ def _progress_line(kernel: str) -> tqdm:
     is_quiet = not log.isEnabledFor(logging.INFO) or os.environ.get("RANK", "0") != "0"
     text = f"Compiling the CPU kernel {kernel} for its first use..."
     if not is_quiet and not sys.stderr.isatty():
-        print(text, file=sys.stderr)
+        tqdm.write(text, file=sys.stderr)
     return tqdm(desc=text, bar_format="{desc}", leave=False, disable=is_quiet or None)
 
 
