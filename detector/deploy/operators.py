@@ -127,10 +127,16 @@ def _stable_sort(input: Any, stable: bool = True, dim: int = -1, descending: boo
     )
 
 
+def _isnan(input: Any) -> Any:
+    """OpenVINO 2026.5 computes a Where of IsNaN wrongly, and would pool every box from the finest level."""
+    return op.Not(op.Equal(input, input))
+
+
 def translations(batch: bool) -> dict[Any, Callable[..., Any]]:
     return {
         torch.ops.detector.deform_conv2d.default: _deform_conv2d,
         torch.ops.detector.roi_align.default: _roi_align_in_fixed_shapes if batch else _roi_align,
         torch.ops.detector.nms.default: _keep_mask,
+        torch.ops.aten.isnan.default: _isnan,
         torch.ops.aten.sort.stable: _stable_sort,
     }

@@ -40,6 +40,11 @@ def open_session(path):
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
+def as_session(compiled):
+    """A model of OpenVINO, called as ONNX Runtime's session is."""
+    return SimpleNamespace(run=lambda names, inputs: itemgetter(*names)(compiled(inputs)))
+
+
 def detect(session, image):
     names = ["boxes", "scores", "labels"]
     return dict(zip(names, map(torch.from_numpy, session.run(names, {"image": image.numpy()}))))
@@ -221,8 +226,7 @@ def test_the_threshold_goes_into_the_graph(trained, model, exported, picture):
 
 @both_dtypes
 def test_openvino_runs_the_file(files, model, picture, dtype, openvino):
-    compiled = openvino(files[dtype])
-    session = SimpleNamespace(run=lambda names, inputs: itemgetter(*names)(compiled(inputs)))
+    session = as_session(openvino(files[dtype]))
     images = [picture(number, *size) for number, size in enumerate([*SIZES[:-1], (20, 400)])]
     assert agreement(session, model, images, score_tolerance=1e-2) >= 0.95
 
@@ -263,7 +267,7 @@ def test_resnet50_with_frozen_norms_dcn_v1_and_other_settings(untrained, export_
     assert operators["DeformConv"] == 3 and operators["Sqrt"] == 1  # the pooler's, and none of a norm
 
 
-def test_trained_norms_and_proposals_on_every_level(untrained, export_model, picture, monkeypatch):
+def test_trained_norms_and_proposals_on_every_level(untrained, export_model, picture, monkeypatch, openvino):
     sizes = {"min_size": 520, "max_size": 640, "anchor_sizes": (32, 128, 256, 512, 600), "anchor_ratios": (0.6, 1.5)}
     model = untrained(norm="bn", norm_eps=1e-30, dcn_stages=(5,), test_candidates=10, **sizes)
     shrink_the_stem(model)
@@ -278,6 +282,7 @@ def test_trained_norms_and_proposals_on_every_level(untrained, export_model, pic
     monkeypatch.setattr(pooler, "pyramid_roi_align", pool)
     model([picture(0, 300, 350)])
     assert levels == {0, 1, 2, 3}
+    assert agreement(as_session(openvino(export_model(model, "onnx"))), model, [picture(0, 300, 350)]) >= 0.95
 
 
 def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export_model, picture, capfd, monkeypatch):
