@@ -82,7 +82,8 @@ def _replace(node: Any, table: Decompositions) -> None:
         return node.target(*args, **kwargs)
 
     examples = [one.meta["val"] for one in inputs]
-    with torch._guards.detect_fake_mode(node.meta["val"]):
+    fake_mode: Any = torch._guards.detect_fake_mode(node.meta["val"])
+    with fake_mode:
         steps = make_fx(call, table)(*examples).graph
     for step in steps.nodes:
         step.meta["nn_module_stack"] = node.meta["nn_module_stack"]  # the exporter names its nodes by that

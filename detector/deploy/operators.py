@@ -27,7 +27,7 @@ def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
         original_size = op.Shape(pixels, start=2)
         by_short_side = original_size * min_size / op.ReduceMin(original_size)  # a division of integers rounds down
         by_long_side = original_size * max_size / op.ReduceMax(original_size)
-        size = op.Where(resized_size > 0, resized_size, op.Max(op.Min(by_short_side, by_long_side), 1))
+        size = op.Where(op.Greater(resized_size, 0), resized_size, op.Max(op.Min(by_short_side, by_long_side), 1))
         resized = op.Resize(pixels, None, None, op.Concat(op.Shape(pixels, end=2), size, axis=0), mode="linear")
 
         padded_size = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE
@@ -127,9 +127,12 @@ def _stable_sort(input: Any, stable: bool = True, dim: int = -1, descending: boo
     )
 
 
-def _isnan(input: Any) -> Any:
-    """OpenVINO 2026.5 computes a Where of IsNaN wrongly, and would pool every box from the finest level."""
-    return op.Not(op.Equal(input, input))
+def _nan_to_num(input: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Any:
+    """Without IsNaN and IsInf: OpenVINO 2026.5 miscomputes a Where of those, which upsets the pooling."""
+    largest = float(np.finfo(input.dtype.numpy()).max)
+    numbers = op.Where(op.Equal(input, input), input, nan or 0.0)
+    numbers = op.Where(op.Greater(numbers, largest), largest if posinf is None else posinf, numbers)
+    return op.Where(op.Less(numbers, -largest), -largest if neginf is None else neginf, numbers)
 
 
 def translations(batch: bool) -> dict[Any, Callable[..., Any]]:
@@ -137,6 +140,6 @@ def translations(batch: bool) -> dict[Any, Callable[..., Any]]:
         torch.ops.detector.deform_conv2d.default: _deform_conv2d,
         torch.ops.detector.roi_align.default: _roi_align_in_fixed_shapes if batch else _roi_align,
         torch.ops.detector.nms.default: _keep_mask,
-        torch.ops.aten.isnan.default: _isnan,
+        torch.ops.aten.nan_to_num.default: _nan_to_num,
         torch.ops.aten.sort.stable: _stable_sort,
     }

@@ -1,7 +1,6 @@
 """The detector as a `torch.export` program: the start of every traced export, and itself the pt2 file."""
 
 import copy
-import gc
 import json
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from detector.batch import Batch, resized_size, round_up
+from detector.data.formats.parsing import paused_collector
 from detector.deploy.comparison import Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
@@ -73,25 +73,13 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
 def tracing_to(format: str) -> Iterator[None]:
     """Set PyTorch up for a quick trace, and turn a failure into advice."""
     # The tracer would write and compile Python for the graph after each of its passes, and never run it.
-    with warnings.catch_warnings(), torch.no_grad(), _use_lazy_graph_module(True), _paused_garbage_collection():
+    with warnings.catch_warnings(), torch.no_grad(), _use_lazy_graph_module(True), paused_collector():
         warnings.simplefilter("ignore")  # the exporter warns about its own workings
         try:
             yield
         except Exception as error:  # a part of the user's own can raise anything
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UserError(f"The model cannot be traced to {format}: {reason}\nSet format=safetensors.") from error
-
-
-@contextmanager
-def _paused_garbage_collection() -> Iterator[None]:
-    """Tracing makes millions of objects that stay alive, and the collector would search them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _FromPixels(nn.Module):

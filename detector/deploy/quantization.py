@@ -63,7 +63,8 @@ def _nodes_to_quantize(graph: GraphProto) -> list[NodeProto]:
     The last layer of each head stays fp32: 256 steps are too few for scores, box deltas and a DCN's offsets.
     """
     features, constants = _features(graph), {one.name for one in graph.initializer}
-    chosen, quantized = [], set()
+    chosen = []
+    quantized: set[str] = set()
     for node in graph.node:
         inputs = [name for name in node.input if name in features]
         is_layer = node.op_type in _LAYERS and node.input[1] in constants

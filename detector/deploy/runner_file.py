@@ -115,7 +115,8 @@ def _uses(*nodes: ast.AST) -> frozenset[str]:
 
 def _imports(sources: Sequence[str], used: set[str]) -> str:
     """Return the sources' imports of names that are used and not ours, the standard library's first."""
-    whole, members = set(), defaultdict(set)
+    whole: set[str] = set()
+    members: dict[str, set[str]] = defaultdict(set)
     for node in (node for source in sources for node in ast.parse(source).body):
         if isinstance(node, ast.Import):
             whole |= {ast.unparse(alias) for alias in node.names if (alias.asname or alias.name) in used}
