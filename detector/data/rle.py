@@ -37,6 +37,8 @@ def decode_counts(texts: Sequence[str | bytes]) -> list[np.ndarray]:
 
 def encode_counts(counts: np.ndarray) -> str:
     """Return the counts as compressed text."""
+    if counts.ndim != 1:
+        raise ValueError("the counts of an RLE are neither text nor a list of numbers")
     values = counts.astype(np.int64)
     values[3:] -= counts[1:-2]
     shifted = values[:, None] >> 5 * np.arange(_MAX_GROUPS)
