@@ -80,7 +80,7 @@ def trace(model: FasterRCNN, batch: bool) -> ir.Model:
     varying = along_batch | {2: OPEN, 4: OPEN}, along_batch, along_batch, None
     with tracing_to("ONNX"):
         program = torch.export.export(_FromResized(model, batch).eval(), example, dynamic_shapes=varying)
-        program.run_decompositions = partial(decompose, program)  # type: ignore[method-assign]
+        program.run_decompositions = partial(decompose, program)
         translated: Any = torch.onnx.export(
             program,
             output_names=program.call_spec.out_spec.context,
