@@ -48,7 +48,7 @@ def conv2d(
         # With AVX2, PyTorch's own backward corrupts memory here if there are fewer than 8 channels.
         step_y, step_x = pair(stride)
         return conv2d(input[:, :, ::step_y, ::step_x], weight, bias, groups=groups)
-    has_own_backward = weight.requires_grad and conv_gradient.is_faster(input, weight, stride, dilation)
+    has_own_backward = weight.requires_grad and conv_gradient.is_faster(input, weight, pair(stride), pair(dilation))
     run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 or has_own_backward else functional.conv2d
     return run(input, weight, bias, stride, padding, dilation, groups)
 
