@@ -48,7 +48,7 @@ def test_they_export(run, quick):
         pytest.importorskip(package)
     run(*quick, *" ".join(PARTS[part] for part in parts).split(), "weights=null", "train.steps=2", "output=run")
     printed = run("export", "checkpoint=run", "format=onnx", "model.agnostic_nms=true", "output=out")
-    assert "detections agree" in printed and "one tile of 96 pixels" in printed
+    assert "detections agree" in printed and "cuts the model's tiles of 96 pixels" in printed
     run("export", "checkpoint=run", "output=out")
     torch.testing.assert_close(*(detector.load(path).state_dict() for path in ("run", "out/model.safetensors")))
 
