@@ -38,6 +38,23 @@ template <class X> INLINE void store_lanes(X* to, Lanes lanes) {
 INLINE Lanes load_lanes(const f32* from) { return *reinterpret_cast<const UnalignedLanes*>(from); }
 INLINE void store_lanes(f32* to, Lanes lanes) { *reinterpret_cast<UnalignedLanes*>(to) = lanes; }
 
+// `widen` and `round_into`, on all lanes at once.
+typedef u16 HalfBits __attribute__((vector_size(LANES * sizeof(u16))));
+typedef unsigned Bits __attribute__((vector_size(sizeof(Lanes))));
+
+INLINE Lanes load_lanes(const bf16* from) {
+  HalfBits halves;
+  memcpy(&halves, from, sizeof halves);
+  return (Lanes)(__builtin_convertvector(halves, Bits) << 16);
+}
+
+INLINE void store_lanes(bf16* to, Lanes lanes) {
+  Bits bits = (Bits)lanes, is_nan = (Bits)(lanes != lanes);
+  Bits rounded = (is_nan & 0x7fc00000u) | (~is_nan & (bits + 0x7fff + (bits >> 16 & 1)));
+  HalfBits halves = __builtin_convertvector(rounded >> 16, HalfBits);
+  memcpy(to, &halves, sizeof halves);
+}
+
 // Compilers do not vectorise fp16 conversions on x86 by themselves.
 #if defined(__AVX512F__)
 INLINE Lanes load_lanes(const f16* from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from)); }

@@ -4,7 +4,7 @@ defaults:
   - override /model: r18_dense
 
 weights: imagenet
-precision: fp32
+precision: auto
 autofit: true
 model:
   shared_regressor: true

@@ -11,9 +11,10 @@ from detector.errors import UserError
 
 Keys = Mapping[str, Any]  # dotted, like {"train.lr": 0.01}
 
-# These values mean "choose for me". The stored run or the starting weights then decide.
+# These values mean "choose for me". The stored run, the starting weights or the device then decide.
 _AUTOMATIC = {
     "weights": "auto",
+    "precision": "auto",
     "model.norm": None,
     "model.head_norm": None,
     "model.frozen_stages": None,
@@ -25,6 +26,7 @@ _AUTOMATIC = {
 class Layers:
     """Where keys come from. Each layer wins over those listed before it, and all win over the defaults."""
 
+    device: Keys = field(default_factory=dict)  # only for keys that are left to it
     weights: Keys = field(default_factory=dict)  # what the starting weights were trained with
     stored: Keys = field(default_factory=dict)  # of a resumed run, or of a checkpoint and its run
     recipe: Keys = field(default_factory=dict)  # the default recipe, where it applies
@@ -71,8 +73,8 @@ def resolve(schema: type[Config], layers: Layers) -> Resolved[Config]:
         # Steps override minutes, so that a saved config reproduces its run. A resumed run keeps its time budget.
         if layer.get("train.steps") and layer is not layers.stored:
             keys["train.minutes"] = None
-    for layer in (layers.stored, layers.weights):
-        keys |= {key: layer[key] for key, value in _AUTOMATIC.items() if key in layer and keys[key] == value}
+    for layer in (layers.stored, layers.weights, layers.device):
+        keys |= {key: layer[key] for key, value in _AUTOMATIC.items() if key in layer and keys.get(key) == value}
     for key, value in keys.items():
         if isinstance(value, str) and value == "???":  # a preset's mark for what the user has to give
             raise UserError(f"{key} is not set. Add {key}=VALUE.")

@@ -66,7 +66,7 @@ class TrainConfig:
 class RunConfig:
     weights: Annotated[str | None, means("coco, imagenet, null, a file or a hub name; auto: what fits")] = "auto"
     autofit: Annotated[bool, means("choose tiles, anchors and limits from the boxes; your keys win")] = False
-    precision: Annotated[Precision, means("tf32 is fp32 on tensor cores")] = "fp16"
+    precision: Annotated[Literal["auto", Precision], means("auto: the fastest; tf32 is fp32 on tensor cores")] = "fp16"
     device: Device = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1), means("of the initial weights, the batches and the samples")] = 0
     output: Output = None

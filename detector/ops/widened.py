@@ -2,7 +2,8 @@
 
 Without half arithmetic, PyTorch's own are 13 to 85 times slower than in fp32. Widening the operands for the one
 call and rounding the result is a tensor core's arithmetic (half in, fp32 sum, half out) at about fp32's speed.
-Only the half operands are saved for backward.
+Only the half operands are saved for backward. The exception is bf16 on a CPU with AMX, whose matrix units PyTorch
+uses by itself, at two to three times the speed of fp32.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from detector.ops.arguments import Pair, pair
 from detector.ops.bias_act import bias_act
 from detector.ops.dispatch import is_exporting, public_op
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
+from detector.runtime.devices import has_amx
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
 _OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
@@ -40,7 +42,7 @@ def conv2d(
     dtype = compute_dtype(input)
     input, weight, bias = input.to(dtype), weight.to(dtype), cast(bias, dtype)
     stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
-    if not _uses_cpu_kernels(input):
+    if not _uses_cpu_kernels(input) or (_uses_amx(dtype) and groups == 1):
         return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
     if stride == padding == dilation == (1, 1) and groups == 1 and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input, weight, bias)
@@ -62,7 +64,7 @@ def conv_bias_act(
     padding, dtype = weight.shape[2] // 2, compute_dtype(input)
     if is_exporting():  # other runtimes fuse by themselves, and expect the bias in its usual place
         return bias_act(conv2d(input, weight, bias, stride, padding), None, residual, relu)
-    if stride == 1 and input.is_cpu and winograd.is_faster(input, weight, dtype):
+    if stride == 1 and input.is_cpu and not _uses_amx(dtype) and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input.to(dtype), weight.to(dtype), bias, cast(residual, dtype), relu)
     return bias_act(conv2d(input, weight, None, stride, padding), bias, residual, relu)
 
@@ -133,6 +135,10 @@ def _uses_cpu_kernels(input: Tensor) -> bool:
     """Whether `input` is on the CPU, outside export, `torch.jit.trace` and `torch.func`: those need plain layers."""
     traced = is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
     return input.is_cpu and not traced
+
+
+def _uses_amx(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and has_amx()
 
 
 class _WidenedConvolution(torch.autograd.Function):

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -83,8 +84,21 @@ def require_precision(device: torch.device, precision: str) -> None:
         )
 
 
+@cache
+def has_amx() -> bool:
+    """Whether this CPU has Intel's matrix units, and the system lets us use them."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def fastest_precision(device: torch.device) -> str:
+    """What `precision=auto` trains in. Half precision saves a CPU time only on matrix units."""
+    if device.type == "cuda":
+        return "fp16"
+    return "bf16" if has_amx() else "fp32"
+
+
 def scoring_precision(device: torch.device, run_precision: str) -> str:
-    """The run's precision on a GPU that has it, or else fp32. Half precision saves a CPU no time."""
+    """The run's precision on a GPU that has it, or else fp32, so that every CPU finds what an export does."""
     return run_precision if device.type == "cuda" and _has_precision(device, run_precision) else "fp32"
 
 

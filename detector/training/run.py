@@ -23,7 +23,7 @@ from detector.inference.sources import SplitSource
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.doctor import ensure_kernels_checked
 from detector.runtime import ranks
-from detector.runtime.devices import deterministic_algorithms, require_precision, select_device
+from detector.runtime.devices import deterministic_algorithms, fastest_precision, require_precision, select_device
 from detector.runtime.log import log
 from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
@@ -71,6 +71,8 @@ def _set_up(layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatc
     config = with_absolute_paths(start.resolved.config)
     ranks.on_first(lambda: _refuse_early(config, start, custom_model))
     device = _set_up_device(config, cleanup)
+    precision = ranks.on_first(lambda: fastest_precision(device))
+    start = replace(start, resolved=start.resolved.with_layers(device={"precision": precision}))
 
     def claim_folder() -> Path:
         folder = start.origin if start.in_place else output_folder(config.output)

@@ -10,9 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.ops import widened, winograd
 from detector.ops.backend.launch import launches
+from detector.runtime.devices import has_amx
 from tests.ops.support import HALVES, assert_close, gradient_for, on, with_gradients
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@pytest.fixture(autouse=True)
+def without_amx(monkeypatch):
+    monkeypatch.setattr(widened, "has_amx", lambda: False)
 
 
 def operands(dtype, *shapes):
@@ -145,6 +151,23 @@ class ConvolutionDtypes(TorchDispatchMode):
         if func.overloadpacket.__name__ in ("convolution", "convolution_backward", "mm", "addmm", "bmm"):
             self.seen.add(args[0].dtype)
         return func(*args, **kwargs or {})
+
+
+@pytest.mark.skipif(not has_amx(), reason="this CPU has no AMX")
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
+@pytest.mark.parametrize("channels", [3, 64])
+def test_with_amx_bf16_is_left_to_pytorch(monkeypatch, size, stride, channels):
+    def ours(input, weight, bias):
+        input = input.contiguous(memory_format=torch.channels_last)
+        return widened.conv_bias_act(input, weight, bias, stride, None, relu=False)
+
+    monkeypatch.setattr(widened, "has_amx", has_amx)
+    theirs = partial(functional.conv2d, stride=stride, padding=size // 2)
+    for dtype, expected in ((torch.bfloat16, {torch.bfloat16}), (torch.float16, set())):
+        tensors = operands(dtype, (2, channels, 11, 9), (64, channels, size, size), (64,))
+        with ConvolutionDtypes() as dtypes:
+            assert_same_with_gradients(ours, theirs, tensors)
+        assert dtypes.seen - {torch.float32, torch.float64} == expected
 
 
 class Attention(nn.Module):

@@ -7,7 +7,7 @@ import detector
 from detector import UserError
 from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
-from detector.runtime import ranks
+from detector.runtime import devices, ranks
 from detector.runtime.devices import autocast, scoring_precision, select_device
 from detector.training.objective import make_objective
 
@@ -182,3 +182,12 @@ def test_every_pass_of_every_command_runs_under_the_flags(run, quick, shapes, mo
         seen.clear()
         run(*command, *keys)
         assert set(seen) == {("scoring", setting, setting)}
+
+
+@pytest.mark.parametrize(("amx", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_precision_auto_is_chosen_once_and_a_resumed_run_keeps_it(run, quick, monkeypatch, amx, expected):
+    monkeypatch.setattr(devices, "has_amx", lambda: amx)
+    assert f"{expected} on cpu" in run(*quick, "precision=auto", "train.steps=1", "output=run")
+    monkeypatch.setattr(devices, "has_amx", lambda: not amx)
+    assert f"{expected} on cpu" in run(*quick, "precision=auto", "train.steps=2", "output=run", "resume=auto")
+    assert devices.fastest_precision(torch.device("cuda")) == "fp16"
