@@ -141,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--minutes", type=float, default=15)
     parser.add_argument("--sides", nargs="+", choices=["ours", *PEER_SIZES], default=["ours", "lite"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--weights", default="imagenet_classic", help="the backbone's, for both sides")
+    parser.add_argument("--weights", default="imagenet", help="the backbone's, for both sides")
     parser.add_argument("--anchor", type=int, default=16, help="torchvision's smallest; 32 suits larger objects")
     parser.add_argument("--keys", nargs="+", default=[], help="further keys for `detector train`")
     parser.add_argument("--keep", type=Path, help="a folder for our run, which is otherwise deleted")

@@ -8,11 +8,12 @@ precision: auto
 autofit: true
 model:
   shared_regressor: true
+  freeze_last_stage: true
 augment:
   scales: [1.0]
   start_scale: 0.5
 train:
-  epochs: 7
+  epochs: 10
   batch_size: 4
   balance: true
   optimizer: muon

@@ -51,6 +51,7 @@ class ModelConfig:
     norm_eps: Annotated[Fraction, means("added to the norms' variance")] = 1e-5
     train_norm_affine: Annotated[bool, means("train the scale and shift of frozen_bn")] = False
     frozen_stages: Annotated[StageCount | None, means("1: the stem, 2: and stage 2; null: 2 if pretrained")] = None
+    freeze_last_stage: Annotated[bool, means("if any is frozen, also a ResNet's stage 5, for quicker steps")] = False
     frozen_statistics: Annotated[bool, means("under norm=bn, frozen stages keep their statistics too")] = True
     version: Annotated[Literal[1, 2], means("2: torchvision's v2, with norms and more convolutions in the heads")] = 1
     head_norm: Annotated[Norm | None, means("version 2's norms; null: the weights' own, or else bn or gn")] = None
@@ -75,7 +76,7 @@ class ModelConfig:
     max_detections: Annotated[Cap, means("the most detections in one image")] = 100
 
     first_stage: Annotated[Literal["rpn", "dense"], means("dense: anchor-free; its score enters the final one")] = "rpn"
-    dense_stride: Annotated[Literal[4, 8, 16], means("the finest level that the dense stage runs on")] = 8
+    dense_stride: Annotated[Literal[4, 8, 16], means("with the dense stage, that of the pyramid's finest level")] = 8
     anchor_sizes: Annotated[Sizes, means("one per level, in resized pixels")] = (32.0, 64.0, 128.0, 256.0, 512.0)
     anchor_ratios: Annotated[Ratios, means("height over width")] = (0.5, 1.0, 2.0)
     rpn_negative_iou: Annotated[Fraction, means("anchors below this IoU are background")] = 0.3
@@ -97,6 +98,7 @@ class ModelConfig:
     roi_samples: Annotated[Count, means("proposals per image in the loss")] = 512
     roi_positive_fraction: Annotated[Fraction, means("the maximum fraction of positive proposals")] = 0.25
     shared_regressor: Annotated[bool, means("all classes share a box regressor and a mask, to learn sooner")] = False
+    iou_aware: Annotated[bool, means("a box learns to score its class by how well it ends up fitting")] = False
     box_loss: Annotated[Literal["l1", "smooth_l1", "giou"], means("giou is for the box stages; an RPN keeps l1")] = "l1"
 
     @property

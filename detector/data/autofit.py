@@ -19,7 +19,7 @@ _TINY_BOX = 10  # pixels after resizing; tiles help if a quarter of the boxes ar
 _FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and a pretrained RPN knows its own
 _DETECTIONS_PER_BOX = 1.5
 _CANDIDATES_AND_PROPOSALS_PER_BOX = {"rpn": (5, 5), "dense": (12, 2)}
-_CELLS_ACROSS_SMALL_BOX = 2
+_CELLS_ACROSS_SMALL_BOX, _CELLS_ACROSS_SMALL_MASK = 2, 4
 _LARGEST_CAP = 10_000
 
 
@@ -108,7 +108,8 @@ def _choose_anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:
 def _choose_dense_stride(train: Annotations, config: ModelConfig) -> dict[str, Any]:
     """Add the finest level, which costs three times as much as all others, only where small boxes need its cells."""
     small, _ = small_box_and_scale(train, config)
-    return {"dense_stride": 4} if small < _CELLS_ACROSS_SMALL_BOX * config.dense_stride else {}
+    cells = _CELLS_ACROSS_SMALL_MASK if config.masks else _CELLS_ACROSS_SMALL_BOX
+    return {"dense_stride": 4} if small < cells * config.dense_stride else {}
 
 
 def _choose_caps(splits: Sequence[Annotations], config: ModelConfig) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from detector.data.anchor_fit import small_box_and_scale
 from detector.data.annotations import Annotations
 from detector.data.tiles import Tiling, input_count
 
-_BALANCED_EPOCHS = 5  # at full size. A budget for this many leaves the size as it is
+_BALANCED_EPOCHS = 10  # at full size. A budget for this many leaves the size as it is
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 0.6, 1.5
 _LARGE_BOX = 48  # pixels after resizing; objects of this size gain nothing from more
 _MIN_TILED_EPOCHS = 1.5

@@ -19,6 +19,15 @@ def make_backbone(config: ModelConfig) -> nn.Module:
     return TimmBackbone(config) if config.from_timm else ResNet(config)
 
 
+def finest_level(strides: list[int], config: ModelConfig) -> int:
+    """Return the index of the finest map that the pyramid uses. An RPN has anchors for all of them."""
+    if config.first_stage != "dense":
+        return 0
+    if strides[-1] < config.dense_stride:
+        raise UserError(f"model.dense_stride={config.dense_stride} is above all the backbone's strides, {strides}.")
+    return sum(stride < config.dense_stride for stride in strides)
+
+
 def checked_pyramid(backbone: nn.Module, config: ModelConfig) -> tuple[list[int], list[int]]:
     """Return the channels and strides of the backbone's maps, or raise if the detector cannot use them."""
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))

@@ -8,6 +8,7 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals, clip, decode, encode, giou_loss, regression_loss, sizes_of, take
 from detector.model.folding import roi_convolutions
+from detector.model.iou_aware import iou_aware_loss
 from detector.model.layers import Conv, Linear
 from detector.model.norms import make_norm
 from detector.model.sampling import Samples, sample
@@ -67,12 +68,14 @@ class BoxStage(nn.Module):
     ) -> dict[str, Tensor]:
         """Return the classification loss and the box loss of the sampled `boxes`."""
         labels = batch.gt_labels.gather(1, samples.gt_index).where(samples.positive, 0)
-        targets = labels.where(samples.valid, -1).flatten()
-        classification = functional.cross_entropy(
-            logits.flatten(0, 1).to(boxes.dtype), targets, ignore_index=-1, reduction="sum"
-        )
-        pred_deltas = _of_class(deltas, (labels - 1).clamp(min=0))
+        pred_deltas, logits = _of_class(deltas, (labels - 1).clamp(min=0)), logits.to(boxes.dtype)
         gt_boxes, divisor = take(batch.gt_boxes, samples.gt_index), samples.total / self.loss_weight
+        if self.config.iou_aware:
+            refined = decode(pred_deltas.detach(), boxes, self.delta_weights)
+            classification = iou_aware_loss(logits, labels, refined, gt_boxes, samples.valid)
+        else:
+            targets = labels.where(samples.valid, -1).flatten()
+            classification = functional.cross_entropy(logits.flatten(0, 1), targets, ignore_index=-1, reduction="sum")
         if self.config.box_loss == "giou":
             errors = giou_loss(decode(pred_deltas, boxes, self.delta_weights), gt_boxes).where(samples.positive, 0)
             regression = _GIOU_WEIGHT * self.loss_weight * errors.sum() / samples.positive.sum().clamp(min=1)

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from detector.batch import Batch
 from detector.config.model import ModelConfig
-from detector.errors import UserError
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, decode, giou_loss, take
 from detector.model.folding import conv_norm, fold_layers
 from detector.model.layers import Conv
@@ -40,10 +39,7 @@ class DenseStage(nn.Module):
     def __init__(self, config: ModelConfig, strides: Sequence[int]) -> None:
         """`strides` are those of the pyramid's first levels."""
         super().__init__()
-        self.strides = {level: stride for level, stride in enumerate(strides) if stride >= config.dense_stride}
-        if not self.strides:
-            raise UserError(f"model.dense_stride={config.dense_stride} is above all the backbone's strides, {strides}.")
-        channels = config.fpn_channels
+        self.strides, channels = list(strides), config.fpn_channels
         self.convs = nn.ModuleList(Conv(channels, channels, 3, bias=False) for _ in range(_CONVOLUTIONS))
         self.norms = nn.ModuleList(make_norm("gn", channels, config) for _ in self.convs)
         self.predictor = Conv(channels, 5, 1)
@@ -55,11 +51,10 @@ class DenseStage(nn.Module):
         self.predictor.bias = nn.Parameter(torch.tensor([initial_logit, 0, 0, 0, 0]))
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
-        """Return the predictions [B, its cells, 5] of each level from `model.dense_stride` up."""
+        """Return the predictions [B, its cells, 5] of each level but the coarsest."""
         folds = fold_layers([*zip(self.convs, self.norms), (self.predictor, None)], compute_dtype(levels[0]))
         predictions = []
-        for level in self.strides:
-            hidden = levels[level]
+        for hidden in levels[: len(self.strides)]:
             for conv, norm in zip(self.convs, self.norms):
                 hidden = conv_norm(conv, norm, hidden, folds, relu=True)
             output = conv_norm(self.predictor, None, hidden, folds)
@@ -95,7 +90,7 @@ class DenseStage(nn.Module):
         }
 
     def _grids(self, levels: list[Tensor]) -> list[Grid]:
-        return [Grid(levels[level].shape[2], levels[level].shape[3], stride) for level, stride in self.strides.items()]
+        return [Grid(level.shape[2], level.shape[3], stride) for level, stride in zip(levels, self.strides)]
 
 
 def _anchors(grid: Grid, features: Tensor) -> Tensor:

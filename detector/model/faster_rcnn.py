@@ -12,7 +12,7 @@ from detector.batch import Batch
 from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
-from detector.model.backbone import checked_pyramid, make_backbone
+from detector.model.backbone import checked_pyramid, finest_level, make_backbone
 from detector.model.box_stage import BoxStage
 from detector.model.boxes import Proposals
 from detector.model.deformable_pooler import DeformablePooler
@@ -20,6 +20,7 @@ from detector.model.dense_masks import with_dense_masks
 from detector.model.dense_stage import DenseStage
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
+from detector.model.iou_aware import calibrated
 from detector.model.mask_grids import paste
 from detector.model.mask_head import MaskHead, PaddedMasks
 from detector.model.pooler import Pooler
@@ -66,7 +67,9 @@ class FasterRCNN(nn.Module):
         # Checkpoints hold the parts' names, and the optimiser's state follows their order.
         self.backbone: Any = make_backbone(config) if backbone is None else backbone
         channels, strides = checked_pyramid(self.backbone, config)
-        self.fpn = FeaturePyramid(channels, config) if neck is None else neck
+        finest = finest_level(strides, config)
+        self.strides = strides = strides[finest:]  # of the pyramid's levels, but for the coarsest
+        self.fpn = FeaturePyramid(channels, config, finest) if neck is None else neck
         if rpn is None:
             rpn = DenseStage(config, strides) if config.first_stage == "dense" else RegionProposalNetwork(config)
         self.rpn: Any = rpn
@@ -138,6 +141,7 @@ class FasterRCNN(nn.Module):
         proposals, _ = self.propose(levels, batch, training=False)
         with _upcast_on_cpu(self.roi_heads, batch):
             scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
+        scores = calibrated(scores) if self.config.iou_aware else scores
         found = self.postprocess(scores, boxes, batch.sizes, self.config)
         return self.mask_head.segment(levels, found) if self.config.masks else found
 
@@ -153,7 +157,9 @@ class FasterRCNN(nn.Module):
         with _upcast_on_cpu(self.backbone, batch):
             maps = self.backbone(images)
         with _upcast_on_cpu(self.fpn, batch):
-            return self.fpn(maps)
+            levels = self.fpn(maps)
+        # A neck of the user's own also makes the levels that are finer than model.dense_stride.
+        return levels[-len(self.strides) - 1 :] if self.config.first_stage == "dense" else levels
 
     def propose(self, levels: list[Tensor], batch: Batch, training: bool) -> tuple[Proposals, Any]:
         """Run the first stage. Return its proposals, and what its `losses` needs."""

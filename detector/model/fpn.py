@@ -13,7 +13,8 @@ from detector.ops.tensors import compute_dtype, without_autocast
 
 
 class FeaturePyramid(nn.Module):
-    def __init__(self, input_channels: Sequence[int], config: ModelConfig) -> None:
+    def __init__(self, input_channels: Sequence[int], config: ModelConfig, finest: int = 0) -> None:
+        """The maps before `finest` get no level. Their layers exist untrained, so that weights fit any `finest`."""
         super().__init__()
         channels, has_norms = config.fpn_channels, config.version == 2
         self.lateral = nn.ModuleList(Conv(inputs, channels, 1, bias=not has_norms) for inputs in input_channels)
@@ -29,14 +30,17 @@ class FeaturePyramid(nn.Module):
 
         self.lateral_norm = nn.ModuleList(norm() for _ in input_channels)
         self.output_norm = nn.ModuleList(norm() for _ in input_channels)
+        self.finest = finest
+        for layers in (self.lateral, self.output, self.lateral_norm, self.output_norm):
+            layers[:finest].requires_grad_(False)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        """Return a level for each of the backbone's maps and one coarser level, finest first."""
+        """Return a level for each of the backbone's maps from `finest` on and one coarser level, finest first."""
         pairs = [*zip(self.lateral, self.lateral_norm), *zip(self.output, self.output_norm)]
         folds = fold_layers(pairs, compute_dtype(maps[0]))
         levels: list[Tensor] = []
         merged = None
-        for index in reversed(range(len(maps))):
+        for index in reversed(range(self.finest, len(maps))):
             if merged is not None:
                 with without_autocast(merged.device.type):  # it would enlarge the map in fp32
                     merged = functional.interpolate(merged, size=maps[index].shape[2:], mode="nearest")

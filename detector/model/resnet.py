@@ -101,6 +101,7 @@ class ResNet(nn.Module):
             self.add_module(f"layer{index + 1}", Stage(*blocks))
             self.channels.append(inputs)
         self.frozen_stages, self.frozen_statistics = config.frozen_stages or 0, config.frozen_statistics
+        self.freeze_last_stage = config.freeze_last_stage and 5 not in config.dcn_stages  # offsets have yet to learn
         self.recompute = config.recompute
         for module in self._frozen_modules():
             module.requires_grad_(False)
@@ -133,7 +134,11 @@ class ResNet(nn.Module):
         return [getattr(self, f"layer{number}") for number in range(1, 5)]
 
     def _frozen_modules(self) -> list[nn.Module]:
-        return [self.conv1, self.bn1, *self._stages()[: self.frozen_stages - 1]] if self.frozen_stages else []
+        if not self.frozen_stages:
+            return []
+        # The last stage holds three quarters of a ResNet-18's weights, and a short run gains nothing by moving them.
+        last = self._stages()[-1:] if self.freeze_last_stage else []
+        return [self.conv1, self.bn1, *self._stages()[: self.frozen_stages - 1], *last]
 
 
 def _is_modified(stage: nn.Module) -> bool:

@@ -1,5 +1,7 @@
 """What autofit chooses under a budget, which is given here in epochs at the preset's size."""
 
+from dataclasses import replace
+
 import pytest
 
 from detector.config.model import ModelConfig
@@ -11,16 +13,16 @@ from tests.data.test_sampling import annotations
 DENSE = RunConfig(model=ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128))
 
 
-def fitted(box_side, image_size, epochs, fixed=()):
+def fitted(box_side, image_size, epochs, fixed=(), config=DENSE):
     train, val = (annotations([[(0, box_side)]] * count, image_size) for count in (100, 10))
-    return fit_keys(Splits(train, val, []), DENSE, fixed, epochs and epochs * 100 * 384 * 512)
+    return fit_keys(Splits(train, val, []), config, fixed, epochs and epochs * 100 * 384 * 512)
 
 
 @pytest.mark.parametrize(
     ("box_side", "image_size", "epochs", "min_size", "augments"),
     [
-        (40, (480, 640), 5, None, False),
-        (40, (480, 640), 1, 256, False),
+        (40, (480, 640), 9, None, False),
+        (40, (480, 640), 2, 256, False),
         (40, (480, 640), 25, 480, True),  # not past the images' own size
         (60, (960, 1280), 500, 576, True),
         (300, (960, 1280), 25, None, True),  # large objects gain nothing
@@ -41,6 +43,9 @@ def test_the_users_size_and_augmentation_stay():
     assert fitted(40, (480, 640), 25, fixed=["model.max_size", "augment.jitter"]).keys() == {"augment.color"}
 
 
-@pytest.mark.parametrize(("box_side", "stride"), [(14, 4), (40, None)])
-def test_only_small_boxes_get_the_dense_stages_finest_level(box_side, stride):
-    assert fitted(box_side, (480, 640), None) == ({"model.dense_stride": stride} if stride else {})
+@pytest.mark.parametrize(
+    ("box_side", "masks", "stride"), [(14, False, 4), (30, False, None), (30, True, 4), (60, True, None)]
+)
+def test_only_small_objects_get_the_dense_stages_finest_level(box_side, masks, stride):
+    config = replace(DENSE, model=replace(DENSE.model, masks=masks))
+    assert fitted(box_side, (480, 640), None, config=config) == ({"model.dense_stride": stride} if stride else {})

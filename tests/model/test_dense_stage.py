@@ -7,13 +7,14 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, decode, giou_loss, paired_iou
 from detector.model.dense_stage import _anchors
+from detector.model.iou_aware import calibrated, iou_aware_loss
 from detector.model.selection import select_detections
 from detector.model.task_aligned import Grid, assign
 from tests.ops.support import HALVES, NEEDS_GPU, random_boxes
 
 GRIDS = [Grid(12, 16, 8), Grid(6, 8, 16), Grid(3, 4, 32)]
 ANCHORS = torch.cat([_anchors(grid, torch.zeros(1).double()) for grid in GRIDS])
-DENSE = {"first_stage": "dense", "box_loss": "giou", "stem_channels": 4, "roi_samples": 32}
+DENSE = {"first_stage": "dense", "box_loss": "giou", "iou_aware": True, "stem_channels": 4, "roi_samples": 32}
 
 
 def batch_of(boxes):
@@ -77,7 +78,7 @@ def test_it_trains_in_half_precision_and_on_an_image_without_objects(device, hal
             losses = model(images, given)
         (16 * sum(losses.values())).backward()
         assert all(loss.dtype == torch.float32 and loss.isfinite() for loss in losses.values())
-        assert all(one.grad.isfinite().all() for one in model.parameters())
+        assert all(one.grad.isfinite().all() for one in model.parameters() if one.requires_grad)
         assert model.rpn.predictor.weight.grad[1:].any() == model.box_head.regressor.weight.grad.any() == learns_boxes
 
 
@@ -94,10 +95,55 @@ def test_it_learns_to_propose_the_objects_first(images, targets):
 
 
 def test_its_score_enters_the_final_one(images):
-    model = detector.build("tiny", ["a", "b"], score_threshold=0, **DENSE).eval()
+    model = detector.build("tiny", ["a", "b"], score_threshold=0, **DENSE | {"iou_aware": False}).eval()
     before = model(images)[0]["scores"]
     model.rpn.sigmoid.register_forward_hook(lambda module, inputs, scores: scores / 4)
     torch.testing.assert_close(model(images)[0]["scores"], before / 2)
+
+
+@pytest.mark.parametrize("stride", [4, 8, 16])
+def test_the_pyramid_starts_at_its_stride_and_weights_fit_any(tmp_path, images, targets, stride):
+    start = detector.save(detector.build("tiny", ["a", "b"], **DENSE), tmp_path / "start.pt")
+    model, widths = detector.build("tiny", ["a", "b"], start, dense_stride=stride, masks=False, **DENSE), []
+    model.backbone.register_forward_pre_hook(lambda module, inputs: widths.append(inputs[0].shape[3]))
+    model.fpn.register_forward_hook(lambda module, inputs, levels: widths.extend(one.shape[3] for one in levels))
+    sum(model(images, targets).values()).backward()
+    assert model.strides == [one for one in (4, 8, 16, 32) if one >= stride]
+    assert [widths[0] // width for width in widths[1:-1]] == model.strides
+    assert all((one.grad is not None) == one.requires_grad for one in model.parameters())  # as DDP demands
+
+
+def test_a_neck_that_makes_every_level_gives_the_same_detections(images):
+    model = detector.build("tiny", ["a", "b"], score_threshold=0, **DENSE).eval()
+    expected = model(images)
+    model.fpn.finest = 0
+    torch.testing.assert_close(model(images), expected, rtol=0, atol=0)
+
+
+def test_the_iou_aware_loss_is_a_cross_entropy_with_soft_labels():
+    gt_boxes, logits = torch.tensor([0.0, 0, 100, 10]).expand(1, 5, 4), torch.randn(1, 5, 3)
+    boxes = torch.tensor([[[0.0, 0, width, 10] for width in (95, 65, 30, 100, 100)]])
+    labels, valid = torch.tensor([[1, 2, 2, 0, 1]]), torch.tensor([[True, True, True, True, False]])
+    soft_labels = torch.tensor([[0, 1, 0], [0.5, 0, 0.5], [1, 0, 0], [1, 0, 0]])
+    expected = 2 * torch.nn.functional.cross_entropy(logits[0, :4], soft_labels, reduction="sum")
+    torch.testing.assert_close(iou_aware_loss(logits, labels, boxes, gt_boxes, valid), expected)
+
+
+def test_calibration_multiplies_the_odds_and_keeps_empty_slots():
+    torch.testing.assert_close(calibrated(torch.tensor([-1, 0, 2 / 7, 1])), torch.tensor([-1, 0, 0.5, 1]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "trained"),
+    [
+        ({"frozen_stages": 2, "dcn_stages": []}, {"layer2", "layer3"}),
+        ({"frozen_stages": 2, "dcn_stages": [5]}, {"layer2", "layer3", "layer4"}),
+        ({"frozen_stages": 0, "dcn_stages": []}, {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"}),
+    ],
+)
+def test_the_last_stage_is_frozen_only_beside_others_and_without_offsets(keys, trained):
+    backbone = detector.build("tiny", ["a"], freeze_last_stage=True, **keys).backbone
+    assert {name.split(".")[0] for name, one in backbone.named_parameters() if one.requires_grad} == trained
 
 
 def test_weights_with_an_rpn_start_a_dense_model_and_the_reverse(tmp_path):

@@ -49,7 +49,7 @@ def cuda_autocast():
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
         {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
         {"norm": "gn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "masks": True},
-        {"norm": "frozen_bn", "backbone": "resnet10", "first_stage": "dense", "box_loss": "giou"},
+        {"norm": "frozen_bn", "backbone": "resnet10", "first_stage": "dense", "box_loss": "giou", "iou_aware": True},
     ],
     ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "dense"],
 )

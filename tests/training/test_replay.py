@@ -49,7 +49,9 @@ def warnings(caplog, monkeypatch):
         ("fp16", "adamw", {"norm": "bn"}),
         pytest.param("bf16", "muon", {"version": 2, "head_norm": "bn"}, marks=pytest.mark.slow),
         pytest.param("fp16", "muon", {"roi_pooling": "deformable", "roi_aligned": False}, marks=pytest.mark.slow),
-        pytest.param("fp16", "muon", {"first_stage": "dense", "box_loss": "giou"}, marks=pytest.mark.slow),
+        pytest.param(
+            "fp16", "muon", {"first_stage": "dense", "box_loss": "giou", "iou_aware": True}, marks=pytest.mark.slow
+        ),
         pytest.param("fp32", "sgd", {"cascade_ious": [0.5, 0.6], "recompute": True}, marks=pytest.mark.slow),
     ],
 )

@@ -119,7 +119,10 @@ def test_a_step_reads_nothing_from_the_device(precision, optimizer):
 
 
 def test_nor_does_a_step_with_the_dense_stage():
-    stepper, batch = make_stepper("fp16", {"first_stage": "dense", "box_loss": "giou"}, optimizer="muon"), make_batch()
+    stepper, batch = (
+        make_stepper("fp16", {"first_stage": "dense", "box_loss": "giou", "iou_aware": True}, optimizer="muon"),
+        make_batch(),
+    )
     counts = count_ops(lambda: stepper.step([batch], 1e-3))
     assert counts.ops > 500 and not counts.host_reads
 
