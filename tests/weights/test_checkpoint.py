@@ -115,9 +115,10 @@ def test_version_3_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
     path = FIXTURES.with_name("v3") / name
     config = detector.load(path).config
     assert (config.first_stage, config.roi_pooling, config.voting_iou) == ("dense", "deformable", 0.65)
+    assert config.iou_aware and config.cascade_ious == (0.5, 0.65)
     [found] = detector.predict(path, scene(), device="cpu", max_detections=1)
-    assert found.pop("masks").areas().tolist() == pytest.approx([110], abs=5)
-    wanted = torch.tensor([[81.5825, 81.6433, 142.3585, 120.0, 0.0508, 1]])
+    assert found.pop("masks").areas().tolist() == pytest.approx([5713], abs=5)
+    wanted = torch.tensor([[0.02967, 0.019, 72.4052, 101.4054, 0.11737, 2]])
     torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
 
 
