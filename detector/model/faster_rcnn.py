@@ -20,7 +20,6 @@ from detector.model.dense_masks import with_dense_masks
 from detector.model.dense_stage import DenseStage
 from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
-from detector.model.iou_aware import calibrated
 from detector.model.mask_grids import paste
 from detector.model.mask_head import MaskHead, PaddedMasks
 from detector.model.pooler import Pooler
@@ -141,7 +140,6 @@ class FasterRCNN(nn.Module):
         proposals, _ = self.propose(levels, batch, training=False)
         with _upcast_on_cpu(self.roi_heads, batch):
             scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
-        scores = calibrated(scores) if self.config.iou_aware else scores
         found = self.postprocess(scores, boxes, batch.sizes, self.config)
         return self.mask_head.segment(levels, found) if self.config.masks else found
 
@@ -174,7 +172,7 @@ class FasterRCNN(nn.Module):
         """The user's own module, or else ours over the current `pooler` and `stages`."""
         if "roi_heads" in self._modules:
             return self._modules["roi_heads"]
-        return RoIHeads(self.pooler, self.stages)
+        return RoIHeads(self.pooler, self.stages, self.config.iou_aware)
 
     @roi_heads.setter
     def roi_heads(self, module: nn.Module) -> None:

@@ -23,4 +23,4 @@ def iou_aware_loss(logits: Tensor, labels: Tensor, boxes: Tensor, gt_boxes: Tens
 
 def calibrated(scores: Tensor) -> Tensor:
     """Raise the scores and keep their order. Soft labels put the best F1 near 0.3, whereas people cut at 0.5."""
-    return _ODDS_FACTOR * scores / (1 + (_ODDS_FACTOR - 1) * scores.abs())  # an empty slot's -1 stays
+    return _ODDS_FACTOR * scores / (1 + (_ODDS_FACTOR - 1) * scores)

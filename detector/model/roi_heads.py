@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from detector.batch import Batch
 from detector.model.boxes import Proposals
+from detector.model.iou_aware import calibrated
 
 
 class SampledRois(NamedTuple):
@@ -22,8 +23,8 @@ class SampledRois(NamedTuple):
 class RoIHeads:
     """Runs a pooler and box stages. It is not an nn.Module, so that the state dict's keys stay `box_head.*`."""
 
-    def __init__(self, pooler: nn.Module, stages: Sequence[Any]) -> None:
-        self.pooler, self.stages = pooler, stages
+    def __init__(self, pooler: nn.Module, stages: Sequence[Any], iou_aware: bool = False) -> None:
+        self.pooler, self.stages, self.iou_aware = pooler, stages, iou_aware
 
     def losses(self, levels: list[Tensor], proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], SampledRois]:
         """Return the stages' losses and the first one's samples. From stage 2 on, a name ends in the stage's number."""
@@ -50,6 +51,8 @@ class RoIHeads:
         scores = torch.stack(probabilities).mean(0)
         if proposals.scores is not None:
             scores = (scores * proposals.scores[..., None]).sqrt()  # the geometric mean with the first stage's
+        if self.iou_aware:
+            scores = calibrated(scores)
         return scores.where(proposals.valid[..., None], -1).transpose(1, 2), stage.boxes(deltas, proposals)
 
     def _run(self, stage: nn.Module, levels: list[Tensor], proposals: Proposals) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("onnx_export")]
 
 @pytest.fixture
 def checkpoint(untrained, tmp_path):
-    keys = {"first_stage": "dense", "cascade_ious": (0.5, 0.6), "voting_iou": 0.65}
+    keys = {"first_stage": "dense", "cascade_ious": (0.5, 0.6), "voting_iou": 0.65, "iou_aware": True}
     model = untrained(**keys, dcn_stages=(), stem_channels=4, max_detections=10)
     return detector.save(model, tmp_path / "model.pt")
 

@@ -129,8 +129,8 @@ def test_the_iou_aware_loss_is_a_cross_entropy_with_soft_labels():
     torch.testing.assert_close(iou_aware_loss(logits, labels, boxes, gt_boxes, valid), expected)
 
 
-def test_calibration_multiplies_the_odds_and_keeps_empty_slots():
-    torch.testing.assert_close(calibrated(torch.tensor([-1, 0, 2 / 7, 1])), torch.tensor([-1, 0, 0.5, 1]))
+def test_calibration_multiplies_the_odds():
+    torch.testing.assert_close(calibrated(torch.tensor([0, 2 / 7, 1])), torch.tensor([0, 0.5, 1]))
 
 
 @pytest.mark.parametrize(
