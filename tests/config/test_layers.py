@@ -109,8 +109,8 @@ def test_only_weights_or_another_architecture_drop_the_default_recipe(run, argum
 
 def test_a_floor_that_is_given_holds_beside_a_presets_epochs(run, quick):
     keys = [key for key in quick if not key.startswith("train.steps")]
-    printed = run(*keys, "experiment=quick", "weights=null", "train.batch_size=22", "train.min_steps=8")
-    assert "8 steps of" in printed and "Recipe  quick" in printed
+    printed = run(*keys, "experiment=quick", "weights=null", "train.batch_size=22", "train.min_steps=12")
+    assert "12 steps of" in printed and "Recipe  quick" in printed
 
 
 def test_epochs_in_ones_own_file_lift_only_an_inherited_floor(run, tmp_path):
