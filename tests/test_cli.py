@@ -55,7 +55,7 @@ assert "torch" not in sys.modules
         ("train train.epochs=true", "train.epochs must be a whole number"),
         ("train train.lr=1,2", "--multirun"),
         ("train train.lr=[1", "Cannot read 'train.lr=[1'"),
-        ("train precision=fp8", "one of bf16, fp16, fp32, tf32"),
+        ("train precision=fp8", "one of auto, bf16, fp16, fp32, tf32"),
         ("train model=r51", "r50_fpn_dcn"),
         ("train experiment=lit", "lite"),
         ("train model.anchor_sizes=[8,16]", "model.anchor_sizes must hold 5"),

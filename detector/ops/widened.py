@@ -25,6 +25,7 @@ from detector.runtime.devices import has_amx
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
 _OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
 _OTHER_PRODUCTS |= {functional.scaled_dot_product_attention, functional.multi_head_attention_forward}
+_HAS_AMX = has_amx()  # asked on import, since torch.compile cannot trace the question
 
 
 @torch.jit.ignore
@@ -138,7 +139,7 @@ def _uses_cpu_kernels(input: Tensor) -> bool:
 
 
 def _uses_amx(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and has_amx()
+    return dtype == torch.bfloat16 and _HAS_AMX
 
 
 class _WidenedConvolution(torch.autograd.Function):

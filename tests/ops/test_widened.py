@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.ops import widened, winograd
 from detector.ops.backend.launch import launches
-from detector.runtime.devices import has_amx
 from tests.ops.support import HALVES, assert_close, gradient_for, on, with_gradients
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -18,7 +17,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 @pytest.fixture(autouse=True)
 def without_amx(monkeypatch):
-    monkeypatch.setattr(widened, "has_amx", lambda: False)
+    monkeypatch.setattr(widened, "_HAS_AMX", False)
 
 
 def operands(dtype, *shapes):
@@ -153,7 +152,6 @@ class ConvolutionDtypes(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.skipif(not has_amx(), reason="this CPU has no AMX")
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
 @pytest.mark.parametrize("channels", [3, 64])
 def test_with_amx_bf16_is_left_to_pytorch(monkeypatch, size, stride, channels):
@@ -161,7 +159,7 @@ def test_with_amx_bf16_is_left_to_pytorch(monkeypatch, size, stride, channels):
         input = input.contiguous(memory_format=torch.channels_last)
         return widened.conv_bias_act(input, weight, bias, stride, None, relu=False)
 
-    monkeypatch.setattr(widened, "has_amx", has_amx)
+    monkeypatch.setattr(widened, "_HAS_AMX", True)
     theirs = partial(functional.conv2d, stride=stride, padding=size // 2)
     for dtype, expected in ((torch.bfloat16, {torch.bfloat16}), (torch.float16, set())):
         tensors = operands(dtype, (2, channels, 11, 9), (64, channels, size, size), (64,))
