@@ -67,7 +67,7 @@ def resolve(schema: type[Config], layers: Layers) -> Resolved[Config]:
     """Merge the layers into the dataclass `schema`. An unknown key or a wrong value raises a UserError."""
     known = declared_keys(schema)
     keys: dict[str, Any] = {}
-    for layer in layers.in_order():
+    for layer in _without_overruled_cascade(layers).in_order():
         _require_known(layer, known)
         keys |= _override_run_length(layer, keys)
         # Steps override minutes, so that a saved config reproduces its run. A resumed run keeps its time budget.
@@ -96,6 +96,18 @@ def override_model(stored: ModelConfig, keys: Mapping[str, Any]) -> ModelConfig:
     if not keys:
         return stored
     return resolve(_ModelAlone, Layers(stored=model_layer(stored), user=model_layer(keys))).config.model
+
+
+def _without_overruled_cascade(layers: Layers) -> Layers:
+    """Drop a preset's cascade if the weights have their own, or if the user sets IoUs that a cascade would ignore."""
+    sets_ious = {"model.roi_negative_iou", "model.roi_positive_iou"} & {*layers.files, *layers.user}
+    if not sets_ious and not layers.weights.get("model.cascade_ious"):
+        return layers
+    recipe, presets = (
+        {key: value for key, value in layer.items() if key != "model.cascade_ious"}
+        for layer in (layers.recipe, layers.presets)
+    )
+    return replace(layers, recipe=recipe, presets=presets)
 
 
 def _override_run_length(layer: Keys, lower: Keys) -> dict[str, Any]:

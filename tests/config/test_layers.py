@@ -122,6 +122,21 @@ def test_epochs_in_ones_own_file_lift_only_an_inherited_floor(run, tmp_path):
     assert [config_of(run, "--config-dir", ".", *case)["train.min_steps"] for case in cases] == [0, 3000, 0]
 
 
+@pytest.mark.parametrize("recipe", [[], ["experiment=finetune"], ["experiment=quick"]])
+def test_a_presets_cascade_yields_to_the_users_ious(run, recipe):
+    iou = "model.roi_positive_iou=0.6"
+    cases = [], [iou], [iou, "model.cascade_ious=[0.6,0.7]"]
+    cascades = [list(config_of(run, *recipe, *case)["model.cascade_ious"]) for case in cases]
+    assert cascades == [[0.5, 0.65], [], [0.6, 0.7]]
+
+
+def test_a_presets_cascade_yields_to_that_of_the_weights():
+    layers, _ = keyword_layers({"experiment": "finetune"}, TRAINING_GROUPS)
+    for stored, expected in [((), (0.5, 0.65)), ((0.5, 0.6, 0.7), (0.5, 0.6, 0.7))]:
+        config = resolve(RunConfig, replace(layers, weights={"model.cascade_ious": stored})).config
+        assert config.model.cascade_ious == expected
+
+
 def test_cfg_prints_the_config_that_runs(run, quick, trained, shapes, tmp_path):
     tuning = [f"weights={trained}", f"data.train={shapes / 'val.json'}", "device=cpu", "data.workers=0"]
     for folder, keys in [
