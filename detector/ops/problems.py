@@ -146,7 +146,11 @@ def _winograd(generator: Generator) -> Iterator[Problem]:
 
 
 def _conv_gradient(generator: Generator) -> Iterator[Problem]:
-    ours, plain = (partial(op, stride=2, padding=1) for op in (widened.conv2d, torch.conv2d))
+    def ours(input: Tensor, weight: Tensor) -> Tensor:
+        # With AMX, `widened.conv2d` would leave bf16 to PyTorch.
+        return widened.WidenedConvolution.apply(input, weight, None, (2, 2), (1, 1), (1, 1), 1)
+
+    plain = partial(torch.conv2d, stride=2, padding=1)
     yield Problem(ours, plain, _normal(generator, (2, 64, 13, 16), (128, 64, 3, 3)))
 
 

@@ -52,7 +52,7 @@ def conv2d(
         step_y, step_x = pair(stride)
         return conv2d(input[:, :, ::step_y, ::step_x], weight, bias, groups=groups)
     has_own_backward = weight.requires_grad and conv_gradient.is_faster(input, weight, pair(stride), pair(dilation))
-    run: Any = _WidenedConvolution.apply if dtype.itemsize == 2 or has_own_backward else functional.conv2d
+    run: Any = WidenedConvolution.apply if dtype.itemsize == 2 or has_own_backward else functional.conv2d
     return run(input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -142,7 +142,7 @@ def _uses_amx(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and _HAS_AMX
 
 
-class _WidenedConvolution(torch.autograd.Function):
+class WidenedConvolution(torch.autograd.Function):
     """PyTorch's convolution in fp32, with our kernel for the weight's gradient where that is faster."""
 
     @staticmethod
