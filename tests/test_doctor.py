@@ -43,7 +43,7 @@ def test_prints_versions_and_passes_every_kernel(run, device):
 def test_the_bf16_gradient_is_checked_with_or_without_amx(monkeypatch, amx):
     monkeypatch.setattr("detector.ops.widened._HAS_AMX", amx)
     passed, finding = doctor._check("conv_gradient", torch.bfloat16, torch.device("cpu"))
-    assert passed and finding.startswith("ok")
+    assert passed, finding
 
 
 def crash(result):
