@@ -20,6 +20,7 @@ DETECTION_KEYS = (
     "nms_iou",
     "agnostic_nms",
     "voting_iou",
+    "test_flip",
     "max_detections",
     "rpn_nms_iou",
     "test_candidates",
@@ -73,6 +74,7 @@ class ModelConfig:
     nms_iou: Annotated[Fraction, means("the IoU threshold of the detections' NMS")] = 0.5
     agnostic_nms: Annotated[bool, means("class-agnostic NMS")] = False
     voting_iou: Annotated[Fraction | None, means("box voting: average the candidates from this IoU up")] = None
+    test_flip: Annotated[bool, means("also detect in the mirror image: better boxes in twice the time")] = False
     max_detections: Annotated[Cap, means("the most detections in one image")] = 100
 
     first_stage: Annotated[Literal["rpn", "dense"], means("dense: anchor-free; its score enters the final one")] = "rpn"

@@ -21,6 +21,7 @@ from detector.model.boxes import Proposals
 from detector.model.dense_stage import DenseStage
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.inputs import make_batch, rescale, to_original
+from detector.model.mirroring import joined_candidates, with_mirror_images
 from detector.model.selection import PaddedDetections
 
 Values = dict[str, Tensor]
@@ -92,7 +93,7 @@ def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Value
         errors.append(_compare_masks(model, image, found, dtype))
         if dtype == torch.float16:
             _require_fp16_range(model, batch, found)
-        _compare_proposals(model, found, levels, batch)
+        _compare_proposals(model, found, levels, _views(model, batch))
         tallies.append(_compare_detections(model, found, candidates, threshold, batch.sizes, original_sizes))
     agreed, total = map(sum, zip(*tallies))
     return (
@@ -120,8 +121,10 @@ def compare_program(model: FasterRCNN, run: Callable[[list[tuple[Tensor, float |
 
 def last_image(values: Values) -> Values:
     """From a batch's padded outputs and inner values, those that its last image alone would give."""
-    count = int(values["counts"][-1])
-    return {name: value[-1, :count] if name in PER_DETECTION else value[-1:] for name, value in values.items()}
+    images, count = len(values["counts"]), int(values["counts"][-1])
+    return {
+        name: value[-1, :count] if name in PER_DETECTION else value.chunk(images)[-1] for name, value in values.items()
+    }
 
 
 def exact_resized_size(height: int, width: int, min_size: int, max_size: int) -> tuple[int, int]:
@@ -150,14 +153,21 @@ def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:
     return make_batch([image], None, model.config, len(model.classes), torch.float32, image.device)
 
 
+def _views(model: FasterRCNN, batch: Batch) -> Batch:
+    return with_mirror_images(batch) if model.config.test_flip else batch
+
+
 def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, list[Tensor], tuple[Tensor, Tensor]]:
     """The model's layer outputs for the export's proposals, its pyramid, and the export's scored boxes before NMS."""
+    views = _views(model, batch)
     with recorded(model, given=found) as values:
-        levels = model.pyramid(batch)
+        levels = model.pyramid(views)
         model.rpn(levels)
         proposals = Proposals(found["proposals"], found["valid"], found.get("proposal_scores"))
-        candidates = model.roi_heads.classify(levels, proposals, batch.sizes)
+        candidates = model.roi_heads.classify(levels, proposals, views.sizes)
     del values["proposals"], values["valid"]
+    if model.config.test_flip:
+        candidates = joined_candidates(*candidates, batch.sizes)
     return values, levels, candidates
 
 
@@ -167,7 +177,7 @@ def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> floa
     for name, wanted in expected.items():
         if found[name].shape != wanted.shape:
             raise Mismatch(f"{name} has the shape {list(found[name].shape)}, not {list(wanted.shape)}")
-        squares = (found[name].double() - wanted)[0].square().flatten(1).mean(1)
+        squares = (found[name].double() - wanted).flatten(0, 1).square().flatten(1).mean(1)
         if not squares.isfinite().all():
             raise Mismatch(f"{name} holds NaN or infinity")
         if name.startswith(("logits", "deltas")):  # a proposal on the border of two levels may be pooled from either
@@ -218,8 +228,8 @@ def _compare_proposals(model: FasterRCNN, found: Values, levels: list[Tensor], b
     rows, wanted = found["proposals"][found["valid"]], expected.boxes[expected.valid]
     _require_agreement("proposals", rows, wanted, len(wanted), torch.tensor(_BOX_TOLERANCE))
     if "proposal_scores" in found:  # each is some cell's
-        scores = found["proposal_scores"][found["valid"]]
-        _require_agreement("proposals' scores", scores[:, None], logits.sigmoid().T, len(scores), _SCORE_TOLERANCE)
+        scores, of_cells = found["proposal_scores"][found["valid"]], logits.sigmoid().view(-1, 1)
+        _require_agreement("proposals' scores", scores[:, None], of_cells, len(scores), _SCORE_TOLERANCE)
 
 
 def _compare_detections(

@@ -22,6 +22,7 @@ from detector.model.fpn import FeaturePyramid
 from detector.model.inputs import make_batch, normalize, to_original
 from detector.model.mask_grids import paste
 from detector.model.mask_head import MaskHead, PaddedMasks
+from detector.model.mirroring import joined_candidates, with_mirror_images
 from detector.model.pooler import Pooler
 from detector.model.resnet import ResNet
 from detector.model.roi_heads import RoIHeads
@@ -136,10 +137,14 @@ class FasterRCNN(nn.Module):
 
     def detect(self, batch: Batch) -> PaddedDetections | PaddedMasks:
         """Return the detections, in the pixels of the batch's resized images."""
-        levels = self.pyramid(batch)
-        proposals, _ = self.propose(levels, batch, training=False)
-        with _upcast_on_cpu(self.roi_heads, batch):
-            scores, boxes = self.roi_heads.classify(levels, proposals, batch.sizes)
+        views = with_mirror_images(batch) if self.config.test_flip else batch
+        levels = self.pyramid(views)
+        proposals, _ = self.propose(levels, views, training=False)
+        with _upcast_on_cpu(self.roi_heads, views):
+            scores, boxes = self.roi_heads.classify(levels, proposals, views.sizes)
+        if self.config.test_flip:
+            scores, boxes = joined_candidates(scores, boxes, batch.sizes)
+            levels = [level[::2] for level in levels]  # masks come from the images themselves
         found = self.postprocess(scores, boxes, batch.sizes, self.config)
         return self.mask_head.segment(levels, found) if self.config.masks else found
 
