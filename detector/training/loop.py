@@ -172,7 +172,7 @@ def _log_and_check_skips(run: RunState) -> None:
         speed = (step - run.logged_step) * train.batch_size / seconds
         loss = sum(summary.losses.values()) if summary.losses else math.nan
         skipped = f", {summary.skipped} skipped" if summary.skipped else ""
-        run.bar.show(f"loss {loss:.3f}, {speed:.1f} images/s{skipped}", run.seconds_left())
+        run.bar.show(f"loss {loss:.3f}, {speed:.{1 if speed >= 1 else 2}f} images/s{skipped}", run.seconds_left())
         suggest_minutes(run)
         scalars = {
             "loss": loss,
