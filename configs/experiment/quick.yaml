@@ -12,6 +12,7 @@ model:
 augment:
   scales: [1.0]
   start_scale: 0.5
+  mosaic: 0.8  # autofit turns it off where it does not suit
 train:
   epochs: 10
   batch_size: 4

@@ -13,6 +13,7 @@ Name = str | int  # YAML reads a class called 7 as a number
 Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 
 _GROWTH_START, _GROWTH_END = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale`
+_MOSAIC_END = 0.9  # a run ends on whole images, like those that it will be given
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class AugmentConfig:
     start_scale: Annotated[float, Meta(ge=0.1, le=1), means("progressive resizing: the images' initial scale")] = 1.0
     color: Annotated[Fraction, means("jitter of brightness, contrast, saturation and hue; 0.4 is strong")] = 0.0
     jitter: Annotated[Factors | None, means("like [0.1,2.0]: zoom by such a factor, then crop")] = None
+    mosaic: Annotated[Fraction, means("the chance of a mosaic of four images; none in a run's last tenth")] = 0.0
 
     def __post_init__(self) -> None:
         if not self.scales:
@@ -71,3 +73,6 @@ class AugmentConfig:
         """Return progressive resizing's scale at this point of a run. Rounding it limits the number of shapes."""
         grown = min(max((progress - _GROWTH_START) / (_GROWTH_END - _GROWTH_START), 0), 1)
         return round(self.start_scale + grown * (1 - self.start_scale), 1)
+
+    def mosaic_at(self, progress: float) -> float:
+        return self.mosaic if progress < _MOSAIC_END else 0.0

@@ -1,5 +1,6 @@
 """Resizing and augmenting one training image. It stays uint8 throughout."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from torchvision.transforms.v2 import functional
 
 from detector.batch import resized_size
 from detector.config.data import AugmentConfig
+from detector.data.mosaic import mosaic
 from detector.data.sample import Sample
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
@@ -20,9 +22,26 @@ def augment(
     max_size: float,
     random: np.random.Generator,
     quarter_turn: bool = False,
+    partners: Sequence[Sample] = (),
 ) -> Sample:
-    """Resize and augment a sample. Every choice comes from `random`, so any process gives the same result."""
-    size = resized_size(*sample.size, min_size * random.choice(config.scales), max_size)
+    """Resize and augment a sample, as a mosaic if it has `partners`.
+
+    Every choice comes from `random`, so any process gives the same result.
+    """
+    short_side = min_size * random.choice(config.scales)
+    sizes = [resized_size(*one.size, short_side, max_size) for one in (sample, *partners)]
+    moved = [_move(one, size, config, random, quarter_turn) for one, size in zip((sample, *partners), sizes)]
+    height, width = sizes[0][::-1] if quarter_turn else sizes[0]
+    sample = mosaic(moved, height, width, random) if partners else moved[0]
+    if config.color:
+        sample = replace(sample, image=_jitter_color(sample.image, config.color, random))
+    return sample.select((sample.box_sizes > 0).all(1))
+
+
+def _move(
+    sample: Sample, size: tuple[int, int], config: AugmentConfig, random: np.random.Generator, quarter_turn: bool
+) -> Sample:
+    """Zoom, mirror and turn. Before the turn, the result is at most of `size`."""
     zoom = random.uniform(config.jitter[0], config.jitter[1]) if config.jitter else 1
     height, width = (max(1, round(side * zoom)) for side in size)
     sample = sample.resize(height, width)
@@ -34,9 +53,7 @@ def augment(
         sample = sample.flip(vertically=True)
     if quarter_turn:  # a mirror along the diagonal, then one along either axis
         sample = sample.transpose().flip(vertically=bool(random.integers(2)))
-    if config.color:
-        sample = replace(sample, image=_jitter_color(sample.image, config.color, random))
-    return sample.select((sample.box_sizes > 0).all(1))
+    return sample
 
 
 def _random_crop(sample: Sample, height: int, width: int, random: np.random.Generator) -> Sample:

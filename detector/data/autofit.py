@@ -13,6 +13,7 @@ from detector.config.training import RunConfig
 from detector.data.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_sides, small_box_and_scale
 from detector.data.annotations import Annotations
 from detector.data.budget_fit import affordable_tile, choose_augmentation, choose_size
+from detector.data.mosaic import SMALLEST_PART
 from detector.data.splits import Splits
 
 _TINY_BOX = 10  # pixels after resizing; tiles help if a quarter of the boxes are smaller
@@ -20,6 +21,8 @@ _FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and
 _DETECTIONS_PER_BOX = 1.5
 _CANDIDATES_AND_PROPOSALS_PER_BOX = {"rpn": (5, 5), "dense": (12, 2)}
 _CELLS_ACROSS_SMALL_BOX, _CELLS_ACROSS_SMALL_MASK = 2, 4
+_MOST_BOXES = 0.75
+_CHEAP_TO_READ = 0.5  # the least factor of resizing
 _LARGEST_CAP = 10_000
 
 
@@ -53,6 +56,8 @@ def fit_keys(
         model = adopt(choose_size(train, model, pixels))
     if pixels:
         augment = {f"augment.{key}": value for key, value in choose_augmentation(train, model, pixels).items()}
+    if config.augment.mosaic and not _suits_mosaics(train, model):
+        augment["augment.mosaic"] = 0.0
     model = adopt((_choose_anchors if model.first_stage == "rpn" else _choose_dense_stride)(train, model))
     model = adopt(_choose_caps([train, splits.val], model))
     changed = {f"model.{key}": value for key, value in vars(model).items() if value != getattr(config.model, key)}
@@ -92,6 +97,14 @@ def _choose_tile(train: Annotations, config: ModelConfig) -> int | None:
         return None
     wanted_scale = min(1, scale * SMALL_BOX / small)
     return round_up(round(min(config.min_size, config.max_size) / wanted_scale))
+
+
+def _suits_mosaics(train: Annotations, config: ModelConfig) -> bool:
+    """A mosaic cuts up objects that are larger than its parts, and reading four large files outlasts the step."""
+    box_sides, image_sides = sample_sides(train, None)
+    fitting = (box_sides <= SMALLEST_PART * image_sides).all(1).mean()
+    _, scale = small_box_and_scale(train, config)
+    return not config.tile and fitting >= _MOST_BOXES and scale >= _CHEAP_TO_READ
 
 
 def _choose_anchors(train: Annotations, config: ModelConfig) -> dict[str, Any]:

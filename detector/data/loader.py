@@ -9,6 +9,7 @@ import numpy as np
 
 from detector.batch import COARSEST_STRIDE, Batch, resized_size, round_up
 from detector.config.data import AugmentConfig
+from detector.data import mosaic
 from detector.data.annotations import Annotations
 from detector.data.augment import augment
 from detector.data.pixels import ReadOptions
@@ -49,10 +50,7 @@ class TrainingBatches:
 
     def indices(self, step: int) -> list[list[int]]:
         """Return this rank's images in a step, counted from 0, as one list per forward pass."""
-        epoch, position = divmod(step, self.steps_per_epoch)
-        if epoch not in self._orders:
-            self._orders = {epoch: self._epoch_order(epoch)}
-        share = self._orders[epoch][position].reshape(self.ranks, -1)[self.rank]
+        share = self._order_at(step)[step % self.steps_per_epoch].reshape(self.ranks, -1)[self.rank]
         passes = math.ceil(len(share) / (self.micro_batch or len(share)))
         return [part.tolist() for part in np.array_split(share, passes)]
 
@@ -61,7 +59,7 @@ class TrainingBatches:
         batches, first_slot = [], self.rank * self.batch_size // self.ranks
         scale = self.augment.scale_at(progress)
         for indices in self.indices(step):
-            samples = [self._sample(index, step, slot, scale) for slot, index in enumerate(indices, first_slot)]
+            samples = [self._sample(index, step, slot, progress) for slot, index in enumerate(indices, first_slot)]
             height, width = (self._bucketed_size(side, scale) for side in largest_size(samples))
             batches.append(collate(samples, (height, width)))
             first_slot += len(indices)
@@ -78,6 +76,12 @@ class TrainingBatches:
     def _class_weights(self) -> np.ndarray:
         return class_weights(self.annotations)
 
+    def _order_at(self, step: int) -> np.ndarray:
+        epoch = step // self.steps_per_epoch
+        if epoch not in self._orders:
+            self._orders = {epoch: self._epoch_order(epoch)}
+        return self._orders[epoch]
+
     def _epoch_order(self, epoch: int) -> np.ndarray:
         """Order an epoch's images as [steps, batch size]. To save padding, at most one batch mixes wide and tall."""
         random = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
@@ -90,16 +94,24 @@ class TrainingBatches:
         heights, widths = self.annotations.sizes[order].T
         return random.permutation(order[np.argsort(heights > widths, kind="stable")].reshape(-1, self.batch_size))
 
-    def _sample(self, index: int, step: int, slot: int, scale: float) -> Sample:
+    def _sample(self, index: int, step: int, slot: int, progress: float) -> Sample:
         """Read and augment the image in place `slot` of a step's batch over all ranks."""
         random = np.random.default_rng([self.seed, _SAMPLE_STREAM, step, slot])
-        sample, min_size = self._read_or_replace(index, random), self.min_size
-        if self.tiling:
-            sample = cut_tile(sample, random_tile(sample, self.tiling, self._class_weights, random))
-            min_size = min(sample.size)  # it is resized already
+        indices = [index]
+        if (chance := self.augment.mosaic_at(progress)) and random.random() < chance:
+            indices += random.choice(self._order_at(step).ravel(), mosaic.PARTS - 1).tolist()
+        sample, *partners = (self._image_or_tile(index, random) for index in indices)
+        scale = self.augment.scale_at(progress)
+        min_size = min(sample.size) if self.tiling else self.min_size  # a tile is resized already
         # A step's images turn together, so that they keep sharing their shape.
         quarter_turn = np.random.default_rng([self.seed, _TURN_STREAM, step]).random() < self.augment.rotate90
-        return augment(sample, self.augment, min_size * scale, self.max_size * scale, random, quarter_turn)
+        return augment(sample, self.augment, min_size * scale, self.max_size * scale, random, quarter_turn, partners)
+
+    def _image_or_tile(self, index: int, random: np.random.Generator) -> Sample:
+        sample = self._read_or_replace(index, random)
+        if self.tiling:
+            return cut_tile(sample, random_tile(sample, self.tiling, self._class_weights, random))
+        return sample
 
     def _read_or_replace(self, index: int, random: np.random.Generator) -> Sample:
         """Read the image, or a random other one if it has become unreadable and may be skipped."""

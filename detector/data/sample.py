@@ -62,6 +62,12 @@ class Sample:
             boxes.numpy()[cut] = masks.select(cut).tightened(boxes.numpy()[cut])
         return replace(self, image=self.image[:, y1:y2, x1:x2], boxes=boxes, masks=masks)
 
+    def crop_visible(self, window: tuple[int, int, int, int], least_share: float) -> "Sample":
+        """Cut out a window, with the objects of whose box it shows at least that share."""
+        clipped = replace(self, masks=None).crop(*window)  # tightened to its mask, a box would seem less visible
+        cropped = self.select(clipped.box_sizes.prod(1) >= least_share * self.box_sizes.prod(1)).crop(*window)
+        return cropped.select((cropped.box_sizes > 0).all(1))
+
     def flip(self, vertically: bool = False) -> "Sample":
         """Mirror left and right, or top and bottom."""
         dim, start, end = (1, 1, 3) if vertically else (2, 0, 2)

@@ -1,6 +1,7 @@
 """The masks of a `Sample`. They keep the file's pixels until they are batched, so no augmentation blurs them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,13 @@ class SampleMasks:
     def of(masks: Masks, scale: float = 1) -> "SampleMasks":
         """Lay them over an image that is `scale` times their size."""
         return SampleMasks(masks, np.tile(np.diag([scale, scale, 1.0]), (len(masks), 1, 1)))
+
+    @staticmethod
+    def concatenate(parts: Sequence["SampleMasks"]) -> "SampleMasks":
+        """Join the masks of several files. Each keeps its own pixels, within a size that holds them all."""
+        height, width = np.max([part.masks.size for part in parts], 0).tolist()
+        masks = Masks.concatenate([replace(part.masks, size=(height, width)) for part in parts])
+        return SampleMasks(masks, np.concatenate([part.to_sample for part in parts]))
 
     @property
     def present(self) -> np.ndarray:

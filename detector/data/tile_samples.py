@@ -1,7 +1,5 @@
 """Cutting tiles out of a sample, alike for training, the validation loss and detection."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from detector.data.sample import Sample
@@ -13,10 +11,7 @@ _MIN_VISIBLE = 0.4  # of a box's area, for its object to stay in a tile
 
 def cut_tile(sample: Sample, tile: Tile) -> Sample:
     """Return the resized tile, with the objects of which it shows enough."""
-    clipped = replace(sample, masks=None).crop(*tile.window)  # tightened to its mask, a box would seem less visible
-    visible = clipped.box_sizes.prod(1) >= _MIN_VISIBLE * sample.box_sizes.prod(1)
-    cropped = sample.select(visible).crop(*tile.window)
-    return cropped.select((cropped.box_sizes > 0).all(1)).resize(*tile.size, antialias=tile.antialias)
+    return sample.crop_visible(tile.window, _MIN_VISIBLE).resize(*tile.size, antialias=tile.antialias)
 
 
 def random_tile(sample: Sample, tiling: Tiling, class_weights: np.ndarray, random: np.random.Generator) -> Tile:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.data.autofit import fit_keys
@@ -49,3 +50,18 @@ def test_the_users_size_and_augmentation_stay():
 def test_only_small_objects_get_the_dense_stages_finest_level(box_side, masks, stride):
     config = replace(DENSE, model=replace(DENSE.model, masks=masks))
     assert fitted(box_side, (480, 640), None, config=config) == ({"model.dense_stride": stride} if stride else {})
+
+
+@pytest.mark.parametrize(
+    ("box_side", "image_size", "tile", "kept"),
+    [
+        (140, (480, 640), None, True),
+        (150, (480, 640), None, False),  # taller than the smallest part
+        (100, (1080, 1920), None, False),
+        (40, (480, 640), 320, False),
+    ],
+)
+def test_mosaics_stay_for_small_objects_in_files_that_are_quick_to_read(box_side, image_size, tile, kept):
+    config = replace(DENSE, model=replace(DENSE.model, tile=tile), augment=AugmentConfig(mosaic=0.8))
+    assert fitted(box_side, image_size, None, config=config).get("augment.mosaic") == (None if kept else 0)
+    assert "augment.mosaic" not in fitted(box_side, image_size, None, ["augment.mosaic"], config)

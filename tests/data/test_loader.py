@@ -13,7 +13,7 @@ from detector.data.loader import TrainingBatches
 from detector.data.sample import Sample
 from detector.data.splits import load_splits
 
-STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5))
+STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5), mosaic=0.5)
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +99,14 @@ def test_images_grow_from_their_starting_scale(mixed):
     sides = [min(batch.images.shape[2:]) for batch in read]
     assert sides == [160, 160, 224, 320, 320]
     assert all(side - batch.sizes.min() <= 1 for side, batch in zip(sides, read))
+
+
+def test_mosaics_come_by_their_chance_and_not_at_the_end(mixed):
+    def share(chance, progress):
+        batches = TrainingBatches(mixed, AugmentConfig(mosaic=chance), 64, 128, seed=0, batch_size=40)
+        return (batches.read(0, progress)[0].gt_labels.sum(1) > 1).float().mean()  # an image has one box
+
+    assert share(1.0, 0.89) == 1 and 0.3 < share(0.5, 0.0) < 0.7 and share(1.0, 0.9) == share(0.0, 0.0) == 0
 
 
 def test_training_and_prediction_see_a_large_jpeg_alike(shapes, trained, tmp_path, monkeypatch):
