@@ -164,11 +164,11 @@ def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, lis
         levels = model.pyramid(views)
         model.rpn(levels)
         proposals = Proposals(found["proposals"], found["valid"], found.get("proposal_scores"))
-        candidates = model.roi_heads.classify(levels, proposals, views.sizes)
+        scores, boxes = model.roi_heads.classify(levels, proposals, views.sizes)
     del values["proposals"], values["valid"]
     if model.config.test_flip:
-        candidates = joined_candidates(*candidates, batch.sizes)
-    return values, levels, candidates
+        scores, boxes = joined_candidates(scores, boxes, batch.sizes)
+    return values, levels, (scores, boxes)
 
 
 def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> float:
