@@ -76,6 +76,6 @@ def report(fp32: Trial, int8: Trial, val: Annotations) -> None:
     for name, ap in fp32.aps.items():
         if not (loss := ap - int8.aps.get(name, 0.0)) <= _MAX_AP_LOSS:
             log.warning(
-                f"Warning: int8 loses {loss:.3f} {name}, which is more than {_MAX_AP_LOSS}. "
+                f"Warning: int8 loses {loss:.3f} {name}. "
                 "Ship dtype=fp32 unless the speed is worth that. On few images, AP also moves by chance."
             )
