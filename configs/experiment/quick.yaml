@@ -11,10 +11,9 @@ model:
   freeze_last_stage: true
 augment:
   scales: [1.0]
-  start_scale: 0.5
   mosaic: 0.8  # autofit turns it off where it does not suit
 train:
-  epochs: 10
+  epochs: 6
   batch_size: 4
   balance: true
   optimizer: muon
