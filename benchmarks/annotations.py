@@ -21,9 +21,9 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
-from detector.data.formats.coco import read_coco
-from detector.data.formats.source import Reading, Source
-from detector.data.splits import load_splits
+from detector.datasets.readers.coco import read_coco
+from detector.datasets.readers.source import Reading, Source
+from detector.datasets.splits import load_splits
 
 IMAGES, BOXES, CLASSES = 118_000, 860_000, 80
 

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks.command import Table, option_parser
 from benchmarks.measure import milliseconds, speed_up
-from detector.data.shapes import generate_shapes
+from detector.datasets.shapes import generate_shapes
 
 THIS_TREE = Path(__file__).parents[1]
 DEMO_STEPS = 20

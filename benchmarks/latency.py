@@ -27,8 +27,7 @@ from benchmarks.measure import milliseconds, speed_up
 from benchmarks.yolo_accuracy import peer_variables
 from detector.batch import resized_size, round_up
 from detector.config.data import DataConfig
-from detector.data.pixels import ReadOptions
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 
 THIS_TREE = Path(__file__).parents[1]
 OURS, PEER = "this tree", "YOLO11n"
@@ -41,7 +40,7 @@ def common_images(val: Path, classes: list[str], count: int) -> np.ndarray:
     split = load_val(DataConfig(val=str(val)), classes)[0]
     sizes, counts = np.unique(split.sizes, axis=0, return_counts=True)
     indices = np.flatnonzero((split.sizes == sizes[counts.argmax()]).all(1))[:count]
-    return np.stack([split.decode_image(index, ReadOptions()).pixels.permute(1, 2, 0).numpy() for index in indices])
+    return np.stack([split.decode(index)[0] for index in indices])
 
 
 def exported(tree: Path, checkpoint: Path, folder: Path, *keys: str) -> str:

@@ -13,8 +13,8 @@ from PIL import Image, JpegImagePlugin
 
 from benchmarks.measure import hardware, speed_up, time_rounds
 from detector.config.data import AugmentConfig
-from detector.data.annotations import Category, collect
-from detector.data.loader import TrainingBatches
+from detector.datasets.annotations import Category, collect
+from detector.loading.loader import TrainingBatches
 
 
 def write_photo(path: Path, size: tuple[int, int]) -> None:

@@ -30,10 +30,11 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.annotations import Annotations
-from detector.data.detections import Detections
-from detector.data.masks import Masks
-from detector.data.splits import load_splits
+from detector.datasets.annotations import Annotations
+from detector.datasets.splits import load_splits
+from detector.loading.decoding import DecodedImage
+from detector.portable.detections import Detections
+from detector.portable.masks import Masks
 from detector.scoring.results import Results
 
 Rows = list[dict[str, Any]]
@@ -78,7 +79,10 @@ def train_theirs(options: argparse.Namespace, size: str) -> tuple[Rows, int, flo
         optimizer.zero_grad()
         steps += 1
     seconds = time.perf_counter() - start
-    found = [_their_detections(model.eval(), splits.val.read_image(index)) for index in range(len(splits.val))]
+    found = [
+        _their_detections(model.eval(), DecodedImage.of(*splits.val.decode(index)).pixels)
+        for index in range(len(splits.val))
+    ]
     return Results.of(found, splits.val).rows(splits.val), steps, seconds
 
 
@@ -105,7 +109,7 @@ def _examples(train: Annotations, seed: int) -> Iterator[tuple[Tensor, dict[str,
     random = np.random.default_rng(seed)
     while True:
         for index in random.permutation(len(train)).tolist():
-            image, (boxes, labels) = train.read_image(index) / 255, train.targets(index)
+            image, (boxes, labels) = DecodedImage.of(*train.decode(index)).pixels / 255, train.targets(index)
             masks = train.target_masks(index).dense().byte()
             if random.random() < 0.5:
                 image, masks = image.flip(2), masks.flip(2)

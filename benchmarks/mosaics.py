@@ -10,8 +10,8 @@ from pathlib import Path
 from PIL import Image
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
-from detector.inference.labels import Labelled, write_labels
+from detector.datasets.splits import load_val
+from detector.inference.writers.labels import Labelled, write_labels
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         picture, objects = Image.new("RGB", (3 * cell, 3 * cell)), []
         for place, index in enumerate(range(first, min(first + 9, len(split)))):
             left, top = place % 3 * cell, place // 3 * cell
-            picture.paste(Image.fromarray(split.read_image(index).permute(1, 2, 0).numpy()), (left, top))
+            picture.paste(Image.fromarray(split.decode(index)[0]), (left, top))
             for (x1, y1, x2, y2), label in zip(*(tensor.tolist() for tensor in split.targets(index))):
                 objects.append((label, [left + x1, top + y1, x2 - x1, y2 - y1]))
         picture.save(options.output / f"{first}.jpg", quality=95)

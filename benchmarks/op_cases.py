@@ -14,7 +14,7 @@ from torchvision.ops.poolers import LevelMapper
 from benchmarks.recording import Recording
 from benchmarks.scenes import random_boxes
 from detector import ops
-from detector.model.pooler import Pooler
+from detector.model.heads.pooler import Pooler
 from detector.ops.match import match_boxes
 
 Op = Callable[..., Tensor]

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 import detector
 from benchmarks.scenes import CLASSES, make_scenes
-from detector.model.pooler import Pooler
+from detector.model.heads.pooler import Pooler
 
 ROIS_PER_IMAGE, CANDIDATES_PER_LEVEL = 512, 2000  # as R50-FPN trains
 _SMALL_MODEL = {"dcn_stages": (3, 4, 5), "anchor_sizes": (32, 64, 128, 256, 512), "min_size": 352, "max_size": 352}

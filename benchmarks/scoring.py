@@ -17,8 +17,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from benchmarks.annotations import in_new_process
-from detector.data.annotations import Annotations, Category, collect
-from detector.inference import evaluation
+from detector.datasets.annotations import Annotations, Category, collect
+from detector.inference import evaluate as evaluation
 from detector.scoring.coco_metrics import score_and_match
 from detector.scoring.results import Results
 

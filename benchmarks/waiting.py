@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks import checkout
-from detector.data.shapes import generate_shapes
+from detector.datasets.shapes import generate_shapes
 
 SETTINGS = {
     "spinning, GNU OpenMP's default": {"GOMP_SPINCOUNT": "300000"},

@@ -25,9 +25,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from detector.config.data import DataConfig
-from detector.data.annotations import Annotations
-from detector.data.detections import Detections
-from detector.data.splits import load_val
+from detector.datasets.annotations import Annotations
+from detector.datasets.splits import load_val
+from detector.portable.detections import Detections
 from detector.scoring.results import Results
 
 THIS_TREE = Path(__file__).parents[1]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         stream,
         train,
     )
-    from detector.data.masks import Masks
+    from detector.portable.masks import Masks
 
 __all__ = [
     "FasterRCNN",
@@ -43,7 +43,7 @@ def __getattr__(name: str) -> Any:
     import importlib
 
     if name == "Masks":
-        return importlib.import_module("detector.data.masks").Masks
+        return importlib.import_module("detector.portable.masks").Masks
     if name in __all__:
         return getattr(importlib.import_module("detector.api"), name)
     if name == "ops":

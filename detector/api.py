@@ -17,13 +17,13 @@ from detector.config.inference import EvalConfig, StreamConfig
 from detector.config.keys import Config
 from detector.config.layers import Resolved, resolve
 from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe
-from detector.data.images import read_options
-from detector.deploy import command as deploy
+from detector.deploy import export as deploy
 from detector.errors import UserError
-from detector.inference import evaluation
-from detector.inference.inputs import inputs_of, one_image
+from detector.inference import evaluate as evaluation
 from detector.inference.predictor import CAP_ADVICE, Prediction, Predictor
+from detector.inference.sources.inputs import inputs_of, one_image
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.images import read_options
 from detector.reports.mask_pictures import masks_to_draw
 from detector.reports.pictures import draw_boxes
 from detector.runtime import ranks

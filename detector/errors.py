@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class UserError(ValueError):
-    """A wrong key, path or file. The message names the cause and the fix; commands print it and exit with 2."""
+from detector.portable.errors import UserError as UserError
 
 
 class TrainingFailed(RuntimeError):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from detector.cli import main
-from detector.data.shapes import generate_shapes
+from detector.datasets.shapes import generate_shapes
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,10 @@ import torch
 
 import detector
 from detector.errors import UserError
-from detector.ops import doctor, problems
 from detector.ops.backend import cuda, sources
 from detector.ops.backend.sources import KERNELS
+from detector.ops.check import cases as problems
+from detector.ops.check import doctor
 from tests.emulator import sandbox
 from tests.emulator.build import OPS
 from tests.ops.support import NEEDS_GPU, TOLERANCES
@@ -41,7 +42,7 @@ def test_prints_versions_and_passes_every_kernel(run, device):
 
 @pytest.mark.parametrize("amx", [False, True])
 def test_the_bf16_gradient_is_checked_with_or_without_amx(monkeypatch, amx):
-    monkeypatch.setattr("detector.ops.widened._HAS_AMX", amx)
+    monkeypatch.setattr("detector.ops.cpu.widened._HAS_AMX", amx)
     passed, finding = doctor._check("conv_gradient", torch.bfloat16, torch.device("cpu"))
     assert passed, finding
 

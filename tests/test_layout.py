@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "detector"
 # Each may import only from the groups after its own.
 ORDER = ["__main__", "cli", "__init__", "api", "training deploy", "inference", "reports", "scoring weights"]
-ORDER += ["data model", "compat", "ops", "config", "runtime", "batch errors"]
+ORDER += ["autofit", "loading", "datasets model", "compat", "ops", "config", "runtime", "batch errors", "portable"]
 RANKS = {name: rank for rank, group in enumerate(ORDER) for name in group.split()}
 
 
@@ -24,6 +24,8 @@ def test_imports_run_one_way_and_take_public_names():
     imports = [(own, node) for own, node in nodes(ast.ImportFrom) if node.module.startswith("detector.")]
     assert len(imports) > 100
     for own, node in imports:
+        if (own, node.module) == ("portable", "detector.config.model"):  # for type checkers alone
+            continue
         other, names = node.module.split(".")[1], [*node.module.split("."), *(name.name for name in node.names)]
         if other != own:
             assert RANKS[other] > RANKS[own], f"{own} imports {node.module}"
@@ -37,7 +39,7 @@ def test_compat_imports_only_the_ops_and_nothing_imports_it():
 
 def test_only_the_command_line_prints_or_exits():
     callers = {own for own, node in nodes(ast.Call) if ast.unparse(node.func) in ("print", "sys.exit", "exit")}
-    assert callers == {"cli"}
+    assert callers == {"cli", "portable"}  # the latter in the command of run_model.py
 
 
 @pytest.mark.slow

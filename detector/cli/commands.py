@@ -106,26 +106,26 @@ def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
         with stop_on_signals() as stop:
             train(resolved.layers, stop, stopwatch=stopwatch)
     elif command == "eval":
-        from detector.inference.evaluation import evaluate
+        from detector.inference.evaluate import evaluate
 
         evaluate(resolved)
     elif command == "export":
-        from detector.deploy.command import export_checkpoint
+        from detector.deploy.export import export_checkpoint
 
         export_checkpoint(resolved)
     elif command == "predict":
-        from detector.inference.prediction import predict_files
+        from detector.inference.predict import predict_files
 
         with stop_on_signals() as stop:
             predict_files(resolved, stop)
     elif command == "check-data":
-        from detector.data.check import check_data
+        from detector.autofit.check_data import check_data
         from detector.reports.data_check import write_data_report
         from detector.training.resume import preview_config
 
         print(write_data_report(check_data(preview_config(resolved.layers))))
     else:
-        from detector.ops.doctor import run_doctor
+        from detector.ops.check.doctor import run_doctor
         from detector.runtime.devices import select_device
 
         if not run_doctor(select_device(resolved.config.device)):

@@ -29,7 +29,7 @@ from detector.config.keys import alternatives, declared_keys, flatten, to_dict, 
 from detector.config.layers import Layers
 from detector.config.presets import PresetNames
 from detector.errors import UserError
-from detector.runtime.files import require_known_format
+from detector.portable.header import require_known_format
 from detector.runtime.paths import shipped_folder
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from detector.compat.convolution import original_deform_conv2d
 from detector.ops import deform_roi_pool
 from detector.ops.arguments import Pair, pair
-from detector.ops.widened import widened_layers
+from detector.ops.cpu.widened import widened_layers
 
 __all__ = ["DCN", "DCNPooling", "DCNv2", "DCNv2Pooling", "dcn_v2_conv", "dcn_v2_pooling"]
 

@@ -18,11 +18,11 @@ from torch.nn import functional
 
 from detector.batch import Batch, resized_size
 from detector.model.boxes import Proposals
-from detector.model.dense_stage import DenseStage
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import make_batch, rescale, to_original
 from detector.model.mirroring import joined_candidates, with_mirror_images
-from detector.model.selection import PaddedDetections
+from detector.model.postprocess import PaddedDetections
+from detector.model.preprocess import make_batch, rescale, to_original
+from detector.model.proposals.dense_stage import DenseStage
 
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")

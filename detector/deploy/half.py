@@ -3,7 +3,7 @@
 import torch
 from onnxscript import ir
 
-from detector.deploy.weights import rounded
+from detector.deploy.stored_weights import rounded
 
 _FP16, _FP32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _LAYERS = {"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul"}

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from detector.config.model import ModelConfig
-from detector.data.annotations import Annotations
-from detector.data.images import read_options
-from detector.data.tiles import Tiling
+from detector.datasets.annotations import Annotations
 from detector.inference.onnx_detector import OnnxDetector
-from detector.inference.runner import cut_tile, graph_input
+from detector.loading.decoding import DecodedImage
+from detector.portable.images import read_options
+from detector.portable.runner import cut_tile, graph_input
+from detector.portable.tiles import Tiling
 from detector.reports.progress import track
 from detector.runtime.log import log
 from detector.scoring.coco_metrics import score_and_match
@@ -38,7 +39,7 @@ def calibration_inputs(val: Annotations, config: ModelConfig, batch: bool) -> It
     random, tiling = np.random.default_rng(0), Tiling.of(config)
     indices = random.permutation(len(val))[:_CALIBRATION_INPUTS].tolist()
     for index in track(indices, "calibrating"):
-        pixels = val.decode_image(index, read_options(config)).pixels.permute(1, 2, 0).numpy()
+        pixels, _ = val.decode(index, read_options(config))
         if tiling is None:
             yield graph_input(pixels, batch)
             continue
@@ -50,7 +51,7 @@ def calibration_inputs(val: Annotations, config: ModelConfig, batch: bool) -> It
 def try_file(path: Path, val: Annotations, title: str) -> Trial:
     detector, found, seconds = OnnxDetector(path, {}), [], []
     for index in track(range(len(val)), title):
-        image = val.decode_image(index, read_options(detector.config))
+        image = DecodedImage.of(*val.decode(index, read_options(detector.config)))
         start = time.perf_counter()
         found.append(detector.detect_decoded(image))
         seconds.append(time.perf_counter() - start)

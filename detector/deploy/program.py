@@ -20,12 +20,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from detector.batch import Batch, resized_size, round_up
-from detector.data.formats.parsing import paused_collector
+from detector.datasets.parsing import paused_collector
 from detector.deploy.comparison import Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import to_original
-from detector.model.mask_head import PaddedMasks
+from detector.model.heads.mask_head import PaddedMasks
+from detector.model.preprocess import to_original
 
 OPEN = torch.export.Dim.DYNAMIC
 _IN_A_FRESH_PROCESS = """

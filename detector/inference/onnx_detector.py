@@ -8,12 +8,12 @@ import torch
 
 from detector.config.layers import override_model
 from detector.config.model import ModelConfig
-from detector.data.detections import Detections
-from detector.data.images import DecodedImage
-from detector.inference import runner
-from detector.inference.inputs import as_bytes
+from detector.inference.sources.inputs import as_bytes
+from detector.loading.decoding import DecodedImage
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import require_unit_range
+from detector.model.preprocess import require_unit_range
+from detector.portable import runner
+from detector.portable.detections import Detections
 from detector.weights.checkpoint import parse_header
 
 
@@ -26,6 +26,7 @@ class OnnxDetector(runner.Detector):
         super().__init__(path, torch.get_num_threads())
         header = parse_header(self.header, path)
         self.category_ids = list(header.category_ids)
+        self.best_threshold, self.training_scale = header.best_threshold, header.training_scale
         self.config = override_model(header.model, keys)
         runner.require_changeable(vars(header.model), {key: getattr(self.config, key) for key in keys}, path)
 

@@ -13,16 +13,16 @@ from torch.utils._pytree import tree_map_only
 
 from detector.config.inference import InferenceConfig
 from detector.config.layers import Resolved
-from detector.data.detections import PER_OBJECT_FIELDS, Detections
-from detector.data.images import DecodedImage
-from detector.data.masks import Masks
-from detector.data.tiles import Tiling
 from detector.errors import UserError, advice_on_memory
-from detector.inference.inputs import Input
 from detector.inference.onnx_detector import Detector, OnnxDetector
+from detector.inference.sources.inputs import Input
 from detector.inference.tiled import detect_in_tiles
+from detector.loading.decoding import DecodedImage
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import require_unit_range
+from detector.model.preprocess import require_unit_range
+from detector.portable.detections import PER_OBJECT_FIELDS, Detections
+from detector.portable.masks import Masks
+from detector.portable.tiles import Tiling
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
 from detector.runtime.log import log
 from detector.weights.opening import open_detector

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from detector.data.detections import Detections
-from detector.data.sample import Sample, collate
-from detector.data.tile_samples import cut_tile
-from detector.data.tiles import Tiling
-from detector.inference.tile_merging import TileResult, merge_tiles
+from detector.loading.sample import Sample, collate
+from detector.loading.tile_samples import cut_tile
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.detections import Detections
+from detector.portable.tile_merging import TileResult, merge_tiles
+from detector.portable.tiles import Tiling
 
 _TILES_PER_BATCH = 4
 

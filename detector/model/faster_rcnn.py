@@ -12,24 +12,24 @@ from detector.batch import Batch
 from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
-from detector.model.backbone import checked_pyramid, finest_level, make_backbone
-from detector.model.box_stage import BoxStage
+from detector.model.backbones.backbone import checked_pyramid, finest_level, make_backbone
+from detector.model.backbones.fpn import FeaturePyramid
+from detector.model.backbones.resnet import ResNet
 from detector.model.boxes import Proposals
-from detector.model.deformable_pooler import DeformablePooler
-from detector.model.dense_masks import with_dense_masks
-from detector.model.dense_stage import DenseStage
-from detector.model.fpn import FeaturePyramid
-from detector.model.inputs import make_batch, normalize, to_original
-from detector.model.mask_grids import paste
-from detector.model.mask_head import MaskHead, PaddedMasks
+from detector.model.heads.box_stage import BoxStage
+from detector.model.heads.deformable_pooler import DeformablePooler
+from detector.model.heads.dense_masks import with_dense_masks
+from detector.model.heads.mask_grids import paste
+from detector.model.heads.mask_head import MaskHead, PaddedMasks
+from detector.model.heads.pooler import Pooler
+from detector.model.heads.roi_heads import RoIHeads
 from detector.model.mirroring import joined_candidates, with_mirror_images
-from detector.model.pooler import Pooler
-from detector.model.resnet import ResNet
-from detector.model.roi_heads import RoIHeads
-from detector.model.rpn import RegionProposalNetwork, recomputes_sampled_anchors
-from detector.model.selection import PaddedDetections, select_detections
+from detector.model.postprocess import PaddedDetections, select_detections
+from detector.model.preprocess import make_batch, normalize, to_original
+from detector.model.proposals.dense_stage import DenseStage
+from detector.model.proposals.rpn import RegionProposalNetwork, recomputes_sampled_anchors
+from detector.ops.cpu.widened import widened_layers
 from detector.ops.tensors import compute_dtype, wide_dtype
-from detector.ops.widened import widened_layers
 
 
 class FasterRCNN(nn.Module):
@@ -63,6 +63,8 @@ class FasterRCNN(nn.Module):
         self.config = config
         self.classes = list(classes)  # label k is classes[k - 1]
         self.category_ids: list[int | str] = list(range(1, len(classes) + 1))  # the training set's own ids
+        self.best_threshold: float | None = None  # the score from which these weights had the best F1 on val
+        self.training_scale: float | None = None  # the median factor by which training resized its images or tiles
 
         # Checkpoints hold the parts' names, and the optimiser's state follows their order.
         self.backbone: Any = make_backbone(config) if backbone is None else backbone

@@ -6,8 +6,8 @@ import torchvision
 from torch import Tensor, nn
 
 from detector.ops.arguments import Pair
+from detector.ops.cpu.widened import conv2d
 from detector.ops.deform_conv import deform_conv2d
-from detector.ops.widened import conv2d
 
 
 class DeformConv2d(torchvision.ops.DeformConv2d):

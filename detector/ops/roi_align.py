@@ -12,9 +12,9 @@ from detector.ops import reference
 from detector.ops.arguments import Pair, check_pyramid, checked_rois, pair
 from detector.ops.backend.cuda import BLOCK, TEAM
 from detector.ops.backend.launch import launch, widest_pack
+from detector.ops.cpu.transpose import to_layout
 from detector.ops.dispatch import Operator, public_op
 from detector.ops.tensors import cast, empty_channels_last, has_channels_last, wide_dtype
-from detector.ops.transpose import to_layout
 
 _PATCH_HEIGHT, _PATCH_WIDTH, _ROUNDS = 4, 8, 4  # as in roi_align.cu
 

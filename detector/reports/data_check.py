@@ -9,12 +9,12 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
+from detector.autofit.anchor_fit import SMALL_BOX, Geometry, sample_sides
+from detector.autofit.check_data import DataCheck
 from detector.config.keys import as_overrides
 from detector.config.model import ModelConfig
-from detector.data.anchor_fit import SMALL_BOX, Geometry, sample_sides
-from detector.data.annotations import Annotations
-from detector.data.check import DataCheck
-from detector.data.pixels import ReadOptions
+from detector.datasets.annotations import Annotations
+from detector.portable.pixels import ReadOptions
 from detector.reports.mask_pictures import draw_masks
 from detector.reports.pictures import class_colour, draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
@@ -116,7 +116,7 @@ def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np
 
 def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:
     """Resize an image and then draw its boxes and masks, so that their names stay sharp."""
-    image = Image.fromarray(split.decode_image(index, options).pixels.permute(1, 2, 0).numpy())
+    image = Image.fromarray(split.decode(index, options)[0])
     scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from detector.data.masks import Masks, Size
+from detector.portable.masks import Masks, Size
 
 _TINT = 64  # the opacity inside a mask, of 255
 

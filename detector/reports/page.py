@@ -11,12 +11,13 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from detector.data.annotations import Annotations, corners
-from detector.data.masks import Masks
-from detector.data.pixels import ReadOptions
+from detector.datasets.annotations import Annotations, corners
 from detector.errors import UserError
+from detector.loading.decoding import DecodedImage
+from detector.portable.masks import Masks
+from detector.portable.pixels import ReadOptions
 from detector.reports.mask_pictures import draw_masks
-from detector.reports.scores import threshold_advice
+from detector.reports.score_tables import threshold_advice
 from detector.runtime.files import write_text
 from detector.scoring.scores import Scores
 
@@ -80,7 +81,7 @@ def _picture(
     """Encode the whole image, or a square around some boxes. `window` is what it shows, as x, y, width, height."""
     limits = None if around else (_PICTURE_SIDE, _PICTURE_SIDE)
     try:
-        pixels, reduction = val.decode_image(index, replace(options, size_limits=limits))
+        pixels, reduction = DecodedImage.of(*val.decode(index, replace(options, size_limits=limits)))
     except UserError:
         return None
     picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())

@@ -12,7 +12,7 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
-from detector.data.masks import Masks
+from detector.portable.masks import Masks
 from detector.reports.mask_pictures import draw_masks
 
 _SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side

@@ -10,22 +10,9 @@ from pathlib import Path
 
 from detector.errors import UserError
 
-# Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
-FORMAT_VERSION = 3
-
 # Windows gives "access denied" or "sharing violation" for replacing a file that any program has open.
 _FILE_IN_USE = 5, 32
 _RETRY_DELAYS = 0.1, 0.2, 0.5, 1, 2, 4, 8  # seconds
-
-
-def require_known_format(version: object, path: Path) -> None:
-    if type(version) is not int or version < 1:
-        raise UserError(f"{path} has no valid format version: {version!r}.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}.\n"
-            "Upgrade amp-detector to open it."
-        )
 
 
 @contextmanager

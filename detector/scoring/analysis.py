@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from detector.data.annotations import Annotations
+from detector.datasets.annotations import Annotations
 from detector.scoring.matching import (
     BACKGROUND,
     DUPLICATE,

@@ -10,10 +10,10 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from detector.data.annotations import Annotations, clean_name, corners
-from detector.data.formats.parsing import paused_collector
-from detector.data.masks import polygons_to_rle
+from detector.datasets.annotations import Annotations, clean_name, corners
+from detector.datasets.parsing import paused_collector
 from detector.errors import UserError
+from detector.portable.masks import polygons_to_rle
 from detector.scoring.matching import HIT, Matches, image_ranks, match, split_by, threshold_table
 from detector.scoring.results import Results
 from detector.scoring.scores import ClassScores, Scores

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from pycocotools import mask
 
-from detector.data.annotations import Annotations
-from detector.data.formats.parsing import id_order
+from detector.datasets.annotations import Annotations
+from detector.datasets.parsing import id_order
 from detector.scoring.results import Results
 
 HIT, DUPLICATE, WRONG_CLASS, POOR_BOX, BACKGROUND = range(5)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from pycocotools import mask as masks
 
-from detector.data.annotations import Annotations, Category, Id, clean_name
-from detector.data.formats.coco import Records
-from detector.data.formats.entries import stem_of
-from detector.data.formats.locate import path_parts
-from detector.data.formats.parsing import id_key, id_order
-from detector.data.problems import some
+from detector.datasets.annotations import Annotations, Category, Id, clean_name
+from detector.datasets.locate import path_parts
+from detector.datasets.parsing import id_key, id_order
+from detector.datasets.problems import some
+from detector.datasets.readers.coco import Records
+from detector.datasets.readers.entries import stem_of
 from detector.errors import UserError
 
 LEFT_OUT = -1

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from detector.data.annotations import Annotations
-from detector.data.formats.coco import Records
-from detector.data.formats.parsing import naming_unreadable_paths
-from detector.data.masks import Masks
+from detector.datasets.annotations import Annotations
+from detector.datasets.parsing import naming_unreadable_paths
+from detector.datasets.readers.coco import Records
+from detector.portable.masks import Masks
 
 
 def mentions_masks(path: Path) -> bool:

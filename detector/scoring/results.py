@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from detector.data.annotations import Annotations
-from detector.data.detections import Detections
-from detector.data.formats.coco import Records
-from detector.data.formats.parsing import naming_unreadable_paths, read_json
-from detector.data.problems import Problems
+from detector.datasets.annotations import Annotations
+from detector.datasets.parsing import naming_unreadable_paths, read_json
+from detector.datasets.problems import Problems
+from detector.datasets.readers.coco import Records
+from detector.portable.detections import Detections
 from detector.runtime.log import log
 from detector.scoring.result_ids import LEFT_OUT, categories_of, images_of
 from detector.scoring.result_masks import masks_of

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from detector.batch import Batch
-from detector.data.loader import TrainingBatches
 from detector.errors import TrainingFailed
+from detector.loading.loader import TrainingBatches
 from detector.runtime import ranks
 from detector.runtime.devices import autocast
 from detector.training.schedule import Schedule

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.norms import running_statistics
+from detector.model.layers.norms import running_statistics
 
 
 class MovingAverage:

@@ -15,7 +15,8 @@ from detector.config.data import with_old_defaults
 from detector.config.keys import from_dict, to_dict
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format, write_text
+from detector.portable.header import FORMAT_VERSION, require_known_format
+from detector.runtime.files import atomic_write, write_text
 from detector.weights.checkpoint import Checkpoint, read_file
 
 CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"

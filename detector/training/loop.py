@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from detector.batch import Batch
-from detector.data.loader import TrainingBatches
 from detector.errors import Interrupted, TrainingFailed, UserError
+from detector.loading.loader import TrainingBatches
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib
 from detector.runtime.files import write_json

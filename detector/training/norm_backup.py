@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from detector.model.norms import running_statistics
+from detector.model.layers.norms import running_statistics
 
 
 class NormBackup:

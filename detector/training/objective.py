@@ -10,7 +10,7 @@ from detector.batch import Batch
 from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.norms import BatchNorm, running_statistics
+from detector.model.layers.norms import BatchNorm, running_statistics
 from detector.ops.backend.launch import missing_reason
 from detector.runtime import ranks
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from detector.config.training import TrainConfig
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
+from detector.model.layers.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.training.muon import Muon
 
 _NORMS = (FrozenBatchNorm, MaskedBatchNorm, nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from detector.autofit.choices import anchor_warning, crowding_warning
 from detector.config.keys import flatten
 from detector.config.layers import Layers
 from detector.config.training import RunConfig
-from detector.data.autofit import anchor_warning, crowding_warning
-from detector.data.images import read_options
-from detector.data.loader import TrainingBatches
-from detector.data.shapes import generate_shapes
-from detector.data.splits import Splits, load_splits
-from detector.data.tiles import Tiling, input_count
+from detector.datasets.shapes import generate_shapes
+from detector.datasets.splits import Splits, load_splits
 from detector.errors import UserError, advice_on_memory
-from detector.inference.sources import SplitSource
+from detector.inference.sources.read_ahead import SplitSource
+from detector.loading.loader import TrainingBatches
 from detector.model.faster_rcnn import FasterRCNN
-from detector.ops.doctor import ensure_kernels_checked
+from detector.ops.check.doctor import ensure_kernels_checked
+from detector.portable.images import read_options
+from detector.portable.tiles import Tiling, input_count
 from detector.runtime import ranks
 from detector.runtime.devices import deterministic_algorithms, fastest_precision, require_precision, select_device
 from detector.runtime.log import log

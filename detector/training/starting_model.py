@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from detector.autofit.choices import with_autofit
 from detector.config.keys import as_overrides, to_dict
 from detector.config.layers import Resolved
 from detector.config.training import RunConfig
-from detector.data.annotations import clean_name
-from detector.data.autofit import with_autofit
-from detector.data.splits import Splits
+from detector.datasets.annotations import clean_name
+from detector.datasets.splits import Splits
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime import ranks

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from detector.data.loader import TrainingBatches
-from detector.inference.sources import SplitSource
+from detector.inference.sources.read_ahead import SplitSource
+from detector.loading.loader import TrainingBatches
 from detector.reports.board import Board
 from detector.reports.progress import ProgressBar
 from detector.runtime import ranks

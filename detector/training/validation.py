@@ -12,21 +12,22 @@ from PIL import Image
 from torch import distributed
 
 from detector.batch import Batch
-from detector.data.annotations import Annotations
-from detector.data.detections import Detections
-from detector.data.pixels import ReadOptions
-from detector.data.sample import Sample, add_masks, collate
-from detector.data.tile_samples import cut_tile
-from detector.data.tiles import Tiling
+from detector.datasets.annotations import Annotations
 from detector.errors import UserError
-from detector.inference.evaluation import gather_detections
+from detector.inference.evaluate import gather_detections
 from detector.inference.predictor import Predictor
-from detector.inference.sources import SplitSource
+from detector.inference.sources.read_ahead import SplitSource
+from detector.loading.decoding import DecodedImage
+from detector.loading.sample import Sample, add_masks, collate
+from detector.loading.tile_samples import cut_tile
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.inputs import make_batch
-from detector.model.norms import running_statistics
+from detector.model.layers.norms import running_statistics
+from detector.model.preprocess import make_batch
+from detector.portable.detections import Detections
+from detector.portable.pixels import ReadOptions
+from detector.portable.tiles import Tiling
 from detector.reports.pictures import draw_boxes
-from detector.reports.scores import format_scores
+from detector.reports.score_tables import format_scores
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib, scoring_precision
 from detector.runtime.files import write_json
@@ -130,7 +131,7 @@ def validate(stepper: Stepper, source: SplitSource) -> Validation:
         if config.train.val_loss:
             seed_device(device, one.id)  # the same anchors and proposals are sampled at every evaluation
             with predictor.running():
-                losses.append(_image_losses(model, source.split.sample(one.id, one.image), device))
+                losses.append(_image_losses(model, Sample.of(source.split, one.id, one.image), device))
 
     val, per_image = gather_detections(source.split, found)
     all_losses = [row for part in ranks.gather(losses) for row in part]
@@ -160,7 +161,7 @@ def _draw(val: Annotations, per_image: Sequence[Detections], options: ReadOption
     pictures = []
     for index, detections in enumerate(per_image):
         with suppress(UserError):  # the file has just been lost, which is no reason to lose the scores too
-            image = val.decode_image(index, options)
+            image = DecodedImage.of(*val.decode(index, options))
             shown = detections.at_least(_DRAWN_SCORE).scaled(1 / image.reduction)
             pictures.append(draw_boxes(image.pixels, classes=val.classes, **shown.columns()))
     return pictures

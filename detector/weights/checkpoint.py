@@ -15,12 +15,13 @@ from msgspec import Meta
 from torch import Tensor, nn
 
 from detector.config.common import Precision
-from detector.config.keys import from_dict, to_dict
+from detector.config.keys import Fraction, from_dict, to_dict
 from detector.config.layers import override_model
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.runtime.files import FORMAT_VERSION, atomic_write, require_known_format
+from detector.portable.header import FORMAT_VERSION, require_known_format
+from detector.runtime.files import atomic_write
 from detector.weights.foreign import STAND_INS, find_state_dict, refuse_other_detectors
 
 Weights = dict[str, Tensor]
@@ -36,6 +37,8 @@ class Header:
     classes: Annotated[tuple[str, ...], Meta(min_length=1)]
     category_ids: tuple[int | str, ...]
     precision: Precision
+    best_threshold: Fraction | None = None
+    training_scale: Annotated[float, Meta(gt=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,22 @@ class Checkpoint:
     weights: Weights
     precision: str = "fp32"  # of the run that made it
     training: dict[str, Any] | None = None  # in last.pt: all that resuming needs
+    best_threshold: float | None = None  # these two are described in `FasterRCNN`
+    training_scale: float | None = None
 
     @staticmethod
     def of(model: FasterRCNN, precision: str = "fp32") -> "Checkpoint":
         weights = _without_wrappers(model.state_dict())
-        return Checkpoint(model.config, model.classes, model.category_ids, weights, precision)
+        return Checkpoint(
+            model.config,
+            model.classes,
+            model.category_ids,
+            weights,
+            precision,
+            None,
+            model.best_threshold,
+            model.training_scale,
+        )
 
     def header(self) -> dict[str, Any]:
         return {
@@ -59,6 +73,8 @@ class Checkpoint:
             "classes": list(self.classes),
             "category_ids": list(self.category_ids),
             "precision": self.precision,
+            "best_threshold": self.best_threshold,
+            "training_scale": self.training_scale,
         }
 
     def to_bytes(self, suffix: str) -> bytes:
@@ -83,6 +99,7 @@ class Checkpoint:
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = FasterRCNN(config, self.classes, backbone)
         model.category_ids = list(self.category_ids)
+        model.best_threshold, model.training_scale = self.best_threshold, self.training_scale
         drops_masks = self.config.masks and not config.masks
         load_weights(model, without_mask_head(self.weights) if drops_masks else self.weights, source)
         return model.eval()
@@ -199,7 +216,16 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
     header = parse_header(content, path)
     weights = _named_tensors(content.get("weights"), path)
     classes, ids = list(header.classes), list(header.category_ids)
-    return Checkpoint(header.model, classes, ids, weights, header.precision, content.get("training"))
+    return Checkpoint(
+        header.model,
+        classes,
+        ids,
+        weights,
+        header.precision,
+        content.get("training"),
+        header.best_threshold,
+        header.training_scale,
+    )
 
 
 def _named_tensors(content: object, path: Path) -> Weights:

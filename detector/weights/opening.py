@@ -35,6 +35,7 @@ def load_into(model: nn.Module, source: str | os.PathLike[str], keys: Mapping[st
     config = _with_keys(model, stored_keys | dict(keys)).config
     load_weights(model, checkpoint.weights, path)
     model.config, model.classes, model.category_ids = config, checkpoint.classes, checkpoint.category_ids
+    model.best_threshold, model.training_scale = checkpoint.best_threshold, checkpoint.training_scale
     return model.eval()
 
 

@@ -13,8 +13,8 @@ from detector.config.layers import Layers, Resolved, model_layer, resolve
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.errors import UserError
+from detector.model.backbones.timm_backbone import timm_card, timm_features
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.timm_backbone import timm_card, timm_features
 from detector.weights import download
 from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file, take_backbone, weights_file
 from detector.weights.torchvision_import import (

@@ -14,7 +14,7 @@ from torchvision.models import detection, resnet
 from detector.config.keys import from_dict
 from detector.config.model import LEVELS, ModelConfig
 from detector.errors import UserError
-from detector.model.resnet import LAYOUTS
+from detector.model.backbones.resnet import LAYOUTS
 from detector.weights.checkpoint import Checkpoint, Weights
 
 COCO_WEIGHTS = {  # by model.version

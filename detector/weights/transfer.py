@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from detector.model.deformable_pooler import DeformablePooler
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import DeformableConv
+from detector.model.heads.deformable_pooler import DeformablePooler
+from detector.model.layers.conv_linear import DeformableConv
 from detector.runtime.log import log
 from detector.weights.checkpoint import Checkpoint, Weights, without_mask_head
 from detector.weights.torchvision_import import COCO_CLASSES

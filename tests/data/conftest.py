@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from detector.autofit.choices import fit_keys
 from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
-from detector.data.autofit import fit_keys
-from detector.data.splits import Splits
+from detector.datasets.splits import Splits
 from tests.data.test_sampling import annotations
 
 DENSE = RunConfig(model=ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from detector.autofit.anchor_fit import Geometry, best_anchors, better_input_size
+from detector.autofit.check_data import check_data
 from detector.config.layers import Layers, resolve
 from detector.config.training import RunConfig
-from detector.data.anchor_fit import Geometry, best_anchors, better_input_size
-from detector.data.check import check_data
 from detector.errors import UserError
 from detector.reports.data_check import write_data_report
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from detector.training.folder import read_run
 
 

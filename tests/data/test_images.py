@@ -8,9 +8,10 @@ import torch
 from PIL import Image, ImageOps
 
 from detector.batch import resized_size
-from detector.data.images import decode_image, probe_image, read_image, to_tensor
-from detector.data.pixels import ReadOptions
 from detector.errors import UserError
+from detector.loading.decoding import decode_image, read_image, to_tensor
+from detector.portable.images import probe_image
+from detector.portable.pixels import ReadOptions
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_bytes_after_the_end_are_no_damage(write_image):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "bmp", "gif"])
 def test_a_damaged_file_is_read_or_named(write_image, suffix, monkeypatch):
-    monkeypatch.setattr("detector.data.images.MAX_PIXELS", 10_000)
+    monkeypatch.setattr("detector.portable.images.MAX_PIXELS", 10_000)
     path = write_image(f"a.{suffix}", (10, 6), 6)
     whole, random = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0)
     for _ in range(100):

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image, ImageFilter
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
 from detector.errors import UserError
+from detector.loading.decoding import DecodedImage
 
 # A ring, an object that touches it, and one in two pieces.
 LABELS = np.zeros((60, 100), np.uint8)
@@ -171,7 +172,7 @@ def test_masks_meet_an_image_with_an_exif_turn(mask_is, save, tmp_path):
     tag = {"exif": exif} if mask_is == "tagged too" else {}
     save("masks/x.png", LABELS if mask_is == "upright" else np.rot90(LABELS), **tag)
     train = load_splits(DataConfig(train=str(tmp_path)), 0, masks=True).train
-    assert np.array_equal(train.read_image(0)[0], train.target_masks(0).label_image())
+    assert np.array_equal(DecodedImage.of(*train.decode(0)).pixels[0], train.target_masks(0).label_image())
 
 
 def test_other_annotations_come_first(coco, write, write_image, save, load):

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from detector.errors import UserError
 
 BOX = [10, 20, 50, 60]

@@ -8,10 +8,10 @@ from torchvision.ops import box_iou
 
 import detector
 from detector.config.data import AugmentConfig, DataConfig
-from detector.data.augment import augment
-from detector.data.loader import TrainingBatches
-from detector.data.sample import Sample
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
+from detector.loading.augment import augment
+from detector.loading.loader import TrainingBatches
+from detector.loading.sample import Sample
 
 STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5), mosaic=0.5)
 

@@ -12,7 +12,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits, load_val
+from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
 
 CORNER = [(10, 10), (40, 10), (40, 20), (20, 20), (20, 30), (10, 30)]  # an L

@@ -11,10 +11,10 @@ from torchvision.ops import roi_align
 from detector import Masks
 from detector.batch import MASK_SIDE
 from detector.config.data import AugmentConfig
-from detector.data.loader import TrainingBatches
-from detector.data.sample import Sample, collate
-from detector.data.sample_masks import SampleMasks
-from detector.data.tiles import Tiling
+from detector.loading.loader import TrainingBatches
+from detector.loading.sample import Sample, collate
+from detector.loading.sample_masks import SampleMasks
+from detector.portable.tiles import Tiling
 
 
 @pytest.fixture

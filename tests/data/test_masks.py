@@ -9,7 +9,7 @@ import torch
 from pycocotools import mask as coco
 
 from detector import Masks
-from detector.data.contours import joined
+from detector.portable.contours import joined
 
 
 @pytest.fixture(params=range(12))

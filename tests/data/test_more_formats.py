@@ -8,7 +8,7 @@ import math
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from detector.errors import UserError
 
 BOX = [10, 20, 50, 60]

@@ -6,10 +6,10 @@ import torch
 
 from detector import Masks
 from detector.config.data import AugmentConfig
-from detector.data.augment import augment
-from detector.data.mosaic import mosaic
-from detector.data.sample import Sample
-from detector.data.sample_masks import SampleMasks
+from detector.loading.augment import augment
+from detector.loading.mosaic import mosaic
+from detector.loading.sample import Sample
+from detector.loading.sample_masks import SampleMasks
 
 
 def with_one_object(label, height, width, side):

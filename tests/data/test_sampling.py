@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 
+from detector.autofit.choices import anchor_warning, fit_keys
 from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
-from detector.data.annotations import Category, collect
-from detector.data.augment import augment
-from detector.data.autofit import anchor_warning, fit_keys
-from detector.data.loader import TrainingBatches
-from detector.data.repeats import draw_in_proportion, repeat_factors
-from detector.data.sample import Sample
-from detector.data.splits import Splits
-from detector.data.tile_samples import cut_tile, random_tile
-from detector.data.tiles import Tiling
+from detector.datasets.annotations import Category, collect
+from detector.datasets.splits import Splits
+from detector.loading.augment import augment
+from detector.loading.loader import TrainingBatches
+from detector.loading.sample import Sample
+from detector.loading.sampler import draw_in_proportion, repeat_factors
+from detector.loading.tile_samples import cut_tile, random_tile
+from detector.portable.tiles import Tiling
 
 LITE = ModelConfig(min_size=320, max_size=533)
 

@@ -1,8 +1,9 @@
 from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
-from detector.data.shapes import generate_shapes
-from detector.data.splits import load_splits
+from detector.datasets.shapes import generate_shapes
+from detector.datasets.splits import load_splits
+from detector.loading.decoding import DecodedImage
 
 
 def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
@@ -11,7 +12,10 @@ def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
     assert (len(splits.train), len(splits.val), splits.problems) == (20, 4, [])
     assert splits.train.classes == ("circle", "square", "triangle")
     for index in range(20):
-        bright, (boxes, labels) = splits.train.read_image(index).amax(0) > 160, splits.train.targets(index)
+        bright, (boxes, labels) = (
+            DecodedImage.of(*splits.train.decode(index)).pixels.amax(0) > 160,
+            splits.train.targets(index),
+        )
         assert 1 <= len(boxes) <= 4
         outside = bright.clone()
         for (left, top, right, bottom), label in zip(boxes.int().tolist(), labels):
@@ -24,7 +28,7 @@ def test_its_masks_cover_the_shapes(tmp_path):
     train, val = generate_shapes(tmp_path, train=6, val=1, masks=True)
     split, coco = load_splits(DataConfig(train=str(train), val=str(val)), 0, masks=True).train, COCO(train)
     for index in range(6):
-        bright = split.read_image(index).amax(0).numpy() > 160
+        bright = DecodedImage.of(*split.decode(index)).pixels.amax(0).numpy() > 160
         covered = sum(coco.annToMask(row) for row in coco.imgToAnns[index + 1]) > 0
         assert (bright & covered).sum() > 0.9 * (bright | covered).sum()
 

@@ -1,8 +1,9 @@
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits, load_val
+from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
+from detector.loading.decoding import DecodedImage
 
 
 @pytest.mark.parametrize(
@@ -100,4 +101,4 @@ def test_real_exports_are_read_as_they_lie(real_data, path, images, boxes, class
     splits = load_splits(DataConfig(train=str(real_data / path)), 0)
     assert (len(splits.train), len(splits.val), len(splits.train.classes)) == (*images, classes)
     assert sum(side.all_targets()[2].sum() for side in (splits.train, splits.val)) == boxes
-    assert list(splits.val.read_image(0).shape[1:]) == splits.val.sizes[0].tolist()
+    assert list(DecodedImage.of(*splits.val.decode(0)).pixels.shape[1:]) == splits.val.sizes[0].tolist()

@@ -1,7 +1,7 @@
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.formats.parsing import read_json, read_text
+from detector.datasets.parsing import read_json, read_text
 from detector.errors import UserError
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from detector.data.images import read_image
-from detector.data.pixels import ReadOptions
 from detector.errors import UserError
+from detector.loading.decoding import DecodedImage, read_image
+from detector.portable.pixels import ReadOptions
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,9 @@ def test_the_declared_size_settles_a_quarter_turn(coco, load_coco, write_image, 
     coco["images"][0] |= dict(zip(("width", "height"), declared))
     train, problems = load_coco(coco, exif=exif)
     assert train.sizes[0].tolist() == ([100, 60] if turned else [60, 100])
-    assert torch.equal(train.read_image(0), read_image(path, ReadOptions(exif="auto" if turned else "ignore")))
+    assert torch.equal(
+        DecodedImage.of(*train.decode(0)).pixels, read_image(path, ReadOptions(exif="auto" if turned else "ignore"))
+    )
     assert ("turned upright" in problems) == turned
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
 from detector.errors import UserError
 
 

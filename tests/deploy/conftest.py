@@ -11,8 +11,8 @@ from PIL import Image
 
 import detector
 from detector.config.export import ExportConfig
-from detector.data.shapes import generate_shapes
-from detector.deploy.command import export
+from detector.datasets.shapes import generate_shapes
+from detector.deploy.export import export
 from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.backend.sources import fingerprint
 from detector.weights.checkpoint import read_file

@@ -9,7 +9,7 @@ import detector
 from detector import UserError
 from detector.cli import main
 from detector.config.export import ExportConfig
-from detector.deploy import command
+from detector.deploy import export as command
 
 
 @pytest.fixture(params=["safetensors", pytest.param("onnx", marks=pytest.mark.slow)])

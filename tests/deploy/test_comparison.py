@@ -7,7 +7,7 @@ import torch
 
 import detector
 from detector import UserError
-from detector.deploy import command
+from detector.deploy import export as command
 from detector.deploy.comparison import Mismatch, compare_graph
 
 onnx = pytest.importorskip("onnx")
@@ -89,7 +89,7 @@ def test_a_wrong_graph_is_not_put_in_place(refused, monkeypatch, fault, dtype, m
 
 
 def test_wrong_outputs_are_refused(trained, exported):
-    from detector.deploy.runtime import Session
+    from detector.deploy.session import Session
 
     model, session = detector.load(trained), Session(exported(trained, "onnx"))
     for names, change, message in [

@@ -19,14 +19,14 @@ from torchvision.transforms.v2 import functional
 import detector
 from detector import UserError
 from detector.batch import resized_size
-from detector.cli.run_model import main
 from detector.config.model import ModelConfig
-from detector.data.detections import Detections
-from detector.data.masks import Masks
-from detector.data.pixels import resize_bilinear
 from detector.deploy.comparison import exact_resized_size
 from detector.deploy.runner_file import runner_source
-from detector.inference import runner
+from detector.portable import runner
+from detector.portable.command_line import main
+from detector.portable.detections import Detections
+from detector.portable.masks import Masks
+from detector.portable.pixels import resize_bilinear
 from tests.deploy.test_masks import model as mask_model  # noqa: F401
 
 onnx = pytest.importorskip("onnx")
@@ -188,15 +188,11 @@ def test_mistakes_are_named(tmp_path, capsys):
         assert main([str(tmp_path / f"{name}.onnx"), "photo.jpg"]) == 2 and message in capsys.readouterr().err
 
 
-def test_the_file_defines_all_that_it_uses_and_imports_only_the_three_packages():
-    nodes = list(ast.walk(ast.parse(source := runner_source())))
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"numpy", "PIL", "onnxruntime"}
-    pytest.importorskip("ruff")
-    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", "-"]
-    result = subprocess.run(command, input=source.encode(), capture_output=True)
-    assert result.returncode == 0, result.stdout.decode()
+def test_the_file_holds_the_package_as_it_is():
+    statements = [node for node in ast.parse(runner_source()).body if ast.unparse(node).startswith("SOURCES[")]
+    shipped = {node.targets[0].slice.value: node.value.value for node in statements}
+    modules = Path(runner.__file__).parent.glob("*.py")
+    assert shipped == {path.stem: path.read_text(encoding="utf-8") for path in modules}
 
 
 def test_what_the_runner_restates_equals_the_original():

@@ -19,12 +19,12 @@ import detector
 from detector import UserError
 from detector.batch import resized_size, round_up
 from detector.config.export import ExportConfig
-from detector.deploy.command import export
 from detector.deploy.comparison import exact_resized_size
-from detector.model import pooler
-from detector.model.box_stage import BoxStage
-from detector.model.resnet import LAYOUTS
-from detector.runtime.files import FORMAT_VERSION
+from detector.deploy.export import export
+from detector.model.backbones.resnet import LAYOUTS
+from detector.model.heads import pooler
+from detector.model.heads.box_stage import BoxStage
+from detector.portable.header import FORMAT_VERSION
 from detector.runtime.log import log
 
 onnx = pytest.importorskip("onnx")

@@ -8,7 +8,7 @@ import torch
 
 import detector
 from detector import UserError
-from detector.runtime.files import FORMAT_VERSION
+from detector.portable.header import FORMAT_VERSION
 from detector.weights.checkpoint import read_file
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision  # noqa: F401  (slow to import, so once for all workers)
 
-import detector.ops.doctor  # noqa: F401
+import detector.ops.check.doctor  # noqa: F401
 from tests.emulator import backends
 
 

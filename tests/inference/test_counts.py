@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import detector
-from detector.inference.counts import as_text
-from detector.inference.growing_file import GrowingFile
+from detector.inference.writers.counts import as_text
+from detector.inference.writers.growing_file import GrowingFile
 
 
 @pytest.fixture

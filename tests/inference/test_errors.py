@@ -8,10 +8,10 @@ import pytest
 from bs4 import BeautifulSoup
 
 import detector
-from detector.data.annotations import Category, collect
-from detector.data.shapes import generate_shapes
-from detector.inference.evaluation import write_report
-from detector.reports.scores import format_scores
+from detector.datasets.annotations import Category, collect
+from detector.datasets.shapes import generate_shapes
+from detector.inference.evaluate import write_report
+from detector.reports.score_tables import format_scores
 from detector.scoring.analysis import analyse
 from detector.scoring.coco_metrics import score_and_match
 from detector.scoring.results import Results

@@ -9,10 +9,10 @@ from PIL import Image
 
 from detector import Masks
 from detector.config.data import DataConfig
-from detector.data.annotations import clean_name
-from detector.data.splits import load_splits, load_val
+from detector.datasets.annotations import clean_name
+from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
-from detector.inference.labels import Labelled, require_room, write_labels
+from detector.inference.writers.labels import Labelled, require_room, write_labels
 
 FORMATS = ["coco", "yolo", "voc"]
 FOLDERS = (

@@ -9,7 +9,7 @@ from PIL import Image
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from tests.test_docs import blocks
 
 CLASSES = ["a & <b>", "猫 2", "#3"]

@@ -16,12 +16,12 @@ from torch.nn import functional
 
 import detector
 from detector.config.model import ModelConfig
-from detector.data.masks import Masks
-from detector.data.pasting import paste_masks
-from detector.data.tiles import Tiling
 from detector.inference.tiled import detect_in_tiles
-from detector.model.mask_grids import paste
-from detector.model.mask_head import PaddedMasks
+from detector.model.heads.mask_grids import paste
+from detector.model.heads.mask_head import PaddedMasks
+from detector.portable.masks import Masks
+from detector.portable.pasting import paste_masks
+from detector.portable.tiles import Tiling
 from detector.scoring import coco_metrics
 from tests.inference.test_scoring import TWELVE, content
 from tests.inference.test_tiled import Finder

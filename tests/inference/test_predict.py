@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 import detector
-from detector.data.images import read_image
 from detector.inference.predictor import Predictor
+from detector.loading.decoding import read_image
 from detector.weights.checkpoint import read_file
 
 NAMES = ["a.png", "b [1], é.PNG", "inner/a.png"]

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from detector.data.annotations import Category, collect
-from detector.reports.scores import format_scores, write_curves
+from detector.datasets.annotations import Category, collect
+from detector.reports.score_tables import format_scores, write_curves
 from detector.scoring.coco_metrics import score
 from detector.scoring.results import Results
 

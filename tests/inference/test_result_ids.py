@@ -3,7 +3,7 @@ import json
 import pytest
 
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from detector.errors import UserError
 from detector.scoring.results import read_results
 

@@ -9,10 +9,10 @@ from PIL import Image
 
 import detector
 from detector.config.data import DataConfig
-from detector.data import annotations
-from detector.data.images import decode_image, read_image
-from detector.data.pixels import ReadOptions
-from detector.data.splits import load_splits
+from detector.datasets import annotations
+from detector.datasets.splits import load_splits
+from detector.loading.decoding import decode_image, read_image
+from detector.portable.pixels import ReadOptions
 
 
 def test_eval_scores_the_tenth_that_training_held_out(run, quick, shapes, tmp_path):

@@ -10,12 +10,12 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from detector.autofit.choices import crowding_warning
 from detector.config.data import DataConfig
 from detector.config.model import ModelConfig
-from detector.data.autofit import crowding_warning
-from detector.data.detections import Detections
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
 from detector.errors import UserError
+from detector.portable.detections import Detections
 from detector.scoring import coco_metrics
 from detector.scoring.results import Results, read_results
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import detector
-from detector.data.images import read_image
 from detector.inference.predictor import Predictor
+from detector.loading.decoding import read_image
 from detector.runtime.log import log
 
 

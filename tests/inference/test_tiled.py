@@ -9,10 +9,10 @@ from torchvision.ops import box_iou
 
 import detector
 from detector.config.model import ModelConfig
-from detector.data.images import read_image
-from detector.data.tiles import Tiling
 from detector.inference.tiled import detect_in_tiles
-from detector.model.selection import PaddedDetections
+from detector.loading.decoding import read_image
+from detector.model.postprocess import PaddedDetections
+from detector.portable.tiles import Tiling
 
 
 @dataclass

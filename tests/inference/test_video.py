@@ -17,15 +17,15 @@ from PIL import Image
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.detections import Detections
-from detector.data.images import DecodedImage
-from detector.data.splits import load_val
-from detector.inference.counts import CountsWriter
-from detector.inference.inputs import Input
-from detector.inference.label_writer import LabelWriter
+from detector.datasets.splits import load_val
 from detector.inference.predictor import Prediction
-from detector.inference.video import Frame
-from detector.inference.writers import ResultsWriter
+from detector.inference.sources.inputs import Input
+from detector.inference.sources.video import Frame
+from detector.inference.writers.counts import CountsWriter
+from detector.inference.writers.label_writer import LabelWriter
+from detector.inference.writers.writer import ResultsWriter
+from detector.loading.decoding import DecodedImage
+from detector.portable.detections import Detections
 from tests.inference.clips import cut, read_clip, set_display_matrix, write_clip
 
 LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": {"crf": "0"}}

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from detector import UserError
-from detector.data.pixels import ReadOptions
-from detector.inference.inputs import inputs_of
-from detector.inference.video import Frame, VideoReader
-from detector.inference.video_encoder import VideoEncoder
+from detector.inference.sources.inputs import inputs_of
+from detector.inference.sources.video import Frame, VideoReader
+from detector.inference.writers.video_encoder import VideoEncoder
+from detector.portable.pixels import ReadOptions
 from detector.runtime.log import log
 from tests.inference.clips import av, cut, read_clip, set_display_matrix, write_clip
 

@@ -3,9 +3,9 @@ import torch
 
 import detector
 from detector.config.model import ModelConfig
-from detector.model import deformable_pooler
-from detector.model.deformable_pooler import DeformablePooler
-from detector.model.pooler import Pooler
+from detector.model.heads import deformable_pooler
+from detector.model.heads.deformable_pooler import DeformablePooler
+from detector.model.heads.pooler import Pooler
 from tests.model.test_cascade import SMALL
 from tests.ops.support import HALVES, NEEDS_GPU, assert_close, random_boxes, with_gradients
 from tests.ops.test_deform_roi_pool import by_definition

@@ -6,10 +6,10 @@ import detector
 from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, decode, giou_loss, paired_iou
-from detector.model.dense_stage import _anchors
-from detector.model.iou_aware import calibrated, iou_aware_loss
-from detector.model.selection import select_detections
-from detector.model.task_aligned import Grid, assign
+from detector.model.heads.iou_aware import calibrated, iou_aware_loss
+from detector.model.postprocess import select_detections
+from detector.model.proposals.dense_stage import _anchors
+from detector.model.proposals.task_aligned import Grid, assign
 from tests.ops.support import HALVES, NEEDS_GPU, random_boxes
 
 GRIDS = [Grid(12, 16, 8), Grid(6, 8, 16), Grid(3, 4, 32)]

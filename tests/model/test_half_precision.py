@@ -6,7 +6,8 @@ from torchvision.ops import box_iou
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.splits import load_val
+from detector.datasets.splits import load_val
+from detector.loading.decoding import DecodedImage
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 DEVICES = pytest.mark.parametrize(
@@ -24,7 +25,7 @@ DEVICES = pytest.mark.parametrize(
 def samples(shapes):
     val = load_val(DataConfig(val=str(shapes / "val.json")), ["circle", "square", "triangle"])[0]
     targets = [dict(zip(("boxes", "labels"), val.targets(index))) for index in range(4)]
-    return [val.read_image(index) / 255 for index in range(4)], targets
+    return [DecodedImage.of(*val.decode(index)).pixels / 255 for index in range(4)], targets
 
 
 @DEVICES

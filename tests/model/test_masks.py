@@ -12,10 +12,10 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import detector
 from detector.batch import pad_batch
-from detector.model import mask_head
-from detector.model.dense_masks import with_dense_masks
-from detector.model.inputs import make_batch
-from detector.model.mask_grids import mask_targets, paste
+from detector.model.heads import mask_head
+from detector.model.heads.dense_masks import with_dense_masks
+from detector.model.heads.mask_grids import mask_targets, paste
+from detector.model.preprocess import make_batch
 from tests.model.test_torchvision_import import EVERY_CANDIDATE, assert_same_losses_and_gradients
 from tests.ops.support import NEEDS_GPU
 

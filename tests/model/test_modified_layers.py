@@ -9,10 +9,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import parametrize, prune
 
 from detector.config.model import ModelConfig
+from detector.model.backbones.resnet import ResNet
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import Conv
-from detector.model.resnet import ResNet
-from detector.model.rpn import RegionProposalNetwork
+from detector.model.layers.conv_linear import Conv
+from detector.model.proposals.rpn import RegionProposalNetwork
 
 SMALL = {"fpn_channels": 8, "head_channels": 16, "min_size": 64, "max_size": 64, "norm": "frozen_bn"}
 SMALL |= {"train_proposals": 30, "roi_samples": 8, "train_norm_affine": True, "version": 2, "head_norm": "frozen_bn"}

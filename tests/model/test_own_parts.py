@@ -14,7 +14,7 @@ from detector.config.model import ModelConfig
 from detector.config.training import TrainConfig
 from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.pooler import Pooler
+from detector.model.heads.pooler import Pooler
 from detector.training.optimizer import make_optimizer
 from tests.test_docs import blocks
 

@@ -12,10 +12,10 @@ from torch.nn.utils import prune
 
 import detector
 from detector.config.model import ModelConfig
-from detector.model.box_stage import BoxStage
+from detector.model.backbones.resnet import ResNet
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.resnet import ResNet
-from detector.model.selection import select_detections
+from detector.model.heads.box_stage import BoxStage
+from detector.model.postprocess import select_detections
 from tests.ops.support import random_boxes
 
 SMALL = {"fpn_channels": 8, "head_channels": 16, "min_size": 64, "max_size": 128, "score_threshold": 0.0}

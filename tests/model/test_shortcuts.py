@@ -6,8 +6,8 @@ from torch.nn import functional
 
 import detector
 from detector.config.model import ModelConfig
-from detector.model.norms import FrozenBatchNorm, MaskedBatchNorm
-from detector.model.resnet import ResNet
+from detector.model.backbones.resnet import ResNet
+from detector.model.layers.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.model.sampling import sample
 from detector.ops.reference import BACKGROUND, IGNORED
 
@@ -33,7 +33,7 @@ def test_folded_batch_norm_gives_the_plain_gradients(monkeypatch, affine):
         )
         return (x - mean) / (variance + norm.eps).sqrt() * weight + bias
 
-    monkeypatch.setattr("detector.model.resnet.fold_layers", lambda pairs, dtype: {})
+    monkeypatch.setattr("detector.model.backbones.resnet.fold_layers", lambda pairs, dtype: {})
     unfolded = backbone(pixels)
     monkeypatch.setattr(FrozenBatchNorm, "forward", plain)
     expected = backbone(pixels)

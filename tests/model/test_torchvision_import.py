@@ -14,7 +14,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
+from detector.loading.decoding import DecodedImage
 from detector.weights.torchvision_import import convert_weights
 
 EVERY_CANDIDATE = {"rpn_batch_size_per_image": 10**6, "box_batch_size_per_image": 10**6}
@@ -57,7 +58,7 @@ def assert_same_losses_and_gradients(theirs, images, targets):
 def coco_sample(real_data):
     path = str(real_data / "coco_sample/annotations/instances_val2017.json")
     val = load_splits(DataConfig(train=path, val=path), seed=0).val
-    images = [val.read_image(index) / 255 for index in range(4)]
+    images = [DecodedImage.of(*val.decode(index)).pixels / 255 for index in range(4)]
     return images, [dict(zip(("boxes", "labels"), val.targets(index))) for index in range(len(images))]
 
 

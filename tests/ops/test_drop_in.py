@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torchvision.models.feature_extraction import get_graph_node_names
 
 from detector import ops
-from detector.ops import widened
 from detector.ops.backend.launch import launches
+from detector.ops.cpu import widened
 from detector.ops.match import match_boxes
 from detector.ops.nms import keep_mask
 from tests.ops.support import assert_close, assert_equal, on, random_boxes, random_rois, with_gradients

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.nn import functional
 
-from detector.model.folding import fold_layers
-from detector.model.layers import Conv
+from detector.model.layers.conv_linear import Conv
+from detector.model.layers.folding import fold_layers
 from detector.ops.backend.launch import launches
-from detector.ops.bias_act import bias_act
-from detector.ops.fold import FrozenNorm, Layer, fold
-from detector.ops.group_norm import group_norm
-from detector.ops.stem import stem
-from detector.ops.transpose import to_layout
+from detector.ops.cpu.stem import stem
+from detector.ops.cpu.transpose import to_layout
+from detector.ops.fused.bias_act import bias_act
+from detector.ops.fused.fold import FrozenNorm, Layer, fold
+from detector.ops.fused.group_norm import group_norm
 from tests.ops.support import CHANNELS, LAYOUTS, assert_close, assert_equal, assert_matches, gradient_for, on, wide
 
 EVERYWHERE = on("cpu", "reference", "sanitized", "emulated", "cuda")

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detector.ops import widened, winograd
 from detector.ops.backend.launch import launches
+from detector.ops.cpu import widened, winograd
 from tests.ops.support import HALVES, assert_close, gradient_for, on, with_gradients
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}

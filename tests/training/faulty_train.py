@@ -19,8 +19,8 @@ import torch
 
 from detector.batch import Batch
 from detector.cli import main
-from detector.data import loader
-from detector.data.annotations import Annotations
+from detector.datasets.annotations import Annotations
+from detector.loading import loader
 from detector.reports.board import Board
 from detector.runtime import prefetch
 from detector.training import validation

@@ -10,8 +10,8 @@ from PIL import Image
 
 from detector import UserError
 from detector.config.data import AugmentConfig, DataConfig
-from detector.data.loader import TrainingBatches
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
+from detector.loading.loader import TrainingBatches
 
 DAMAGES = {
     "No such file": Path.unlink,

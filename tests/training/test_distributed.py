@@ -15,7 +15,7 @@ from torch import distributed
 
 import detector
 from detector.config.data import DataConfig
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
 
 pytestmark = pytest.mark.slow
 

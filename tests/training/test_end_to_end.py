@@ -9,8 +9,8 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from detector.config.data import AugmentConfig, DataConfig
-from detector.data.loader import TrainingBatches
-from detector.data.splits import load_splits
+from detector.datasets.splits import load_splits
+from detector.loading.loader import TrainingBatches
 from detector.runtime.devices import autocast
 from detector.runtime.prefetch import prefetch
 

@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from detector.data.loader import TrainingBatches
+from detector.loading.loader import TrainingBatches
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.layers import Linear
+from detector.model.layers.conv_linear import Linear
 from detector.training.step import Stepper
 
 

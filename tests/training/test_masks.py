@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.counting import count_ops
-from detector.model import mask_head
+from detector.model.heads import mask_head
 from detector.training import validation
 from tests.ops.support import NEEDS_GPU
 from tests.training import test_step

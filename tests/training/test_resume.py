@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from detector.cli import main
-from detector.data.loader import TrainingBatches
+from detector.loading.loader import TrainingBatches
 from detector.training.step import Stepper
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"

@@ -1,0 +1,1 @@
+"""What the data and the budget ask of the model, and check-data."""

@@ -1,0 +1,1 @@
+"""A labelled set: reading it, checking it, and its classes and splits."""

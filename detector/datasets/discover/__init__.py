@@ -1,0 +1,1 @@
+"""Finding out which reader a path needs, or why none takes it."""

@@ -1,0 +1,286 @@
+"""COCO JSON. For speed each field is converted as a whole column, and record by record only if that fails."""
+
+import json
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+import numpy as np
+from pycocotools import mask as masks
+
+from detector.config.data import DataConfig
+from detector.datasets.annotations import Annotations, Category, Id, box_areas, clean_name, collect
+from detector.datasets.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
+from detector.datasets.problems import Problems, some
+from detector.datasets.readers.entries import box_around_rotated, rotation_degrees
+from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.segmentations import Segmentations
+from detector.errors import UserError
+
+_FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+
+
+class _Annotation(TypedDict, total=False):
+    id: Any
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    area: Any
+    iscrowd: Any
+    ignore: Any
+    attributes: Any
+    segmentation: msgspec.Raw  # polygons are most of a file, so they stay unparsed until they are needed
+
+
+class _File(TypedDict, total=False):
+    images: Any
+    categories: Any
+    annotations: list[_Annotation]
+
+
+class Records:
+    """One list of a JSON file, read by column."""
+
+    def __init__(self, path: Path, name: str, rows: object, problems: Problems) -> None:
+        if not isinstance(rows, list):
+            raise UserError(f"{path}: '{name}' must be a list of records, not {reprlib.repr(rows)}.")
+        self.path, self.name, self.rows, self.problems = path, name, rows, problems
+        if not set(map(type, rows)) <= {dict}:
+            index = next(index for index, row in enumerate(rows) if not isinstance(row, dict))
+            raise UserError(f"{path}: {name}[{index}] must be a record in braces, not {reprlib.repr(rows[index])}.")
+
+    def describe(self, index: int) -> str:
+        row = self.rows[index]
+        return f"{self.name}[{index}]" + (f" with id {reprlib.repr(row['id'])}" if "id" in row else "")
+
+    def error(self, index: int, fault: str) -> UserError:
+        return UserError(f"{self.path}: {self.describe(index)} {fault}")
+
+    def column(self, key: str) -> list[Any]:
+        return list(map(dict.get, self.rows, repeat(key)))
+
+    def ids(self) -> list[Id]:
+        keys = list(map(id_key, self.column("id")))
+        if None in keys:
+            raise self.error(keys.index(None), "needs an id that is a whole number or text.")
+        return [key for key in keys if key is not None]
+
+    def lookup(self, key: str, known: Mapping[Any, int], where: str, fix: str = "Correct them.") -> np.ndarray:
+        """Map each record's id under `key` to its index in `known`."""
+        values = self.column(key)
+        keys = values if set(map(type, values)) <= {int} else map(id_key, values)
+        found = np.array([known.get(key, -1) for key in keys], np.int64)
+        if (found < 0).any():
+            index = int(found.argmin())
+            fault = f"has no {key}" if values[index] is None else f"has {key} {reprlib.repr(values[index])}"
+            raise self.error(
+                index,
+                f"{fault}, but {where} have the ids {some(list(known)) or '(none)'}.\n"
+                f"Records of this kind: {(found < 0).sum():,} of {len(found):,}. {fix}",
+            )
+        return found
+
+    def numbers(self, key: str, convert: Callable[[Any], float] = to_number) -> np.ndarray:
+        """Read a column of numbers, with NaN where the value is left out."""
+        values = self.column(key)
+        numbers = _plain_numbers(values)
+        if numbers is None:
+            numbers = np.full(len(values), np.nan)
+            for index, value in enumerate(values):
+                if value not in (None, "") and value == value:  # NaN differs from itself
+                    numbers[index] = self._convert(index, key, value, convert)
+        return numbers
+
+    def boxes(self) -> np.ndarray:
+        values = self.column("bbox")
+        if set(map(type, values)) <= {list} and set(map(len, values)) <= {4}:
+            numbers = _plain_numbers(list(chain.from_iterable(values)))
+            if numbers is not None and not np.isnan(numbers).any():
+                return numbers.reshape(-1, 4)
+        return np.array([self._box(index, row) for index, row in enumerate(self.rows)])
+
+    def _box(self, index: int, row: dict) -> list[float]:
+        box = row.get("bbox")
+        if not box and "segmentation" in row:
+            try:
+                box = _outline_box(row["segmentation"])
+            except (ValueError, TypeError, KeyError, OverflowError) as error:
+                raise self.error(index, "has no bbox, nor a segmentation that is polygons or a mask.") from error
+            self.problems.add("annotations with only a segmentation, given the box around it", self.describe(index))
+        if not isinstance(box, list) or len(box) != 4:
+            raise self.error(index, f"needs a bbox of [x, y, width, height], not {reprlib.repr(box)}.")
+        return [self._convert(index, "bbox", value, to_number) for value in box]
+
+    def _convert(self, index: int, key: str, value: object, convert: Callable[[Any], float]) -> float:
+        if isinstance(value, str):
+            self.problems.add("numbers written as text, converted", f"{key} of {self.describe(index)}")
+        try:
+            return convert(value)
+        except ValueError as error:
+            raise self.error(index, f"has a bad {key}: {error}.") from error
+
+
+def read_coco(source: Source, reading: Reading) -> Parsed:
+    return Parsed(_parse(source.path, reading.config, reading.problems, reading.keeps_outlines))
+
+
+@paused_collector()
+def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: bool) -> Annotations:
+    content = read_json(path, config.encoding, _File)
+    if not isinstance(content, dict) or "images" not in content:
+        raise UserError(
+            f"{path} is not a COCO annotation file: it has no 'images' list.\n"
+            "Nor is it in another format of docs/data.md. A list of results goes in detections=."
+        )
+    images, rows, categories = (
+        Records(path, name, content.get(name) or [], problems) for name in ("images", "annotations", "categories")
+    )
+    positions: dict[Id, int] = {}
+    for index, key in enumerate(images.ids()):
+        if positions.setdefault(key, index) != index:
+            raise images.error(index, f"has the same id as {images.describe(positions[key])}. Give each its own.")
+    box_images = rows.lookup("image_id", positions, "the images")
+    classes, box_categories = _classes(categories, rows)
+    boxes = _turned_upright(rows.boxes(), rows)
+    areas, crowds = rows.numbers("area"), rows.numbers("iscrowd", _flag)
+    sizes = np.nan_to_num(np.stack([images.numbers("height"), images.numbers("width")], axis=1))
+    problems.add_where("annotations without an area, given their box's", np.isnan(areas), rows.describe)
+    problems.add_where("annotations without iscrowd, taken as single objects", np.isnan(crowds), rows.describe)
+    problems.add_where(
+        "boxes whose area is given as 0, so scored as small", (areas == 0) & (box_areas(boxes) >= 32**2), rows.describe
+    )
+    _note_annotation_ids(rows)
+    _note_other_rules(images, rows)
+    return collect(
+        path,
+        classes,
+        image_ids=images.column("id"),
+        paths=[_file_name(images, index) for index in range(len(images.rows))],
+        sizes=sizes,
+        box_images=box_images,
+        boxes=boxes,
+        box_categories=box_categories,
+        areas=np.where(np.isnan(areas), box_areas(boxes), areas),
+        crowds=_crowds(crowds > 0, rows, config),
+        segmentations=Segmentations.pack(rows.column("segmentation")) if keeps_outlines else None,
+    )
+
+
+def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.ndarray]:
+    """Return the classes in the order of their ids, and each annotation's index among them."""
+    entries: dict[Id, Category] = {}
+    for index, (key, row) in enumerate(zip(categories.ids(), categories.rows)):
+        name = clean_name(str(row["name"])) if isinstance(row.get("name"), str | int | float) else ""
+        if not name:
+            name = str(key)
+            categories.problems.add("categories without a name, named by their id", categories.describe(index))
+        if key in entries and entries[key].name != name:
+            raise categories.error(index, f"is called {name!r}, but that id is also {entries[key].name!r}.")
+        if key in entries:
+            categories.problems.add("repeated category entries, read once", name)
+        entries.setdefault(key, Category(row["id"], name))
+    keys = sorted(entries, key=id_order)
+    box_entries = rows.lookup("category_id", {key: index for index, key in enumerate(keys)}, "the categories")
+    counts = np.bincount(box_entries, minlength=len(keys))
+
+    children: dict[str, set[Id]] = {}
+    for key, parent in zip(categories.ids(), categories.column("supercategory")):
+        if parent is not None:
+            children.setdefault(clean_name(str(parent)), set()).add(key)
+    classes: dict[str, Category] = {}
+    for key, count in zip(keys, counts):
+        entry = entries[key]
+        # Only the first of a name can be the parent: Roboflow often gives a real class its parent's name.
+        is_parent = bool(children.pop(entry.name, set()) - {key})
+        if is_parent and count == 0:
+            categories.problems.add("categories that are only the others' parent, left out", entry.name)
+        elif first := classes.get(entry.name):
+            classes[entry.name] = first._replace(merged_ids=(*first.merged_ids, entry.id))
+            categories.problems.add("categories with another's name, merged into it", entry.name)
+        else:
+            classes[entry.name] = entry
+    positions = {name: index for index, name in enumerate(classes)}
+    entry_classes = np.array([positions.get(entries[key].name, -1) for key in keys], int)
+    return list(classes.values()), entry_classes[box_entries]
+
+
+def _turned_upright(boxes: np.ndarray, rows: Records) -> np.ndarray:
+    """Replace rotated boxes by upright ones. CVAT writes the box before turning, and the angle as an attribute."""
+    for index, attributes in enumerate(rows.column("attributes")):
+        if isinstance(attributes, dict) and attributes.get("rotation"):
+            boxes[index] = box_around_rotated(
+                boxes[index], rotation_degrees(attributes["rotation"], rows.describe(index), rows.problems)
+            )
+    return boxes
+
+
+def _crowds(marked: np.ndarray, rows: Records, config: DataConfig) -> np.ndarray:
+    if config.crowds == "objects":
+        return np.zeros_like(marked)
+    kind = (
+        "crowds (iscrowd=1), neither trained on nor scored; CVAT marks every mask so, and data.crowds=objects uses them"
+    )
+    rows.problems.add_where(kind, marked, lambda index: f"{rows.describe(index)}, of {len(marked):,} annotations")
+    return marked
+
+
+def _note_other_rules(images: Records, rows: Records) -> None:
+    """Note the flags of other benchmarks, which COCO's scoring ignores."""
+    ignored = np.array([flag in (1, "1") for flag in rows.column("ignore")], bool)
+    kind = "annotations with ignore=1, used like the rest, since COCO's rules heed only iscrowd=1"
+    rows.problems.add_where(kind, ignored, rows.describe)
+    if any("neg_category_ids" in image for image in images.rows):
+        kind = "LVIS-style files, read by COCO's rules, where every image counts for every class, so not LVIS's AP"
+        images.problems.add(kind, images.path.name)
+
+
+def _note_annotation_ids(rows: Records) -> None:
+    """Note ids that are 0 or repeat. Nothing here reads them, but pycocotools scores such a file wrongly."""
+    ids = rows.column("id")
+    if not set(map(type, ids)) <= {int}:
+        ids = list(map(id_key, ids))
+    if faulty := len(ids) - len(set(ids) - {0, None}):
+        counts = Counter(ids)
+        first = next(index for index, key in enumerate(ids) if not key or counts[key] > 1)
+        rows.problems.add("annotation ids that are 0, missing or repeated, renumbered", rows.describe(first), faulty)
+
+
+def _file_name(images: Records, index: int) -> str:
+    row = images.rows[index]
+    name = row.get("file_name") or row.get("filename") or row.get("coco_url") or row["id"]
+    if not isinstance(name, str | int | float):
+        raise images.error(index, f"needs a file_name that is text, not {reprlib.repr(name)}.")
+    return str(name)
+
+
+def _outline_box(outline: Any) -> list[float]:
+    """Return the box around a segmentation, which is polygons or RLE."""
+    if isinstance(outline, msgspec.Raw):
+        outline = json.loads(bytes(outline))
+    if isinstance(outline, dict):
+        height, width = (int(to_number(side)) for side in outline["size"])
+        if not 0 < height * width < 2**32 or height < 0:
+            raise ValueError("the mask has no size")
+        mask = {"size": [height, width], "counts": outline["counts"]}
+        return masks.toBbox(masks.frPyObjects(mask, height, width) if type(mask["counts"]) is list else mask).tolist()
+    values = chain.from_iterable(part if isinstance(part, list) else [part] for part in outline)
+    points = np.array([to_number(value) for value in values]).reshape(-1, 2)
+    return [*points.min(0), *np.ptp(points, axis=0)]
+
+
+def _plain_numbers(values: Sequence[object]) -> np.ndarray | None:
+    """Convert the values at once, with NaN for null. Return None if any needs a closer look."""
+    if set(map(type, values)) <= {int, float, bool, type(None)}:
+        with suppress(OverflowError):
+            numbers = np.array(values, np.float64)
+            return None if (np.abs(numbers) >= MAX_NUMBER).any() else numbers
+    return None
+
+
+def _flag(value: object) -> float:
+    return to_number(_FLAGS.get(str(value).strip().lower(), value))

@@ -1,0 +1,168 @@
+"""What the formats without ids have in common: a list of images, each with its named boxes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from detector.datasets.annotations import Annotations, Category, clean_name, collect
+from detector.datasets.locate import split_of
+from detector.datasets.parsing import distinct_ids, to_number
+from detector.datasets.problems import Problems
+from detector.datasets.readers.outlines import ellipse
+from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.segmentations import Segmentation, Segmentations
+from detector.errors import UserError
+from detector.portable.images import IMAGE_SUFFIXES
+
+Box = Sequence[float]  # x, y, width, height
+
+ROTATED_NOTE = "rotated boxes, given the upright box around them"
+
+
+class Instance(NamedTuple):
+    """One labelled object."""
+
+    name: str  # of its class
+    box: Box
+    crowd: bool = False
+    outline: Segmentation | None = None
+
+
+@dataclass
+class Entry:
+    """One image with its objects."""
+
+    image: str
+    size: Sequence[float] = (0, 0)  # height and width, if the file gives them
+    objects: list[Instance] = field(default_factory=list)
+    other_name: str = ""  # tried if `image` leads nowhere
+    subset: str = ""  # the split, in a file that holds several
+
+
+def from_entries(source: Source, entries: list[Entry], reading: Reading, classes: Sequence[str] = ()) -> Parsed:
+    """Pack the entries of the source's split. Classes count from 1: first `classes`, then the others by name."""
+    entries = _of_subset(entries, source.subset, reading)
+    names = sorted({clean_name(one.name) for entry in entries for one in entry.objects})
+    if "" in names:
+        image = next(entry.image for entry in entries for one in entry.objects if not clean_name(one.name))
+        raise UserError(f"{source.path}: an object of {image} has an empty name, so its class is unknown.")
+    categories = [Category(number, name) for number, name in enumerate(dict.fromkeys([*classes, *names]), 1)]
+    other_names = [entry.other_name for entry in entries]
+    return Parsed(to_annotations(source.path, entries, categories, reading), other_names if any(other_names) else ())
+
+
+def to_annotations(
+    path: Path, entries: Sequence[Entry], categories: Sequence[Category], reading: Reading
+) -> Annotations:
+    """Turn entries into the columns of `Annotations`."""
+    positions = {category.name: index for index, category in enumerate(categories)}
+    objects = [one for entry in entries for one in entry.objects]
+    return collect(
+        path,
+        categories,
+        image_ids=distinct_ids([stem_of(entry.image) for entry in entries]),
+        paths=[entry.image for entry in entries],
+        sizes=[entry.size for entry in entries],
+        box_images=[index for index, entry in enumerate(entries) for _ in entry.objects],
+        boxes=[one.box for one in objects],
+        box_categories=[positions[clean_name(one.name)] for one in objects],
+        crowds=np.array([one.crowd for one in objects], bool),
+        segmentations=Segmentations.pack(one.outline for one in objects) if reading.keeps_outlines else None,
+    )
+
+
+def stem_of(image: str) -> str:
+    """Return an image's name without its folders and its suffix."""
+    name = image.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
+
+
+@contextmanager
+def record_errors(where: object) -> Iterator[None]:
+    """Report a missing or malformed field of a record as the user's error."""
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"{where} has no {error}.") from error
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        raise UserError(f"{where} is malformed: {error}.") from error
+
+
+def class_name(value: object) -> str:
+    """Return a JSON value as a class's name, which is empty for null."""
+    return "" if value is None else str(value)
+
+
+def numbers_at(record: Mapping[str, Any], *keys: str) -> Sequence[float]:
+    return [to_number(record[key]) for key in keys]
+
+
+def box_around(points: Sequence[Sequence[object]]) -> Box:
+    """Return the smallest box that holds the points."""
+    xs, ys = zip(*([to_number(x), to_number(y)] for x, y in points))
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
+def polygon_object(name: str, parts: list[list[float]]) -> Instance:
+    """Return the object of these polygons, [x1, y1, x2, y2, ...] each, with the box around them."""
+    values = list(chain.from_iterable(parts))
+    xs, ys = values[::2], values[1::2]
+    return Instance(name, (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)), outline=parts)
+
+
+def joined_pieces(*pieces: Instance) -> Instance:
+    """Return one object with the polygons of all."""
+    parts = [part for piece in pieces if isinstance(piece.outline, list) for part in piece.outline]
+    return polygon_object(pieces[0].name, parts)
+
+
+def ellipse_object(name: str, x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Instance:
+    """Return the object of an ellipse around x and y, turned clockwise."""
+    box = box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
+    return Instance(name, box, outline=ellipse(x, y, rx, ry, degrees))
+
+
+def box_around_rotated(box: Box, degrees: float, ellipse: bool = False) -> Box:
+    """Turn a box, or the ellipse within it, about its centre, and return the upright box around it."""
+    x, y, width, height = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    parts = (abs(width) * cos, abs(height) * sin), (abs(width) * sin, abs(height) * cos)
+    new_width, new_height = (math.hypot(*pair) if ellipse else sum(pair) for pair in parts)
+    return x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height
+
+
+def rotation_degrees(value: object, where: str, problems: Problems) -> float:
+    """Read CVAT's attribute `rotation` as degrees. It may be absent, or a user's own attribute of that name."""
+    try:
+        degrees = to_number(value or 0)
+    except ValueError:
+        problems.add("rotations that are no number, taken as 0", where)
+        return 0
+    if degrees:
+        problems.add(ROTATED_NOTE, where)
+    return degrees
+
+
+def _of_subset(entries: list[Entry], split: str, reading: Reading) -> list[Entry]:
+    """Pick one split's entries from a file that may hold several.
+
+    Train is all that is neither val nor test. Test stands in for a missing val, and the whole file for either.
+    """
+    groups: dict[str | None, list[Entry]] = {"train": [], "val": [], "test": []}
+    for entry in entries:
+        groups.get(split_of(entry.subset), groups["train"]).append(entry)
+    chosen = groups["train"] if split == "train" else groups["val"] or groups["test"]
+    if split == "train" and chosen and groups["test"]:
+        remedy = "exported alone, data.val= scores them" if groups["val"] else "data.val=THIS_FILE scores them"
+        reading.problems.add(
+            f"images of the test subset, left out ({remedy})", groups["test"][0].image, len(groups["test"])
+        )
+    return chosen or entries

@@ -1,0 +1,61 @@
+"""The index that `predict` leaves among its YOLO and VOC labels.
+
+Neither format records that a tree of label files is one set, or which images were labelled. Without the index a
+subfolder named test/ would be taken for a split, and an image that `predict` never saw for background.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from detector.datasets.locate import files_in
+from detector.datasets.parsing import read_json
+from detector.datasets.readers.entries import record_errors
+from detector.datasets.readers.source import Reading
+from detector.runtime.files import write_json_lazily
+
+INDEX_NAME = "detector.index"
+CLASS_LIST = "classes.txt"
+SUFFIXES = {"YOLO": ".txt", "Pascal VOC": ".xml"}
+
+
+class LabelIndex(NamedTuple):
+    format: str
+    classes: Sequence[str]
+    images: Iterable[str]  # their paths within the image folder
+
+
+def label_name(image: str, format: str) -> str:
+    """Return the path of an image's label file within the label folder."""
+    return str(PurePosixPath(image).with_suffix(SUFFIXES[format]))
+
+
+def write_index(folder: Path, index: LabelIndex) -> None:
+    about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
+    write_json_lazily(folder / INDEX_NAME, {"about": about, **index._asdict()})
+
+
+def read_index(folder: Path) -> LabelIndex | None:
+    """Read the folder's index, if it has one."""
+    path = folder / INDEX_NAME
+    if not path.is_file():
+        return None
+    content = read_json(path, None)
+    with record_errors(path):
+        if content["format"] not in SUFFIXES:
+            raise ValueError(f"its format is {content['format']!r}")
+        return LabelIndex(content["format"], list(map(str, content["classes"])), list(map(str, content["images"])))
+
+
+def labelled_images(folder: Path, index: LabelIndex, reading: Reading) -> dict[Path, str]:
+    """Map each label file under the folder to its image's name. One that was added later names it by its own."""
+    images = {}
+    for image in index.images:
+        if (file := folder / label_name(image, index.format)).is_file():
+            images[file] = image
+        else:
+            reading.problems.add("images whose label file was removed, left out", image)
+    for file in files_in(folder, (SUFFIXES[index.format],), recursive=True):
+        if file.name != CLASS_LIST:  # labelImg saves one in every folder
+            images.setdefault(file, file.relative_to(folder).with_suffix("").as_posix())
+    return images

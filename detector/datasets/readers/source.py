@@ -1,0 +1,60 @@
+"""What a reader is given, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from detector.config.data import DataConfig
+from detector.datasets.annotations import Annotations
+from detector.datasets.problems import Problems
+
+_OUTLINE_NOTE = "polygons, masks and other outlines, given the box around them"
+
+
+class Source(NamedTuple):
+    """Where one split's annotations are."""
+
+    format: str
+    path: Path
+    subset: str = ""  # the split to take, should the file hold several
+    settings: Path | None = None  # for a folder of YOLO images, the file that names its classes
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings for reading one source, and the record of what was read and repaired."""
+
+    config: DataConfig
+    images_key: str = "data.images"  # for messages
+    named_folder: Path | None = None  # that key's value
+    likely_folders: Sequence[Path] = ()  # where the images are looked for without it
+    problems: Problems = field(default_factory=Problems)
+    files_read: set[Path] = field(default_factory=set)
+    folders_read: set[Path] = field(default_factory=set)  # those whose every label should have been read
+    masks: bool = False  # the model has masks
+    keeps_outlines: bool = False  # with masks, or so that check-data can tell of them
+
+    @property
+    def mask_problems(self) -> Problems:
+        """Where faults of masks are counted. Those go unsaid for a model without masks."""
+        return self.problems if self.masks else Problems()
+
+    def note_outline(self, where: object, kind: str = _OUTLINE_NOTE) -> None:
+        """Count an outline, if only its box is used."""
+        if not self.masks:
+            self.problems.add(kind, where)
+
+    @property
+    def image_folders(self) -> Sequence[Path]:
+        return [self.named_folder] if self.named_folder else self.likely_folders
+
+
+class Parsed(NamedTuple):
+    """What a source says, before any image is opened."""
+
+    annotations: Annotations  # with the images' names as written
+    other_names: Sequence[str] = ()  # for each image a second name, tried if the first leads nowhere
+    normalised: bool = False  # the boxes are in fractions of their image's size
+    likely_folders: Sequence[Path] = ()  # where to look for the images, if the reader knows better than `Reading`
+    located: bool = False  # the names are paths already, because the labels were found from the images

@@ -1,0 +1,107 @@
+"""Pascal VOC: one XML file per image. Corners are taken as written, so a box is xmax - xmin wide."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from detector.datasets.locate import files_in, folders_at, split_of
+from detector.datasets.parsing import read_xml, to_number
+from detector.datasets.problems import Problems
+from detector.datasets.readers.entries import (
+    ROTATED_NOTE,
+    Box,
+    Entry,
+    Instance,
+    box_around_rotated,
+    from_entries,
+    rotation_degrees,
+)
+from detector.datasets.readers.label_index import labelled_images, read_index
+from detector.datasets.readers.sniff import files_holding, format_of
+from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.readers.split_lists import listed_files
+from detector.datasets.readers.voc_masks import add_voc_masks
+from detector.errors import UserError
+
+
+def read_voc(source: Source, reading: Reading) -> Parsed:
+    """Read a folder of XML, one XML file or a split list."""
+    path = source.path
+    if path.is_dir() and (index := read_index(path)):
+        images = labelled_images(path, index, reading)
+        reading.files_read.update(images)
+        # The image's own name is known, so <filename> need not be tried.
+        entries = [replace(_entry(file, path, reading), image=image, other_name="") for file, image in images.items()]
+        return from_entries(source, entries, reading, index.classes)
+    if path.is_dir():
+        folder, files = path, xml_files(path)
+    elif path.suffix.lower() == ".xml" or format_of(path):
+        folder, files = path.parent, [path]
+    else:
+        folder = label_folder(path)
+        files = listed_files(path, folder, ".xml", reading)
+    reading.files_read.update(files)
+    entries = [_entry(file, folder, reading) for file in files]
+    if reading.keeps_outlines:
+        add_voc_masks(entries, folder, reading)
+    return from_entries(source, entries, reading)
+
+
+def xml_files(folder: Path) -> list[Path]:
+    """List a folder's XML files. Annotations/ and labels/ may keep them in subfolders that are no other splits."""
+    files = files_in(folder, (".xml",), recursive=folder.name.lower() in ("annotations", "labels"))
+    files = [file for file in files if file.parent == folder or not split_of(str(file.parent.relative_to(folder)))]
+    return files or files_holding(folder, "Pascal VOC")
+
+
+def label_folder(split_list: Path) -> Path:
+    """Find the folder of XML files that a split list picks from."""
+    folders = (home for parent in split_list.parents[:3] for home in folders_at(parent, ["Annotations"]))
+    return next(folders, split_list.parent)
+
+
+def _entry(file: Path, folder: Path, reading: Reading) -> Entry:
+    root = read_xml(file, reading.config.encoding)
+    if root.tag != "annotation":
+        raise UserError(f"{file} is not a Pascal VOC annotation: it starts with <{root.tag}>, not <annotation>.")
+    name = str(file.relative_to(folder).with_suffix("")) if folder in file.parents else file.stem
+    size = [_number(root, f"size/{side}", str(file), default="0") for side in ("height", "width")]
+    entry = Entry(name, size, other_name=_text(root, "filename"))
+    # Direct children only: a person's <part> has a name and a box too.
+    for number, item in enumerate(root.findall("object") + root.findall("objects/object"), 1):
+        where = f"{file}: object {number}"
+        if not _text(item, "name"):
+            raise UserError(f"{where} has no <name>, so its class is unknown.")
+        if _text(item, "difficult").lower() in ("1", "true"):
+            reading.problems.add("objects marked difficult, trained on and scored like the rest", file.name)
+        entry.objects.append(Instance(_text(item, "name"), _box(item, where, reading.problems)))
+    return entry
+
+
+def _box(item: Element, where: str, problems: Problems) -> Box:
+    if item.find("bndbox") is None and item.find("robndbox") is not None:  # roLabelImg
+        x, y, width, height, angle = (
+            _number(item, f"robndbox/{tag}", where) for tag in ("cx", "cy", "w", "h", "angle")
+        )
+        problems.add(ROTATED_NOTE, where)
+        return box_around_rotated((x - width / 2, y - height / 2, width, height), math.degrees(angle))
+    x0, y0, x1, y1 = (_number(item, f"bndbox/{tag}", where) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    box = x0, y0, x1 - x0, y1 - y0
+    angles = [_text(entry, "value") for entry in item.iter("attribute") if _text(entry, "name") == "rotation"]
+    degrees = rotation_degrees(angles[0], where, problems) if angles else 0
+    return box_around_rotated(box, degrees) if degrees else box
+
+
+def _text(element: Element, tag: str) -> str:
+    return (element.findtext(tag) or "").strip()
+
+
+def _number(element: Element, tag: str, where: str, default: str = "") -> float:
+    text = _text(element, tag) or default
+    if not text:
+        raise UserError(f"{where} has no <{tag}>.")
+    try:
+        return to_number(text)
+    except ValueError as error:
+        raise UserError(f"{where} has a bad <{tag}>: {error}.") from error

@@ -1,0 +1,105 @@
+"""The sources that worker processes read ahead: a list of files, and a labelled split. They yield batches of inputs."""
+
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import torch
+
+from detector.config.data import DataConfig
+from detector.config.inference import PredictConfig
+from detector.config.model import ModelConfig
+from detector.datasets.annotations import Annotations
+from detector.errors import UserError
+from detector.inference.sources.image_files import SourceFile
+from detector.inference.sources.inputs import Input, frames_of
+from detector.inference.sources.video import VideoReader, is_video
+from detector.loading.decoding import DecodedImage, decode_image, read_image
+from detector.loading.loader import same_shape_groups
+from detector.portable.images import read_options
+from detector.portable.pixels import ReadOptions
+from detector.reports.progress import track
+from detector.runtime import ranks
+from detector.runtime.log import ANY_RANK, log
+from detector.runtime.prefetch import Prefetcher, prefetch
+
+
+def read_files(
+    files: Sequence[SourceFile], model: ModelConfig, config: PredictConfig, device: torch.device
+) -> Generator[list[Input], None, None]:
+    """Yield one image or frame at a time. A file that cannot be read is reported and skipped."""
+    options = read_options(model, config.data.exif)
+    images = [file for file in files if not is_video(file.path)]
+    frame_ids = count(max(file.id for file in files) + 1)
+    read, workers = partial(_read_file, options, config.pictures), config.data.workers if len(images) > 1 else 0
+    with prefetch(read, images, workers, pin=device.type == "cuda") as results:
+        for file in track(files, "image" if len(images) == len(files) else "file", visible=len(files) > 1):
+            if is_video(file.path):
+                yield from _read_video(file, options, config.frame_step, frame_ids)
+            elif isinstance(result := next(results), Input):
+                yield [result]
+            else:
+                log.info(f"Skipped: {result}")
+
+
+class SplitSource:
+    """This rank's share of a split. It can be read many times, and keeps its workers until `close`."""
+
+    def __init__(self, split: Annotations, model: ModelConfig, data: DataConfig, device: torch.device) -> None:
+        self.split, self.options = split, read_options(model)
+        groups = same_shape_groups(split, model.min_size, model.max_size, 1 if model.tile else data.val_batch_size)
+        self._groups = groups[ranks.index() :: ranks.count()]  # an image is in the same batch on any number of ranks
+        read = partial(_read_group, split, self.options, data.skip_unreadable)
+        self._prefetcher = Prefetcher(read, self._groups, data.workers, pin=device.type == "cuda")
+
+    def __iter__(self) -> Iterator[list[Input]]:
+        progress = track(self._groups, "val", visible=ranks.index() == 0)
+        for _, (inputs, faults) in zip(progress, self._prefetcher):
+            for fault in faults:
+                log.warning(f"val: left out, since {fault}", extra=ANY_RANK)
+            if inputs:
+                yield inputs
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+
+def _read_file(options: ReadOptions, for_pictures: bool, file: SourceFile) -> Input | str:
+    """Return the input, or why it cannot be read."""
+    try:
+        image, full_size = decode_image(file.path, options), None
+        if for_pictures and image.reduction > 1:
+            full_size = read_image(file.path, replace(options, size_limits=None))
+    except UserError as error:
+        return str(error).partition("\n")[0]
+    return Input(image, file.path, file.id, file.name, full_size)
+
+
+def _read_video(file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int]) -> Iterator[list[Input]]:
+    """Yield a video's frames. The decoder has threads of its own, so this needs no worker."""
+    try:
+        with closing(VideoReader(file.path)) as video:
+            progress = track(range(math.ceil(video.estimated_frames() / frame_step)), f"{file.path.name[-40:]}: frame")
+            for frame in frames_of(video, options, frame_step):
+                next(progress, None)  # the estimate may be too low
+                yield [frame._replace(id=next(ids), name=file.name)]
+    except UserError as error:
+        log.info(f"Skipped: {error}")
+
+
+def _read_group(
+    split: Annotations, options: ReadOptions, skip_unreadable: bool, indices: list[int]
+) -> tuple[list[Input], list[str]]:
+    """Return the inputs, and for each image that is skipped the reason."""
+    inputs, faults = [], []
+    for index in indices:
+        try:
+            inputs.append(Input(DecodedImage.of(*split.decode(index, options)), split.path(index), index))
+        except UserError as error:
+            if not skip_unreadable:
+                raise UserError(f"{error}\ndata.skip_unreadable=true leaves out such images.") from error
+            faults.append(str(error))
+    return inputs, faults

@@ -1,0 +1,1 @@
+"""What predict makes of the predictions: results, counts, pictures and labels."""

@@ -1,0 +1,1 @@
+"""From a labelled set to training batches: samples, augmentation and their order."""

@@ -1,0 +1,1 @@
+"""From pixels to the pyramid's levels: the backbones and the neck."""

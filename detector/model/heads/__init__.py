@@ -1,0 +1,1 @@
+"""The second stage: the box stages, and the heads that add something to each box."""

@@ -1,0 +1,1 @@
+"""Convolutions, linear layers and norms that are right in half precision."""

@@ -1,0 +1,1 @@
+"""The first stage, which proposes boxes: an RPN, or a dense detector."""

@@ -1,0 +1,1 @@
+"""Checking the kernels on the user's own device."""

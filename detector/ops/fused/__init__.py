@@ -1,0 +1,1 @@
+"""Several of a layer's passes over memory in one kernel."""

@@ -1,0 +1,65 @@
+"""The command line of run_model.py."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .detections import Detections
+from .errors import UserError
+from .images import IMAGE_SUFFIXES
+from .runner import Detector
+
+
+def main(arguments: Sequence[str] | None = None, model: Path = Path("model.onnx")) -> int:
+    """Print a line of JSON for each image. Return the exit status, which is 2 if anything could not be read."""
+    parser = argparse.ArgumentParser(
+        usage="%(prog)s [MODEL.onnx] IMAGE_OR_FOLDER ... [options]",
+        description="Detect objects, and print a line of JSON for each image. "
+        "The model is model.onnx beside this file, unless another is named first.",
+    )
+    parser.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--score-threshold", type=float, help="the lowest score, if above the model's own")
+    parser.add_argument("--tile", type=int, help="detect in tiles of this side; by default as the model was exported")
+    parser.add_argument("--threads", type=int, default=0, help="by default one for each core")
+    options = vars(parser.parse_intermixed_args(arguments))
+    paths = options.pop("paths")
+    model = paths.pop(0) if paths[0].suffix.lower() == ".onnx" else model
+    if not (files := [file for path in paths for file in _image_files(path)]):
+        parser.error("name an image, or a folder that holds some")
+    try:
+        detector = Detector(model, **{key: value for key, value in options.items() if value is not None})
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+
+    status = 0
+    for file in files:
+        try:
+            print(json.dumps({"path": str(file), **_as_json(detector.detect(file), detector.classes)}), flush=True)
+        except UserError as error:
+            print(f"Skipped: {error}", file=sys.stderr)
+            status = 2
+    return status
+
+
+def _image_files(path: Path) -> list[Path]:
+    """Return the path itself, or the images under a folder that are not hidden."""
+    if not path.is_dir():
+        return [path]
+    return sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in IMAGE_SUFFIXES and file.is_file())
+
+
+def _as_json(found: Detections, classes: Sequence[str]) -> dict[str, Any]:
+    """Return the detections as lists, with each one's class name, its mask as COCO's RLE and that mask's area."""
+    fields = {
+        "boxes": found.boxes.astype(float).round(3).tolist(),
+        "scores": found.scores.astype(float).round(5).tolist(),
+        "labels": found.labels.tolist(),
+        "names": [classes[label - 1] for label in found.labels],
+    }
+    return (
+        fields if found.masks is None else fields | {"masks": found.masks.rle(), "areas": found.masks.areas().tolist()}
+    )
