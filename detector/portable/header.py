@@ -3,9 +3,7 @@
 from pathlib import Path
 
 from .errors import UserError
-
-# Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
-FORMAT_VERSION = 3
+from .migration import FORMAT_VERSION
 
 
 def require_known_format(version: object, path: Path) -> None:

@@ -20,7 +20,7 @@ from detector.config.layers import override_model
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.portable.header import FORMAT_VERSION, require_known_format
+from detector.portable.migration import FORMAT_VERSION, migrated_file
 from detector.runtime.files import atomic_write
 from detector.weights.foreign import STAND_INS, find_state_dict, refuse_other_detectors
 
@@ -146,7 +146,7 @@ def read_file(path: Path) -> Checkpoint | Weights:
         reason = str(error).partition("\n")[0][:200] or type(error).__name__
         raise UserError(f"{path} is damaged or is no checkpoint ({reason}).\nUse another copy of it.") from error
     if isinstance(content, dict) and "format_version" in content:
-        return _parse(content, path)
+        return _parse(migrated_file(content, path), path)
     weights = _named_tensors(find_state_dict(content), path)
     refuse_other_detectors(path, " ".join(weights).encode())
     return weights
@@ -201,7 +201,6 @@ def _read_torch(path: Path) -> object:
 
 
 def parse_header(content: dict[str, Any], path: Path) -> Header:
-    require_known_format(content["format_version"], path)
     try:
         header = from_dict(Header, {field.name: content.get(field.name) for field in fields(Header)})
         if len(header.category_ids) != len(header.classes):

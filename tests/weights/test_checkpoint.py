@@ -201,9 +201,9 @@ def test_a_stored_config_is_not_interpolated_or_instantiated(tmp_path, content, 
 
 @both_formats
 def test_a_newer_format_is_refused_before_anything_else_is_read(tmp_path, suffix):
-    newer = {"format_version": 4, "model": "laid out anew", "weights": {"a": torch.ones(1)}}
+    newer = {"format_version": 5, "model": "laid out anew", "weights": {"a": torch.ones(1)}}
     message = refusal(write(tmp_path, newer, suffix))
-    assert "format version 4" in message and "up to 3" in message and "Upgrade" in message
+    assert "format version 5" in message and "up to 4" in message and "Upgrade" in message
 
 
 @both_formats
