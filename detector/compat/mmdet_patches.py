@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from detector.ops.tensors import wide_dtype
+from detector.runtime.torch_private import plain_torch_function, tree_map_only
 
 
 def apply() -> None:
@@ -40,7 +39,7 @@ def _widened(tensor: Tensor) -> Tensor:
 class _WideBoxes(Tensor):
     """Boxes whose `type_as` never goes below fp32. Every operation on them gives a plain tensor."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = plain_torch_function  # type: ignore[assignment]
 
     def type_as(self, other: Tensor) -> Tensor:
         return self.as_subclass(Tensor).to(wide_dtype(other.dtype))

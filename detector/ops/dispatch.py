@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 
 from detector.ops import torchvision_ops
 from detector.ops.backend.launch import missing_reason
+from detector.runtime.torch_private import in_dispatch_mode, in_func_transform, in_tracing_mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN = Tensor, nn.Parameter
 _UNUSUAL = fx.Proxy, np.generic
-_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 _warned_devices: set[torch.device] = set()
 
 
@@ -87,7 +87,7 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
     for tensor in _tensors(args):
         if type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled()):
             return True
-    return torch._C._len_torch_dispatch_stack() > 0
+    return in_dispatch_mode()
 
 
 def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
@@ -121,5 +121,4 @@ def is_eager(tensor: Tensor) -> bool:
     """Whether this is a plain tensor that nothing traces, so that a kernel may read its address directly."""
     if torch.compiler.is_compiling() or type(tensor) not in _PLAIN or tensor.is_meta:
         return False
-    in_a_mode = torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-    return not (in_a_mode or torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+    return not (in_tracing_mode() or torch.jit.is_tracing() or in_func_transform())

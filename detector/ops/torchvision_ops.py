@@ -12,6 +12,7 @@ from torch import Tensor
 
 from detector.ops import reference
 from detector.ops.tensors import cast, channels_last, exact_threshold, wide_dtype
+from detector.runtime.torch_private import has_kernel_for
 
 _FAR = 2**24  # an offset that leaves any map, and still fits an int
 
@@ -22,8 +23,7 @@ def runs_on(op: str, device_type: str) -> bool:
     if device_type != "cpu" and torch.are_deterministic_algorithms_enabled():  # it sums with atomics there
         return False
     name = "torchvision::nms" if op == "nms" else f"torchvision::_{op}_backward"
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return has_kernel_for(name, device_type)
 
 
 def roi_align(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from detector.errors import UserError
+from detector.runtime.torch_private import enable_amx
 
 _HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FIRST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
@@ -87,7 +88,7 @@ def require_precision(device: torch.device, precision: str) -> None:
 @cache
 def has_amx() -> bool:
     """Whether this CPU has Intel's matrix units, and the system lets us use them."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return torch.backends.mkldnn.is_available() and enable_amx()
 
 
 def fastest_precision(device: torch.device) -> str:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from detector.ops.arguments import Pair, pair
 from detector.ops.cpu import conv_gradient, winograd
@@ -21,6 +20,7 @@ from detector.ops.dispatch import is_exporting, public_op
 from detector.ops.fused.bias_act import bias_act
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
 from detector.runtime.devices import has_amx
+from detector.runtime.torch_private import in_func_transform, tree_map_only
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
 _OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
@@ -134,7 +134,7 @@ def _any_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
 
 def _uses_cpu_kernels(input: Tensor) -> bool:
     """Whether `input` is on the CPU, outside export, `torch.jit.trace` and `torch.func`: those need plain layers."""
-    traced = is_exporting() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    traced = is_exporting() or torch.jit.is_tracing() or in_func_transform()
     return input.is_cpu and not traced
 
 
