@@ -1,13 +1,19 @@
 """The demo's data set: coloured shapes on a textured background, written as COCO JSON."""
 
 import colorsys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from detector.runtime.files import atomic_write, write_json
+from detector.runtime.outputs import Outputs
 
+Writing = Callable[[str], AbstractContextManager[Path]]  # gives the path for a file's name while that is written
+
+SHAPES_NAMES = ("data/train/", "data/val/", "data/train.json", "data/val.json")
 CLASSES = ("circle", "square", "triangle")
 _SMOOTHING = 4  # shapes are drawn this many times larger, then shrunk
 _ANGLES = np.linspace(0, 2 * np.pi, 32, endpoint=False)
@@ -18,15 +24,21 @@ _OUTLINES = {  # in the unit square
 }
 
 
+def shapes_in(outputs: Outputs, masks: bool) -> tuple[Path, Path]:
+    """Generate the set as part of a command's result, whose names include `SHAPES_NAMES`."""
+    return generate_shapes(lambda name: outputs.writing(f"data/{name}"), masks=masks)
+
+
 def generate_shapes(
-    folder: Path, train: int = 512, val: int = 64, size: int = 128, seed: int = 0, masks: bool = False
+    to: Path | Writing, train: int = 512, val: int = 64, size: int = 128, seed: int = 0, masks: bool = False
 ) -> tuple[Path, Path]:
     """Write both splits and return their annotation files. With `masks` they hold each shape's outline."""
-    train_path = _write_split(folder, "train", train, size, seed, masks)
-    return train_path, _write_split(folder, "val", val, size, seed, masks)
+    writing = to if callable(to) else lambda name: nullcontext(to / name)
+    train_path = _write_split(writing, "train", train, size, seed, masks)
+    return train_path, _write_split(writing, "val", val, size, seed, masks)
 
 
-def _write_split(folder: Path, split: str, count: int, size: int, seed: int, masks: bool) -> Path:
+def _write_split(writing: Writing, split: str, count: int, size: int, seed: int, masks: bool) -> Path:
     random = np.random.default_rng([seed % 2**64, split == "val"])
     images: list[dict] = []
     annotations: list[dict] = []
@@ -41,12 +53,12 @@ def _write_split(folder: Path, split: str, count: int, size: int, seed: int, mas
                 box["segmentation"] = [(_OUTLINES[CLASSES[label]] * side + (x, y)).round(2).ravel().tolist()]
             annotations.append({"id": len(annotations) + 1, "image_id": image_id, "category_id": label + 1, **box})
         images.append({"id": image_id, "file_name": f"{split}/{image_id:05}.jpg", "width": size, "height": size})
-        path = folder / images[-1]["file_name"]
-        with atomic_write(path) as partial:
+        with writing(images[-1]["file_name"]) as path, atomic_write(path) as partial:
             image.save(partial, "JPEG", quality=95, subsampling=0)
     categories = [{"id": label, "name": name} for label, name in enumerate(CLASSES, 1)]
-    path = folder / f"{split}.json"
-    write_json(path, {"info": {}, "images": images, "annotations": annotations, "categories": categories}, indent=None)
+    coco = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    with writing(f"{split}.json") as path:
+        write_json(path, coco, indent=None)
     return path
 
 

@@ -1,4 +1,4 @@
-"""Stored files: their format version, and writing them so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one."""
 
 import errno
 import json
@@ -15,13 +15,18 @@ _FILE_IN_USE = 5, 32
 _RETRY_DELAYS = 0.1, 0.2, 0.5, 1, 2, 4, 8  # seconds
 
 
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".partial-{path.name[-50:]}")  # the name itself may be as long as a name can be
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to write to. It replaces `path` only if the block ends without an error."""
-    partial = path.with_name(f".partial-{path.name[-50:]}")  # the name itself may be as long as a name can be
+    partial = partial_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            partial.unlink(missing_ok=True)  # a link of that name would be written through
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
