@@ -32,7 +32,7 @@ def test_prints_versions_and_passes_every_kernel(run, device):
     printed = run("doctor", f"device={device}")
     assert torch.__version__.partition("+")[0] in printed and "compiler" in printed
     assert f"amp-detector  {detector.__version__}" in printed
-    builds = {(op, dtype) for op in sources.kernel_names(device) for dtype in ("f16", "f32")} - {("muon", "f16")}
+    builds = {(op, dtype) for op in sources.kernel_names(device) for dtype in ("f16", "f32")}
     assert findings(printed).keys() >= builds
     assert (("winograd", "f16") in findings(printed)) == (device == "cpu")
     assert set(findings(printed).values()) == {"ok"}

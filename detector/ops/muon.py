@@ -1,23 +1,21 @@
-"""Muon's update of many weights at once: in a kernel on the CPU, and otherwise in batched matrix products."""
+"""Muon's update of many weights at once, in batched matrix products."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from detector.ops.backend.launch import launch
-from detector.ops.dispatch import has_kernel, is_eager
+from detector.runtime.torch_private import foreach_mul_
 
 # Five rounds of x -> a x + b x^3 + c x^5 take singular values from 0.002 up to between 0.7 and 1.2.
 _ROUNDS, _A, _B, _C = 5, 3.4445, -4.7750, 2.0315
 _MOST_ROWS = 128  # of a block that is made orthogonal by itself; the cost grows with them
 # A dead channel's momentum decays for ever. Once its products are subnormal, they take a CPU many times as long.
 _LEAST_MOMENTUM = 1e-12
-_MOST_MATRICES, _WIDTH = 32, 64  # as in muon.h
+_MOST_MATRICES = 32  # of a batch, whose Gram matrices and copies are all held at once
 
 
 class Matrix(NamedTuple):
@@ -36,15 +34,14 @@ def muon_update(matrices: Sequence[Matrix], beta: float, decay: Tensor, taken: T
     """
     batches = defaultdict(list)
     for matrix in matrices:
-        update = _kernel_update if _kernel_supports(matrix) else plain_muon_update
-        batches[update, min(_block_shape(matrix.weight)), matrix.weight.dtype].append(matrix)
-    for (update, *_), batch in batches.items():
+        batches[min(_block_shape(matrix.weight)), matrix.weight.dtype].append(matrix)
+    for batch in batches.values():
         for first in range(0, len(batch), _MOST_MATRICES):
-            update(batch[first : first + _MOST_MATRICES], beta, decay, taken)
+            _update_batch(batch[first : first + _MOST_MATRICES], beta, decay, taken)
 
 
-def plain_muon_update(matrices: Sequence[Matrix], beta: float, decay: Tensor, taken: Tensor) -> None:
-    """`muon_update` in PyTorch, for matrices of one dtype whose blocks have the same shorter side."""
+def _update_batch(matrices: Sequence[Matrix], beta: float, decay: Tensor, taken: Tensor) -> None:
+    """`muon_update` for matrices of one dtype whose blocks have the same shorter side."""
     directions = []
     for _, gradient, momentum, _ in matrices:
         torch.where(taken, gradient, momentum, out=gradient)
@@ -54,7 +51,7 @@ def plain_muon_update(matrices: Sequence[Matrix], beta: float, decay: Tensor, ta
     grams = torch.cat([direction @ direction.mT for direction in directions])
     factors = (orthogonalisers(grams) * taken).split([len(direction) for direction in directions])
 
-    torch._foreach_mul_([matrix.weight for matrix in matrices], decay.where(taken, 1).to(grams.dtype))
+    foreach_mul_([matrix.weight for matrix in matrices], decay.where(taken, 1).to(grams.dtype))
     for (weight, _, _, step_size), direction, factor in zip(matrices, directions, factors):
         blocks = _blocks(weight).baddbmm_(factor * step_size, direction, alpha=-math.sqrt(direction.shape[2]))
         if not _has_dense_rows(weight):  # then `blocks` is a copy
@@ -94,40 +91,3 @@ def _blocks(tensor: Tensor) -> Tensor:
 def _has_dense_rows(tensor: Tensor) -> bool:
     """Whether it is a contiguous matrix, or channels-last."""
     return tensor.movedim(1, -1).is_contiguous()
-
-
-def _kernel_supports(matrix: Matrix) -> bool:
-    weight = matrix.weight
-    rows, length = _block_shape(weight)
-    return (
-        weight.is_cpu
-        and rows % _WIDTH == length % _WIDTH == 0
-        and 0 < rows <= length
-        and all(is_eager(one) and one.dtype == torch.float32 and _has_dense_rows(one) for one in matrix[:3])
-        and weight.shape == matrix.gradient.shape == matrix.momentum.shape
-        and has_kernel("muon", weight.device, weight.dtype)
-    )
-
-
-def _kernel_update(matrices: Sequence[Matrix], beta: float, decay: Tensor, taken: Tensor) -> None:
-    weights, gradients, momenta, step_sizes = zip(*matrices)
-    rows = _block_shape(weights[0])[0]
-    ends = list(accumulate(weight.shape[0] // rows for weight in weights))
-    fields = {
-        "weights": weights,
-        "gradients": gradients,
-        "momenta": momenta,
-        "lengths": [_block_shape(weight)[1] for weight in weights],
-        "ends": ends,
-        "block_count": ends[-1],
-        "rows": rows,
-        "taken": taken.bool(),
-        "decay": decay.float(),
-        "step_sizes": torch.stack(step_sizes).float(),
-        "beta": beta,
-        "least_momentum": _LEAST_MOMENTUM,
-        "coefficients": (_A, _B, _C),
-        "rounds": _ROUNDS,
-    }
-    launch("muon", "update", weights[0], fields)
-    torch.autograd.graph.increment_version(weights)

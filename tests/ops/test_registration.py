@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from detector.ops import deform_conv2d, deform_roi_pool, dispatch, roi_pool
+from detector.ops.match import match_boxes  # noqa: F401  (importing it registers the op)
 from detector.ops.roi_align import pyramid_roi_align
 from tests.ops.support import on, random_boxes, random_rois, wide
 

@@ -17,7 +17,6 @@ from detector.ops.fused.bias_act import bias_act, plain_bias_act
 from detector.ops.fused.fold import FrozenNorm, Layer, fold, plain_fold
 from detector.ops.fused.group_norm import group_norm
 from detector.ops.match import match_boxes
-from detector.ops.muon import Matrix, muon_update, plain_muon_update
 from detector.ops.nms import keep_mask, nms
 from detector.ops.roi_align import pyramid_roi_align
 from detector.ops.roi_pool import mmcv_roi_pool
@@ -195,17 +194,6 @@ def _group_norm(generator: Generator) -> Iterator[Problem]:
         yield Problem(partial(run, group_norm), partial(run, torch.group_norm), operands)
 
 
-def _muon(generator: Generator) -> Iterator[Problem]:
-    @torch.no_grad()
-    def run(op: Callable[..., None], *tensors: Tensor) -> Tensor:
-        weight, gradient, momentum = (tensor.clone() for tensor in tensors)
-        op([Matrix(weight, gradient, momentum, torch.tensor(0.7))], 0.9, torch.tensor(0.8), torch.tensor(True))
-        return torch.stack([weight, momentum])
-
-    for shape in ((64, 128), (256, 192)):
-        yield Problem(partial(run, muon_update), partial(run, plain_muon_update), _normal(generator, *[shape] * 3))
-
-
 def _transpose(generator: Generator) -> Iterator[Problem]:
     def there_and_back(maps: Tensor) -> Tensor:
         return to_layout(to_layout(maps, torch.channels_last).flip(1), torch.contiguous_format)
@@ -225,7 +213,6 @@ PROBLEMS = {
     "fold": _fold,
     "group_norm": _group_norm,
     "match": _match,
-    "muon": _muon,
     "nms": _nms,
     "roi_align": _roi_align,
     "roi_pool": _roi_pool,

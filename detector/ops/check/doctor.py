@@ -23,8 +23,7 @@ from detector.runtime.paths import cache_folder
 
 # Of the relative L2 error of a result or a gradient.
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-4, torch.float64: 1e-10}
-_BELOW_FP64 = torch.float16, torch.bfloat16, torch.float32
-_ONLY_DTYPES = {"muon": (torch.float32,), "conv_gradient": _BELOW_FP64, "stem": _BELOW_FP64, "winograd": _BELOW_FP64}
+_WITHOUT_FP64 = "conv_gradient", "stem", "winograd"
 
 
 def run_doctor(device: torch.device) -> bool:
@@ -99,7 +98,7 @@ def _builds(device: torch.device) -> list[tuple[str, torch.dtype]]:
     has_bf16 = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     dtypes = [dtype for dtype in DTYPES if has_bf16 or dtype != torch.bfloat16]
     builds = [(op, dtype) for op in kernel_names(device.type) for dtype in dtypes]
-    return [(op, dtype) for op, dtype in builds if dtype in _ONLY_DTYPES.get(op, DTYPES)]
+    return [(op, dtype) for op, dtype in builds if dtype != torch.float64 or op not in _WITHOUT_FP64]
 
 
 def _check(op: str, dtype: torch.dtype, device: torch.device) -> tuple[bool, str]:
