@@ -9,7 +9,7 @@ from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.splits import Splits
-from tests.data.test_sampling import annotations
+from tests.loading.test_sampling import annotations
 
 DENSE = RunConfig(model=ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128))
 

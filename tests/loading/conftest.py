@@ -1,0 +1,1 @@
+from tests.datasets.conftest import load_masks, write  # noqa: F401
