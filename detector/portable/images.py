@@ -1,6 +1,7 @@
 """Reading image files, with errors that name the file."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +17,22 @@ from .pixels import ReadOptions, exif_orientation, request_reduced_decoding, to_
 if TYPE_CHECKING:
     from detector.config.model import ModelConfig
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif")
+HEIF_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".avif"),
+    *(".jp2", ".j2k", ".jpf", ".jpx", *HEIF_SUFFIXES),
+)
+RAW_SUFFIXES = (
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf", ".rw2", ".rwl", ".raw"),
+    *(".pef", ".srw", ".x3f", ".3fr", ".iiq", ".erf", ".kdc", ".dcr", ".mrw", ".gpr"),
+)
+NEEDS_HEIF = "HEIF photos need pi-heif. Run: pip install pi-heif"
+NEEDS_DEVELOPING = "A camera's raw files are not read. Export them as JPEG or TIFF."
 MAX_PIXELS = 300_000_000
 
 # Only these are tried, since Pillow's other decoders include one that starts Ghostscript.
 _FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in IMAGE_SUFFIXES})
+_HEIF_START = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -79,7 +91,7 @@ def is_animated(path: Path) -> bool:
 def opened_image(path: str | Path) -> Iterator[Image.Image]:
     """Open a file with Pillow. A fault, while it is decoded too, becomes an error that names it."""
     try:
-        with _lifted_limit, Image.open(path, formats=_FORMATS) as image:
+        with _lifted_limit, _open(Path(path)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels, the limit. Cut it into tiles")
             yield image
@@ -89,8 +101,27 @@ def opened_image(path: str | Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is not an image, or its header is damaged.{hint}") from error
     except UserError:
         raise
-    except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's decoders raise all of these
-        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+    except MemoryError as error:
+        raise UserError(f"{path} does not fit in memory.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # Pillow's decoders raise all of these
+        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or str(error).strip()}.") from error
+
+
+def _open(path: Path) -> Image.Image:
+    if path.suffix.lower() in RAW_SUFFIXES:  # most are TIFF files, of which Pillow would read the small preview
+        raise UserError(f"{path}: {NEEDS_DEVELOPING}")
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        with path.open("rb") as file:
+            if not _HEIF_START.match(file.read(12)):  # by its content, since a phone's photo is often renamed to .jpg
+                raise
+    try:
+        import pi_heif
+    except ImportError as error:
+        raise UserError(f"{path}: {NEEDS_HEIF}") from error
+    pi_heif.register_heif_opener()
+    return Image.open(path, formats=["HEIF"])
 
 
 def _ends_with(path: str | Path, marker: bytes | None) -> bool:

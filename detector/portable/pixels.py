@@ -29,22 +29,27 @@ class ReadOptions:
 
 def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:
     """Have a JPEG decoded at 1/2, 1/4 or 1/8 of its size, if resizing would shrink it more. Return that divisor."""
-    if options.size_limits is None:
+    if options.size_limits is None or image.format not in ("JPEG", "MPO"):  # another's draft may be its thumbnail
         return 1
     (width, height), (short_side, long_side) = image.size, options.size_limits
     scale = min(short_side / min(width, height), long_side / max(width, height))
     for divisor in (8, 4, 2):
         # Only a divisor of both sides leaves the resized size and the boxes' places exactly as they were.
         if divisor * scale <= 1 and width % divisor == height % divisor == 0:
-            image.draft(None, (width // divisor, height // divisor))  # other formats ignore this
+            image.draft(None, (width // divisor, height // divisor))
             break
     return width // image.width
 
 
 def to_array(image: Image.Image, options: ReadOptions) -> np.ndarray:
     """Return the pixels as uint8 RGB [H, W, 3]."""
+    return np.array(as_seen(image, options))
+
+
+def as_seen(image: Image.Image, options: ReadOptions) -> Image.Image:
+    """Return the image upright and in RGB, which may be the image itself."""
     orientation = 1 if options.exif == "ignore" else exif_orientation(image)
-    return np.array(turned_upright(_to_rgb(image, options.contrast), orientation))
+    return turned_upright(_to_rgb(image, options.contrast), orientation)
 
 
 def array_to_rgb(array: np.ndarray, options: ReadOptions) -> np.ndarray:

@@ -13,11 +13,11 @@ from operator import length_hint
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from detector.errors import UserError
 from detector.runtime.stop import STOP_SIGNALS
+from detector.runtime.torch_private import end_workers, tree_map_only
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -59,10 +59,7 @@ class Prefetcher(Generic[Key, Item]):
 
     def close(self) -> None:
         if self._first_pass and self._loader.num_workers and not self._first_pass.exception():
-            iterator = self._first_pass.result()
-            iterator._shutdown_workers()
-            for worker in iterator._workers:
-                worker.kill()  # one that is stuck in a read has ignored the loader's SIGTERM
+            end_workers(self._first_pass.result())
 
 
 @contextmanager
@@ -74,10 +71,13 @@ def prefetch(
         yield iter(prefetcher)
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def worker_count(for_gpu: bool) -> int:
     """Choose by this rank's share of the cores. Driving a GPU needs one of them, and training on the CPU most."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(1, min(_MAX_WORKERS, share - 1 if for_gpu else share // 4))
 
 

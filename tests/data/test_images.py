@@ -1,6 +1,9 @@
 import contextlib
+import shutil
 import struct
+import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +31,8 @@ from detector.portable.pixels import ReadOptions
         ("I;16B", 100 * 257, "tif", [100] * 3),
         ("I", 100 * 257, "tif", [100] * 3),
         ("F", 0.2, "tif", [51] * 3),
+        ("RGB", (200, 100, 50), "jp2", [200, 100, 50]),
+        ("I;16", 100 * 257, "j2k", [100] * 3),
     ],
 )
 def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, rgb):
@@ -136,3 +141,32 @@ def test_a_jpeg_is_decoded_no_larger_than_it_is_needed(tmp_path, size, suffix, l
     (pixels, found), full = decode_image(path, ReadOptions(size_limits=limits)), read_image(path)
     assert found == factor and resized_size(*pixels.shape[1:], *limits) == resized_size(*full.shape[1:], *limits)
     assert (pixels - torch.nn.functional.avg_pool2d(full.float(), factor)).abs().mean() < 1
+
+
+HEIC = Path(__file__).with_name("turned.heic")  # 96x64 in red, green, blue and white quarters, to be turned right
+
+
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "a.heif", "renamed.jpg"])
+def test_a_phones_heif_photo_is_turned_once(tmp_path, name):
+    pytest.importorskip("pi_heif")
+    path = shutil.copy(HEIC, tmp_path / name)
+    pixels, reduction = decode_image(path, ReadOptions(size_limits=(8, 8)))
+    assert (pixels.shape, reduction, probe_image(path)) == ((3, 96, 64), 1, (96, 64, 1))
+    quarters = [[[30, 30, 220], [220, 30, 30]], [[235, 235, 235], [30, 200, 30]]]
+    np.testing.assert_allclose(pixels[:, 24::48, 16::32].permute(1, 2, 0).int(), quarters, atol=3)
+    for length in (12, 300, 650):
+        path.write_bytes(HEIC.read_bytes()[:length])
+        with pytest.raises(UserError, match=name):
+            read_image(path)
+
+
+def test_without_its_library_a_heif_photo_gets_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(UserError, match=r"turned\.heic.*pip install pi-heif"):
+        read_image(HEIC)
+
+
+def test_a_raw_files_preview_is_not_taken_for_the_photo(tmp_path):
+    Image.new("RGB", (16, 12)).save(tmp_path / "a.DNG", "TIFF")
+    with pytest.raises(UserError, match="raw files are not read"):
+        read_image(tmp_path / "a.DNG")

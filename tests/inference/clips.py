@@ -49,6 +49,30 @@ def set_display_matrix(path, a, b, c, d):
     path.write_bytes(data)
 
 
+def set_clean_aperture(path, width, height, right, down):
+    """State in an MP4 file that a player shows only this much, shifted so far from the middle."""
+    data = bytearray(path.read_bytes())
+    box = struct.pack(">I4s8i", 40, b"clap", width, 1, height, 1, right, 1, down, 1)
+    start = data.rindex(b"moov")
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+        start = data.index(name, start)
+        (size,) = struct.unpack_from(">I", data, start - 4)
+        struct.pack_into(">I", data, start - 4, size + len(box))
+    path.write_bytes(data[: start - 4 + size] + box + data[start - 4 + size :])
+
+
+def write_planes(path, planes, matrix, full_range=False):
+    """Write one frame [3, H, W] as it is, tagged with a colour matrix."""
+    with av.open(f"file:{path}", "w") as container:
+        stream = container.add_stream("ffv1", 10)
+        stream.height, stream.width, stream.pix_fmt = *planes.shape[1:], "yuv444p"
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes), "yuv444p")
+        for tagged in (frame, stream.codec_context):
+            tagged.colorspace, tagged.color_range = matrix, 1 + full_range
+        container.mux(stream.encode(frame) + stream.encode())
+    return path
+
+
 def cut(path, fraction):
     path.write_bytes(path.read_bytes()[: round(path.stat().st_size * fraction)])
 

@@ -14,7 +14,7 @@ from detector.inference.sources.video import Frame, VideoReader
 from detector.inference.writers.video_encoder import VideoEncoder
 from detector.portable.pixels import ReadOptions
 from detector.runtime.log import log
-from tests.inference.clips import av, cut, read_clip, set_display_matrix, write_clip
+from tests.inference.clips import av, cut, read_clip, set_clean_aperture, set_display_matrix, write_clip, write_planes
 
 QUARTERS = np.array([[[220, 30, 30], [30, 200, 30]], [[30, 30, 220], [235, 235, 235]]], np.uint8)
 PICTURE = QUARTERS.repeat(24, 0).repeat(32, 1)
@@ -77,6 +77,45 @@ def test_colours(tmp_path, keys):
     np.testing.assert_allclose(quarters(image), QUARTERS, atol=5)
 
 
+@pytest.mark.parametrize("full_range", [False, True])
+def test_ycgco_which_ffmpeg_does_not_convert(tmp_path, full_range):
+    red, green, blue = (PICTURE * 1.0 if full_range else PICTURE * (219 / 255) + 16).transpose(2, 0, 1)
+    planes = np.stack([green / 2 + (red + blue) / 4, green / 2 - (red + blue) / 4 + 128, (red - blue) / 2 + 128])
+    [(_, image)] = read(write_planes(tmp_path / "a.mkv", planes.round().astype(np.uint8), 8, full_range))
+    np.testing.assert_allclose(image.astype(int), PICTURE, atol=2)
+
+
+@pytest.mark.parametrize("matrix", range(1, 15))
+def test_any_colour_matrix_is_converted_or_named(tmp_path, matrix):
+    path = write_planes(tmp_path / "a.mkv", np.full((3, 16, 16), 128, np.uint8), matrix, full_range=True)
+    if matrix < 10:
+        np.testing.assert_allclose(read(path)[0][1].astype(int), 128, atol=1)
+    else:
+        with pytest.raises(UserError, match=rf"a\.mkv: .* colour matrix {matrix} "):
+            read(path)
+
+
+@pytest.mark.parametrize("default", [0, 1])
+def test_the_default_track_is_read(tmp_path, default):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        streams = [container.add_stream("ffv1", 10, width=side, height=side) for side in (16, 32)]
+        streams[default].disposition = av.stream.Disposition.default
+        for stream in streams:
+            frame = av.VideoFrame.from_ndarray(np.zeros((stream.height * 3 // 2, stream.width), np.uint8), "yuv420p")
+            container.mux(stream.encode(frame) + stream.encode())
+    assert len(read(tmp_path / "a.mkv")[0][1]) == (16, 32)[default]
+
+
+@pytest.mark.parametrize("stretch", [1, 2])
+def test_the_containers_crop_comes_before_the_turn(tmp_path, stretch):
+    path = write_clip(tmp_path / "a.mp4", FRAMES[:1], options={"x264-params": f"sar={stretch}/1"})
+    [(_, whole)] = read(path)
+    set_clean_aperture(path, 40, 30, 4, -3)
+    set_display_matrix(path, 0, 1, -1, 0)
+    assert np.array_equal(read(path)[0][1], np.rot90(whole[6:36, 16 * stretch : 56 * stretch], -1))
+    assert av.logging.get_level() is None
+
+
 def test_deep_grey_follows_the_models_contrast(tmp_path):
     dim = PICTURE[..., 0].astype(np.uint16) + 1000
     path = write_clip(tmp_path / "cells.mkv", [dim], "ffv1", "gray16le")
@@ -85,7 +124,7 @@ def test_deep_grey_follows_the_models_contrast(tmp_path):
     assert frame.image.pixels.max() == 255 and frame.image.pixels.equal(photo.image.pixels)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv", "a.h264"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv", "a.h264", "a.264"])
 def test_a_whole_file_gives_every_frame_and_no_warning(tmp_path, warnings, name):
     path = write_clip(tmp_path / name, FRAMES, sound=5 * name.endswith(("mp4", "mkv")))
     assert [frame[:2] for frame, _ in read(path)] == [(number, pytest.approx(number / 10)) for number in range(30)]

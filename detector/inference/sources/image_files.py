@@ -2,13 +2,14 @@
 
 import glob
 import os
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from detector.datasets.problems import some
 from detector.errors import UserError
-from detector.inference.sources.video import NEEDS_PYAV, VIDEO_SUFFIXES, has_pyav, is_video
+from detector.inference.sources.video import NEEDS_PYAV, VIDEO_SUFFIXES, is_video
 from detector.portable.images import IMAGE_SUFFIXES, is_animated
 from detector.runtime.log import log
 
@@ -48,7 +49,7 @@ def find_files(source: Path) -> list[Path]:
         paths = [path for path in found if path.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not path.is_dir()]
     if not paths:
         raise UserError(f"There is no image at {source}, and no video.")
-    if (videos := list(filter(is_video, paths))) and not has_pyav():
+    if (videos := list(filter(is_video, paths))) and not find_spec("av"):
         if videos == paths:
             raise UserError(f"{videos[0]} is a video. {NEEDS_PYAV}")
         log.warning(f"Left out: {some(videos, most=3)}. {NEEDS_PYAV}")

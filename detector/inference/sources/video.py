@@ -1,7 +1,7 @@
 """Reading a video's frames as a player shows them: upright, with square pixels, and each at its own time."""
 
+import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ogv", ".wmv", ".asf", ".flv", ".mxf"),
-    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".h264", ".h265", ".mjpeg"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".m2t", ".vob", ".3g2", ".f4v", ".qt", ".divx", ".dv", ".dav"),
+    *(".h264", ".264", ".avc", ".h265", ".265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".ivf", ".y4m"),  # bare streams
 )
 NEEDS_PYAV = "Videos need PyAV. Run: pip install av"
 
 _DEFAULT_RATE = 25  # frames a second, for a file that gives none
 _LENGTH_TOLERANCE = 0.5  # seconds by which a whole file may end before the length in its header
+_UNSPECIFIED, _RESERVED, _YCGCO = 2, 3, 8  # colour matrices, as ITU-T H.273 numbers them
 # By the signs of a, b, c and d in the display matrix, which maps (x, y) to (a x + c y, b x + d y).
 _UPRIGHT = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,12 +48,8 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
-def has_pyav() -> bool:
-    return find_spec("av") is not None
-
-
 class VideoReader:
-    """An open video, to be read once. It raises `UserError` only if no frame at all can be read."""
+    """An open video, to be read once. It raises `UserError` if no frame can be read, or one cannot be converted."""
 
     def __init__(self, path: Path) -> None:
         import av
@@ -60,10 +58,12 @@ class VideoReader:
         self._container = _open(path)
         cover_art = av.stream.Disposition.attached_pic
         streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
+        streams.sort(key=lambda stream: not stream.disposition & av.stream.Disposition.default)
         if not streams or streams[0].codec_context is None:
             self._container.close()
             raise UserError(f"{path} has {'a codec that PyAV cannot decode' if streams else 'no video track'}.")
         self._stream = streams[0]
+        self._crop = _stated_crop(self._container, self._stream.index)
         self._stream.thread_type = "AUTO"
         self._rate = float(self._stream.guessed_rate or self._stream.average_rate or _DEFAULT_RATE)
         self._reformatter = av.video.reformatter.VideoReformatter()
@@ -146,12 +146,33 @@ class VideoReader:
             yield time, frame
 
     def _as_shown(self, frame: "av.VideoFrame") -> Image.Image:
-        width = max(1, round(frame.width * (self._stream.sample_aspect_ratio or 1)))
-        is_deep_grey = frame.format.name.startswith("gray") and frame.format.components[0].bits > 8
-        converted = self._reformatter.reformat(frame, width, format="gray16le" if is_deep_grey else "rgb24")
-        image = Image.fromarray(converted.to_ndarray())
+        stretch = self._stream.sample_aspect_ratio or 1
+        pixels = self._pixels(frame, max(1, round(frame.width * stretch)))
+        left, right, top, bottom = self._crop
+        cropped = pixels[top : frame.height - bottom, round(left * stretch) : round((frame.width - right) * stretch)]
+        is_sound = left + right < frame.width and top + bottom < frame.height and cropped.size
+        image = Image.fromarray(cropped if is_sound else pixels)
         transpose = _transpose_of(frame)
         return image if transpose is None else image.transpose(transpose)
+
+    def _pixels(self, frame: "av.VideoFrame", width: int) -> np.ndarray:
+        """Return the frame at that width as RGB bytes, or as 16-bit grey if it is such."""
+        import av
+
+        matrix, is_grey = frame.colorspace, frame.format.name.startswith("gray")
+        if is_grey or matrix in (_RESERVED, _YCGCO):  # FFmpeg refuses these tags even where it needs no matrix
+            frame.colorspace = _UNSPECIFIED
+        try:
+            if matrix == _YCGCO and not is_grey and not frame.format.is_rgb:
+                planes = self._reformatter.reformat(frame, width, format="yuv444p").to_ndarray()
+                return _from_ycgco(planes, frame.color_range == av.video.reformatter.ColorRange.JPEG)
+            is_deep_grey = is_grey and frame.format.components[0].bits > 8
+            return self._reformatter.reformat(frame, width, format="gray16le" if is_deep_grey else "rgb24").to_ndarray()
+        except av.FFmpegError as error:
+            raise UserError(
+                f"{self.path}: FFmpeg cannot convert {frame.format.name} with the colour matrix {matrix} to RGB: "
+                f"{error.strerror}. Export the video in BT.709."
+            ) from error
 
     def _is_cut_off(self) -> bool:
         """Return whether the file holds less than its index or its header promises."""
@@ -186,6 +207,28 @@ def _why_unreadable(path: Path) -> str:
             "Copy it again, or repair it with a tool such as untrunc."
         )
     return "is not a video, or its header is damaged."
+
+
+def _stated_crop(container: "av.container.InputContainer", index: int) -> tuple[int, ...]:
+    """Return the pixels that the container hides at a track's left, right, top and bottom. No decoder applies this."""
+    import av
+
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.INFO)  # PyAV gives the crop only in FFmpeg's description, which is logged
+    try:
+        description = container.dumps_format()
+    finally:
+        av.logging.set_level(level)
+    track = re.split(r"\n +Stream #0:", re.split(rf"\n +Stream #0:{index}\b", description)[-1])[0]
+    crop = re.search(r"\n +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", track, re.IGNORECASE)
+    return tuple(map(int, crop.groups())) if crop else (0, 0, 0, 0)
+
+
+def _from_ycgco(planes: np.ndarray, is_full_range: bool) -> np.ndarray:
+    """Convert the planes Y, Cg and Co [3, H, W] to RGB [H, W, 3], by H.273's equations."""
+    luma, green, orange = planes - np.array([0, 128, 128], np.float32)[:, None, None]
+    rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=2)
+    return (rgb if is_full_range else (rgb - 16) * (255 / 219)).round().clip(0, 255).astype(np.uint8)
 
 
 def _transpose_of(frame: "av.VideoFrame") -> Image.Transpose | None:
