@@ -1,7 +1,7 @@
 """The Python interface. docs/python.md shows it in use."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig, StreamConfig
@@ -20,14 +19,14 @@ from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset
 from detector.deploy import export as deploy
 from detector.errors import UserError
 from detector.inference import evaluate as evaluation
-from detector.inference.predictor import CAP_ADVICE, Prediction, Predictor
+from detector.inference.predictor import Prediction, Predictor
 from detector.inference.sources.inputs import inputs_of, one_image
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.counting import with_best_threshold
 from detector.portable.images import read_options
 from detector.reports.mask_pictures import masks_to_draw
 from detector.reports.pictures import draw_boxes
 from detector.runtime import ranks
-from detector.runtime.log import log
 from detector.training import run as training
 from detector.weights import torchvision_import
 from detector.weights.checkpoint import Checkpoint, load_weights
@@ -70,6 +69,8 @@ def predict(
     device: str = "auto",
     precision: str | None = None,
     frame_step: int = 1,
+    batch_size: int | None = None,
+    provider: str | None = None,
     **keys: Any,
 ) -> list[dict[str, Any]]:
     """Return for each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
@@ -78,7 +79,8 @@ def predict(
     A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
-    return list(stream(model, images, device=device, precision=precision, frame_step=frame_step, **keys))
+    options: dict[str, Any] = {"frame_step": frame_step, "batch_size": batch_size, "provider": provider}
+    return list(stream(model, images, device=device, precision=precision, **options, **keys))
 
 
 def stream(
@@ -88,17 +90,17 @@ def stream(
     device: str = "auto",
     precision: str | None = None,
     frame_step: int = 1,
+    batch_size: int | None = None,
+    provider: str | None = None,
     **keys: Any,
 ) -> Iterator[dict[str, Any]]:
-    """Yield `predict`'s results one at a time. An image is read only when its result is asked for, and is not kept."""
-    all_keys = {"checkpoint": model, "device": device, "precision": precision, "frame_step": frame_step, "model": keys}
+    """Yield `predict`'s results one at a time. It reads no further ahead than a batch, and keeps no image."""
+    all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
+    all_keys |= {"frame_step": frame_step, "batch_size": batch_size, "provider": provider}
     custom_model, resolved = _resolve_with_model(StreamConfig, all_keys)
-    predictor = Predictor.open(
-        resolved, custom_model
-    )  # now, so that a mistake raises here and not in the caller's loop
-    config = predictor.model.config
-    source = ([one] for one in inputs_of(images, read_options(config), resolved.config.frame_step))
-    return _as_results(predictor.stream(source), config.max_detections)
+    predictor = Predictor.open(resolved, custom_model)  # now, so that a mistake raises before the caller's loop
+    inputs = inputs_of(images, read_options(predictor.model.config), resolved.config.frame_step)
+    return (_as_result(prediction) for prediction in predictor.stream(predictor.batches(inputs)))
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
@@ -119,7 +121,10 @@ def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **
     `backbone` may also be a module of your own, with the attributes `channels` and `strides`.
     """
     source = None if weights is None else os.fspath(weights)
-    return initial_model(read_preset("model", name) | overrides, _checked_classes(classes), source)
+    overrides = with_best_threshold(overrides, None)
+    model = initial_model(read_preset("model", name) | overrides, _checked_classes(classes), source)
+    model.given_keys = frozenset(overrides)
+    return model
 
 
 def load(path: PathLike, *, model: nn.Module | None = None, **overrides: Any) -> FasterRCNN:
@@ -150,17 +155,14 @@ def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> 
     return ours.train(model.training)
 
 
-def _as_results(predictions: Iterable[Prediction], max_detections: int) -> Iterator[dict[str, Any]]:
-    """Convert the predictions to dicts of tensors, and report the first image that hits the cap."""
-    has_reported = False
-    for number, (source, found) in enumerate(predictions):
-        if len(found) == max_detections and not has_reported:
-            image, has_reported = f"{source.path or f'images[{number}]'}{source.frame_suffix}", True
-            log.info(f"{image} hit the cap of {max_detections} detections, and may hold more. {CAP_ADVICE}")
-        tensors = tree_map_only(np.ndarray, torch.from_numpy, found.columns())
-        path = {"path": source.path} if source.path else {}
-        place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
-        yield {**tensors, **found.extra, **path, **place}
+def _as_result(prediction: Prediction) -> dict[str, Any]:
+    source, found = prediction
+    columns = {
+        name: torch.from_numpy(one) if isinstance(one, np.ndarray) else one for name, one in found.columns().items()
+    }
+    path = {"path": source.path} if source.path else {}
+    place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
+    return {**columns, **found.of_image, **path, **place}
 
 
 def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:

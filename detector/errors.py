@@ -19,13 +19,17 @@ class Interrupted(BaseException):
         self.signal = signal
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(re.search("MemoryError|out.of.memory|allocate memory|bad_alloc", repr(error), re.IGNORECASE))
+
+
 @contextmanager
 def advice_on_memory(batch_keys: str, setting: str | None = None) -> Iterator[None]:
     """Turns running out of memory, on any device, into a UserError that names the keys to lower."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not re.search("MemoryError|out.of.memory|allocate memory|bad_alloc", repr(error), re.IGNORECASE):
+        if not is_out_of_memory(error):
             raise
         advice = f"Lower {batch_keys}, or model.min_size and model.max_size."
         advice += f" {setting} trades time for memory." if setting else ""

@@ -185,24 +185,3 @@ def test_a_closed_pipe_gives_no_traceback():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, "Stopped: a pipe was closed.\n")
-
-
-@pytest.mark.parametrize(
-    ("running", "given", "policy"),
-    [
-        (1, {}, "None"),
-        (999, {}, "passive"),
-        (999, {"OMP_WAIT_POLICY": "active"}, "active"),
-        (999, {"GOMP_SPINCOUNT": "7"}, "None"),
-    ],
-)
-def test_openmp_stops_spinning_on_shared_cores_unless_the_user_has_chosen(tmp_path, running, given, policy):
-    (tmp_path / "load").write_text(f"64.00 64.00 64.00 {running}/1200 77\n")
-    script = f"""
-import os, pathlib, detector.cli, detector.cli.spinning
-detector.cli.spinning._LOAD = pathlib.Path({str(tmp_path / "load")!r})
-detector.cli.main(["doctor", "--cfg"])
-print(os.environ.get("OMP_WAIT_POLICY"))
-"""
-    variables = {name: value for name, value in os.environ.items() if "OMP_" not in name} | given
-    assert subprocess.check_output([sys.executable, "-c", script], env=variables, text=True).split()[-1] == policy

@@ -34,7 +34,11 @@ def test_imports_run_one_way_and_take_public_names():
 
 def test_compat_imports_only_the_ops_and_nothing_imports_it():
     imports = {(own, node.module.split(".")[1]) for own, node in nodes(ast.ImportFrom) if "detector." in node.module}
-    assert {pair for pair in imports if "compat" in pair} == {("compat", "compat"), ("compat", "ops")}
+    assert {pair for pair in imports if "compat" in pair} == {
+        ("compat", "compat"),
+        ("compat", "ops"),
+        ("compat", "runtime"),
+    }
 
 
 def test_only_the_command_line_prints_or_exits():

@@ -7,6 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,12 @@ from detector.cli.allocator import keep_freed_memory
 from detector.cli.help import COMMANDS, command_parser, options_parser
 from detector.cli.overrides import Composer, Job
 from detector.cli.signals import stop_on_signals
-from detector.cli.spinning import stop_spinning_on_shared_cores
 from detector.config.layers import Layers, Resolved, resolve
 from detector.config.presets import with_recipe
 from detector.config.training import RunConfig
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime.log import log
-from detector.runtime.paths import output_folder
+from detector.runtime.outputs import Outputs
 from detector.training.timing import Stopwatch
 
 
@@ -32,7 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     stopwatch = Stopwatch()  # a run's budget also pays for the imports
     options = options_parser(command).parse_intermixed_args(arguments[1:])
     _set_up_output()
-    stop_spinning_on_shared_cores()
     keep_freed_memory()
     try:
         _run_jobs(command, options, stopwatch)
@@ -78,10 +77,12 @@ def _run_jobs(command: str, options: argparse.Namespace, stopwatch: Stopwatch) -
 
     from detector.runtime import ranks
 
-    with ranks.joined():
+    with ranks.joined(), ExitStack() as cleanup:
         sweep = options.multirun and command != "doctor"
         needs_parent = sweep and not configs[0].config.output
-        default_parent = ranks.on_first(lambda: output_folder(None)) if needs_parent else None
+        default_parent = None
+        if needs_parent:
+            default_parent = ranks.on_first(lambda: cleanup.enter_context(Outputs(None, "sweep", [])).folder)
         for number, (job, resolved) in enumerate(zip(jobs, configs)):
             if sweep:
                 name = re.sub(r"[^\w=.-]+", "_", "-".join([str(number), *job.swept]))[:100]
@@ -100,33 +101,33 @@ def _layers_of(job: Job, composer: Composer) -> Layers:
 
 
 def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
-    if command == "train":
-        from detector.training.run import train
-
-        with stop_on_signals() as stop:
-            train(resolved.layers, stop, stopwatch=stopwatch)
-    elif command == "eval":
-        from detector.inference.evaluate import evaluate
-
-        evaluate(resolved)
-    elif command == "export":
-        from detector.deploy.export import export_checkpoint
-
-        export_checkpoint(resolved)
-    elif command == "predict":
-        from detector.inference.predict import predict_files
-
-        with stop_on_signals() as stop:
-            predict_files(resolved, stop)
-    elif command == "check-data":
-        from detector.autofit.check_data import check_data
-        from detector.reports.data_check import write_data_report
-        from detector.training.resume import preview_config
-
-        print(write_data_report(check_data(preview_config(resolved.layers))))
-    else:
+    if command == "doctor":
         from detector.ops.check.doctor import run_doctor
         from detector.runtime.devices import select_device
 
         if not run_doctor(select_device(resolved.config.device)):
             sys.exit(1)
+        return
+    with stop_on_signals() as stop:  # so that a command unwinds, and leaves no half of a file
+        if command == "train":
+            from detector.training.run import train
+
+            train(resolved.layers, stop, stopwatch=stopwatch)
+        elif command == "eval":
+            from detector.inference.evaluate import evaluate
+
+            evaluate(resolved)
+        elif command == "export":
+            from detector.deploy.export import export_checkpoint
+
+            export_checkpoint(resolved)
+        elif command == "predict":
+            from detector.inference.predict import predict_files
+
+            predict_files(resolved, stop)
+        else:
+            from detector.autofit.check_data import check_data
+            from detector.reports.data_check import write_data_report
+            from detector.training.resume import preview_config
+
+            print(write_data_report(check_data(preview_config(resolved.layers))))

@@ -29,7 +29,7 @@ from detector.config.keys import alternatives, declared_keys, flatten, to_dict, 
 from detector.config.layers import Layers
 from detector.config.presets import PresetNames
 from detector.errors import UserError
-from detector.portable.header import require_known_format
+from detector.portable.migration import migrated_run_config
 from detector.runtime.paths import shipped_folder
 
 
@@ -113,7 +113,7 @@ class Composer:
                 in_files = self._keys_in_own_files(for_hydra)
             values = typing.cast(dict[str, Any], OmegaConf.to_container(composed))
             if "format_version" in values:  # a run's own config.yaml
-                require_known_format(values.pop("format_version"), self.folders[0] / self.name)
+                values = migrated_run_config(values, self.folders[0] / self.name)
             for key, _, value in (override.partition("=") for override in name_lists):
                 values.setdefault("data", {})[key.removeprefix("data.")] = _parse_names(value)
             # Interpolations may name keys that have their default value.

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from detector.config.inference import EvalConfig
+from detector.config.inference import EvalConfig, InferenceConfig
 from detector.config.keys import to_dict
 from detector.config.layers import Resolved
 from detector.config.training import RunConfig
@@ -44,7 +44,8 @@ def _preview_checkpoint(resolved: Resolved[Any]) -> tuple[Any, list[str]]:
 
     if not Path(resolved.config.checkpoint).expanduser().exists():
         return resolved.config, ["The checkpoint was not found. Its model.* keys replace those that you do not set."]
-    model, _ = open_model(resolved.config.checkpoint, resolved.given_model_keys())
+    on_cpu = InferenceConfig(device="cpu")
+    model, _ = open_model(resolved.config.checkpoint, resolved.given_model_keys(), on_cpu)
     if isinstance(resolved.config, EvalConfig):
         resolved, _ = with_run_data(resolved)
     return replace(resolved.config, model=model.config), []

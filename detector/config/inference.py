@@ -16,6 +16,7 @@ class InferenceConfig:
     checkpoint: CheckpointPath = None
     precision: Annotated[Precision | None, means("null: fp32 on the CPU, the run's on a GPU")] = None
     device: Device = "auto"
+    provider: Annotated[str | None, means("of an ONNX file, like tensorrt; null: by device")] = None
     output: Output = None
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -30,6 +31,7 @@ class EvalConfig(InferenceConfig):
 @dataclass(frozen=True)
 class StreamConfig(InferenceConfig):
     frame_step: Annotated[Count, means("take every n-th frame of a video")] = 1
+    batch_size: Annotated[Count | None, means("images in one call of the model; null: 1 on a CPU, 4 on a GPU")] = None
 
 
 @dataclass(frozen=True)
@@ -38,5 +40,5 @@ class PredictConfig(StreamConfig):
     pictures: Annotated[bool, means("draw the detections")] = True
     labels: Annotated[Literal["coco", "yolo", "voc"] | None, means("also write annotations, under labels/")] = None
     draw_threshold: Annotated[
-        Fraction | None, means("also of counts and labels; null: your model.score_threshold, or 0.5")
+        Fraction | None, means("also of counts and labels; null: your model.score_threshold, or else the best")
     ] = None

@@ -1,7 +1,7 @@
 """The `model.*` keys. A checkpoint stores them all, so a new key's default must keep the old behaviour."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
@@ -40,6 +40,10 @@ Sizes = tuple[Annotated[float, Meta(ge=4, le=16384)], ...]
 Ratios = tuple[Annotated[float, Meta(ge=0.01, le=100)], ...]
 Means = Annotated[tuple[float, ...], Meta(min_length=3, max_length=3)]
 Deviations = Annotated[tuple[Annotated[float, Meta(ge=1e-6)], ...], Meta(min_length=3, max_length=3)]
+if TYPE_CHECKING:
+    Threshold = float  # "best" becomes a number when the model is opened
+else:
+    Threshold = Fraction | Literal["best"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class ModelConfig:
     image_mean: Annotated[Means, means("each channel's mean, of RGB in 0..1")] = (0.485, 0.456, 0.406)
     image_std: Annotated[Deviations, means("each channel's standard deviation")] = (0.229, 0.224, 0.225)
     contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: the weights', or stretch")] = None
-    score_threshold: Annotated[Fraction, means("the lowest score returned")] = 0.05
+    score_threshold: Annotated[Threshold, means("detections score above this; best: a trained model's best F1")] = 0.05
     nms_iou: Annotated[Fraction, means("the IoU threshold of the detections' NMS")] = 0.5
     agnostic_nms: Annotated[bool, means("class-agnostic NMS")] = False
     voting_iou: Annotated[Fraction | None, means("box voting: average the candidates from this IoU up")] = None

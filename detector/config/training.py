@@ -10,6 +10,7 @@ from detector.config.common import Device, Output, Precision
 from detector.config.data import AugmentConfig, DataConfig
 from detector.config.keys import Count, Fraction, NotNegative, means
 from detector.config.model import ModelConfig
+from detector.errors import UserError
 
 Decay = Annotated[float, Meta(ge=0, le=0.999999)]
 Steps = Annotated[int, Meta(ge=0)]
@@ -79,3 +80,7 @@ class RunConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model.score_threshold, str):
+            raise UserError("model.score_threshold=best is what training finds out. Give it to predict or export.")

@@ -27,7 +27,6 @@ from detector.model.proposals.dense_stage import DenseStage
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")
 PER_DETECTION = (*OUTPUTS, "masks")
-INNER = "inner."  # in a graph, starts the name of a recorded value
 
 _MAX_ERROR = {torch.float32: 1e-3, torch.float16: 5e-2}
 _MIN_AGREEMENT = 0.95

@@ -1,6 +1,7 @@
 """`detector export`."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from detector.datasets.annotations import Annotations
 from detector.deploy import int8
 from detector.deploy.comparison import Mismatch, compare_graph, compare_program, compare_weights
 from detector.deploy.program import run_in_a_fresh_process, to_pt2
-from detector.deploy.runner_file import runner_source
+from detector.deploy.runner_file import run_shipped, runner_source
 from detector.deploy.stored_weights import stored_weights
 from detector.errors import UserError
 from detector.inference.evaluate import read_val
@@ -24,14 +25,16 @@ from detector.inference.run_data import with_run_data
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.proposals.dense_stage import DenseStage
 from detector.model.proposals.rpn import RegionProposalNetwork
-from detector.runtime.files import atomic_write
+from detector.runtime.files import atomic_write, write_text
 from detector.runtime.log import log
-from detector.runtime.paths import output_folder
+from detector.runtime.outputs import Outputs
 from detector.weights.checkpoint import Checkpoint, load_weights, read_file
 from detector.weights.opening import open_detector
 
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _TRACING = "Tracing the model, which can take a minute."
+_RUNNER = "run_model.py"
+_TENSORRT_TOP_K = 3840
 _MAX_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
 
@@ -39,23 +42,34 @@ def export_checkpoint(resolved: Resolved[ExportConfig], custom_model: nn.Module 
     """Export the config's checkpoint, or else the caller's own model."""
     source = resolved.config.checkpoint if custom_model is None else custom_model
     model, precision = open_detector(source, resolved.given_model_keys())
-    if resolved.config.dtype != "int8":
-        return export(resolved.config, model, precision)
+    return export(resolved.config, model, precision, partial(_int8_split, resolved, model))
+
+
+def export(
+    config: ExportConfig, model: FasterRCNN, precision: str, read_split: Callable[[], Annotations] | None = None
+) -> Path:
+    """Claim the output folder, and export into it. `precision` is that of the model's training."""
+    names = [f"model.{config.format}", *[_RUNNER] * (config.format == "onnx")]
+    with Outputs(config.output, f"export {config.format}", names, [config.checkpoint]) as outputs:
+        val = read_split() if read_split and config.dtype == "int8" else None
+        return _write(config, model, precision, val, outputs)
+
+
+def _int8_split(resolved: Resolved[ExportConfig], model: FasterRCNN) -> Annotations:
     _require_onnx_packages()
     resolved, seed = with_run_data(resolved)
     data = resolved.config.data
     if not data.val and not data.train:
         raise UserError("dtype=int8 needs images to calibrate and score on. Set data.val=FILE_OR_FOLDER.")
-    val = read_val(data, seed, model.classes, model.config, model.config.masks)
-    return export(resolved.config, model, precision, val)
+    return read_val(data, seed, model.classes, model.config, model.config.masks)
 
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
-def export(config: ExportConfig, model: FasterRCNN, precision: str, val: Annotations | None = None) -> Path:
+def _write(config: ExportConfig, model: FasterRCNN, precision: str, val: Annotations | None, outputs: Outputs) -> Path:
     """Write the model, check the file against it and return its path.
 
-    `precision` is that of the model's training. With `val`, an ONNX file is quantised to int8 on those images.
+    With `val`, an ONNX file is quantised to int8 on those images.
     """
     has_our_stages = isinstance(model.rpn, RegionProposalNetwork | DenseStage) and model.stages
     if config.format != "pt2" and not has_our_stages:
@@ -78,15 +92,15 @@ def export(config: ExportConfig, model: FasterRCNN, precision: str, val: Annotat
         content = replace(checkpoint, weights=stored_weights(checkpoint.weights, dtype)).to_bytes(".safetensors")
         runtime = "this package: detector.load, or checkpoint= in any command"
 
-    path = output_folder(config.output) / f"model.{config.format}"
-    if config.checkpoint and path.exists() and path.samefile(Path(config.checkpoint).expanduser()):
-        raise UserError(f"The export would overwrite its own checkpoint, {path}. Set output= to another folder.")
+    path = outputs.folder / f"model.{config.format}"
     try:
-        with atomic_write(path) as file:
+        with outputs.writing(path.name), atomic_write(path) as file:
             file.write_bytes(content)
             result = _compare(model, checkpoint, file, dtype)
             if val is not None:
                 _quantize(file, val, model.config, config.batch)
+            if config.format == "onnx":
+                run_shipped(file)
     except Mismatch as error:
         source = config.checkpoint or "the model"
         advice = "Set dtype=fp32." if dtype == torch.float16 else "If the model itself works, please report this."
@@ -96,7 +110,9 @@ def export(config: ExportConfig, model: FasterRCNN, precision: str, val: Annotat
     log.info(f"Compared with the checkpoint on two synthetic images{when}: {result}.")
     log.info(f"It needs {runtime}.")
     if config.format == "onnx":
-        _write_runner(path.with_name("run_model.py"), model.config)
+        _write_runner(outputs, model.config)
+        if config.batch:
+            _warn_of_tensorrts_limit(model.config)
     elif config.format == "pt2" and model.config.tile:
         log.info(f"Give it one tile of {model.config.tile} pixels at a time, and merge as docs/tiles.md describes.")
     return path
@@ -132,9 +148,24 @@ def _quantize(file: Path, val: Annotations, config: ModelConfig, batch: bool) ->
     int8.report(before, int8.try_file(file, val, "int8"), val)
 
 
-def _write_runner(path: Path, config: ModelConfig) -> None:
-    with atomic_write(path) as file:
-        file.write_text(runner_source(), encoding="utf-8")
+def _warn_of_tensorrts_limit(config: ModelConfig) -> None:
+    """Each of these caps is the K of a TopK. Autofit raises them for crowded images."""
+    shares = {
+        "test_candidates": 1,
+        "test_proposals": 1 + config.test_flip,
+        "max_detections": 1 + 2 * config.agnostic_nms,
+    }
+    limits = {cap: _TENSORRT_TOP_K // share for cap, share in shares.items()}
+    if keys := [f"model.{cap}={limit}" for cap, limit in limits.items() if getattr(config, cap) > limit]:
+        log.warning(
+            f"Warning: TensorRT will refuse this file, since its TopK takes at most {_TENSORRT_TOP_K:,} values. "
+            f"For TensorRT, export with {' '.join(keys)}, and detect crowded images in tiles."
+        )
+
+
+def _write_runner(outputs: Outputs, config: ModelConfig) -> None:
+    with outputs.writing(_RUNNER) as path:
+        write_text(path, runner_source())
     log.info(f"To run it without PyTorch: python {path} photo.jpg")
     if config.tile:
         log.info(f"{path.name} cuts the model's tiles of {config.tile} pixels. The graph alone does not.")

@@ -12,9 +12,12 @@ import torch
 from detector.config.model import ModelConfig
 from detector.datasets.annotations import Annotations
 from detector.inference.onnx_detector import OnnxDetector
+from detector.inference.predictor import Predictor
+from detector.inference.sources.inputs import Input
 from detector.loading.decoding import DecodedImage
+from detector.portable.detecting import tile_pixels
 from detector.portable.images import read_options
-from detector.portable.runner import cut_tile, graph_input
+from detector.portable.runner import graph_input
 from detector.portable.tiles import Tiling
 from detector.reports.progress import track
 from detector.runtime.log import log
@@ -45,15 +48,16 @@ def calibration_inputs(val: Annotations, config: ModelConfig, batch: bool) -> It
             continue
         tiles = [tile for level in tiling.levels(*pixels.shape[:2]) for tile in level]
         for number in random.permutation(len(tiles))[: _CALIBRATION_INPUTS // len(indices)]:
-            yield graph_input(cut_tile(pixels, tiles[number]), batch)
+            yield graph_input(tile_pixels(pixels, tiles[number]), batch)
 
 
 def try_file(path: Path, val: Annotations, title: str) -> Trial:
     detector, found, seconds = OnnxDetector(path, {}), [], []
+    predictor = Predictor(detector, torch.device("cpu"), "fp32")
     for index in track(range(len(val)), title):
         image = DecodedImage.of(*val.decode(index, read_options(detector.config)))
         start = time.perf_counter()
-        found.append(detector.detect_decoded(image))
+        found += [one.detections for one in predictor.stream([[Input(image)]])]
         seconds.append(time.perf_counter() - start)
     metrics = {}
     if val.labelled:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -26,6 +25,7 @@ from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.mask_head import PaddedMasks
 from detector.model.preprocess import to_original
+from detector.runtime.torch_private import lazy_graph_modules
 
 OPEN = torch.export.Dim.DYNAMIC
 _IN_A_FRESH_PROCESS = """
@@ -73,7 +73,7 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
 def tracing_to(format: str) -> Iterator[None]:
     """Set PyTorch up for a quick trace, and turn a failure into advice."""
     # The tracer would write and compile Python for the graph after each of its passes, and never run it.
-    with warnings.catch_warnings(), torch.no_grad(), _use_lazy_graph_module(True), paused_collector():
+    with warnings.catch_warnings(), torch.no_grad(), lazy_graph_modules(), paused_collector():
         warnings.simplefilter("ignore")  # the exporter warns about its own workings
         try:
             yield

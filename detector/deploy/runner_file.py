@@ -1,8 +1,18 @@
 """run_model.py: the package `portable`, as it is, in the one file that users copy beside their model."""
 
+import json
+import subprocess
+import sys
+import tempfile
+import warnings
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from detector import __version__, portable
+from detector.deploy.comparison import Mismatch
+from detector.portable.runner import Detector
 
 _HEAD = f'''"""Run a detector that was exported to ONNX. From amp-detector {__version__}, under the MIT licence.
 
@@ -55,3 +65,21 @@ def runner_source() -> str:
     modules = sorted(Path(portable.__file__).parent.glob("*.py"))
     sources = (f"\nSOURCES[{path.stem!r}] = r'''{path.read_text(encoding='utf-8')}'''\n" for path in modules)
     return "".join([_HEAD, *sources, _TAIL])
+
+
+def run_shipped(model: Path) -> None:
+    """Run run_model.py on this ONNX file as a user would. Raise unless it finds what the package itself does."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the picture, which shows nothing
+        script, picture = Path(folder, "run_model.py"), Path(folder, "blocks.png")
+        script.write_text(runner_source(), encoding="utf-8")
+        blocks = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+        Image.fromarray(blocks.repeat(30, 0).repeat(30, 1)).save(picture)
+        command = [sys.executable, str(script), str(model), str(picture), "--provider=cpu", "--threads=1"]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        expected = Detector(model, 1, "cpu").detect(picture).boxes
+    if result.returncode:
+        raise Mismatch(f"run_model.py cannot run it ({result.stderr.strip().splitlines()[-1:]})")
+    found = np.reshape(json.loads(result.stdout)["boxes"], (-1, 4))
+    if found.shape != expected.shape or not (np.abs(found - expected) < 0.01).all():
+        raise Mismatch("run_model.py finds other boxes in it")

@@ -9,8 +9,9 @@ import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingOperator
 from torch import Tensor
 
-from detector.deploy.comparison import INNER, Values, last_image
+from detector.deploy.comparison import Values, last_image
 from detector.errors import UserError
+from detector.portable.onnx_file import INNER
 
 
 class Session:

@@ -1,7 +1,7 @@
 """Tracing the detector into an ONNX graph from image to detections."""
 
+import copy
 import json
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from detector import __version__
 from detector.batch import COARSEST_STRIDE
-from detector.deploy.comparison import INNER, PER_DETECTION, Values, recorded
-from detector.deploy.decomposition import decompose
+from detector.deploy.comparison import Values, recorded
 from detector.deploy.half import to_half
 from detector.deploy.operators import OPSET, resizing, translations
 from detector.deploy.program import OPEN, padded_outputs, tracing_to
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.mask_grids import MASK_SIZE
+from detector.portable.onnx_file import INNER
 
 _IR_VERSION = 9  # that of the opset. Older runtimes refuse the exporter's own.
 
@@ -36,11 +36,15 @@ class _FromResized(nn.Module):
         divides their sides, which keeps its formulas for the maps' sizes short, and so makes it much faster.
         """
         images = blocks.flatten(4).flatten(2, 3)
-        with recorded(self.model) as inner:
-            found = padded_outputs(self.model, images, sizes, original_sizes, score_threshold)
+        model = copy.copy(self.model)
+        model.reports_depths = True
+        with recorded(model) as inner:
+            found = padded_outputs(model, images, sizes, original_sizes, score_threshold)
         if not self.batch:
             filled = (found["labels"][0] > 0).nonzero()[:, 0]
-            found = {name: found[name][0].index_select(0, filled) for name in PER_DETECTION if name in found}
+            found = {name: column[0].index_select(0, filled) for name, column in found.items() if name != "counts"}
+        if "depths" in found:  # the runner lays it open, to tell when a cap binds
+            inner["depths"] = found.pop("depths")
         return found | {INNER + name: value for name, value in inner.items()}
 
 
@@ -80,7 +84,6 @@ def trace(model: FasterRCNN, batch: bool) -> ir.Model:
     varying = along_batch | {2: OPEN, 4: OPEN}, along_batch, along_batch, None
     with tracing_to("ONNX"):
         program = torch.export.export(_FromResized(model, batch).eval(), example, dynamic_shapes=varying)
-        program.run_decompositions = partial(decompose, program)
         translated: Any = torch.onnx.export(
             program,
             output_names=program.call_spec.out_spec.context,

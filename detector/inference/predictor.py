@@ -1,33 +1,38 @@
 """Running a detector over images: the one loop behind `predict`, `stream`, `eval` and training's validation."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from detector.config.inference import InferenceConfig
+from detector.batch import resized_size, round_up
+from detector.config.inference import InferenceConfig, StreamConfig
 from detector.config.layers import Resolved
-from detector.errors import UserError, advice_on_memory
+from detector.config.model import ModelConfig
+from detector.errors import UserError, is_out_of_memory
+from detector.inference.count_notes import CountNotes
 from detector.inference.onnx_detector import Detector, OnnxDetector
-from detector.inference.sources.inputs import Input
-from detector.inference.tiled import detect_in_tiles
-from detector.loading.decoding import DecodedImage
-from detector.model.faster_rcnn import FasterRCNN
+from detector.inference.sources.inputs import Input, as_bytes
 from detector.model.preprocess import require_unit_range
-from detector.portable.detections import PER_OBJECT_FIELDS, Detections
+from detector.portable.counting import counted, counted_score, with_binding_caps
+from detector.portable.detecting import detect
+from detector.portable.detections import Detections
 from detector.portable.masks import Masks
-from detector.portable.tiles import Tiling
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
 from detector.runtime.log import log
 from detector.weights.opening import open_detector
 
-CAP_ADVICE = "Raise model.max_detections, and for crowded images model.test_proposals and model.test_candidates."
+CAP_ADVICE = ""
+_GPU_BATCH = 4  # as in validation; it is modest, and has not been tuned on a card
+_CAP_GROWTH = 4
+_HIGHEST_CAPS = {"max_detections": 10_000, "test_proposals": 10_000, "test_candidates": 30_000}
 
 
 class Prediction(NamedTuple):
@@ -35,51 +40,74 @@ class Prediction(NamedTuple):
     detections: Detections  # in the pixels of the image at its full size
 
 
-@dataclass(frozen=True)
+@dataclass
 class Predictor:
     model: Detector
     device: torch.device
     precision: str
     free_memory: Callable[[], bool] = lambda: False  # called when memory runs out; returns whether it freed any
+    batch_size: int = 1
+    counted_score: float = np.inf  # caps are raised for the detections from here up. Scoring keeps its caps
 
     @staticmethod
     def open(resolved: Resolved[Any], custom_model: nn.Module | None = None) -> "Predictor":
         """Open `checkpoint` on the config's device, or take the caller's own model where it is."""
         config: InferenceConfig = resolved.config
-        model, run_precision = open_model(
-            config.checkpoint if custom_model is None else custom_model, resolved.given_model_keys()
-        )
+        keys = resolved.given_model_keys()
+        model, run_precision = open_model(config.checkpoint if custom_model is None else custom_model, keys, config)
         if isinstance(model, OnnxDetector):
-            if config.device not in ("auto", "cpu") or config.precision not in (None, "fp32"):
-                raise UserError(
-                    f"{config.checkpoint} runs on the CPU in its own precision. Leave out device= and precision=."
-                )
-            return Predictor(model, torch.device("cpu"), "fp32")
-        device = next(model.parameters()).device
-        if custom_model is None:
-            device = select_device(config.device)
-            model.to(device)
-        elif config.device not in ("auto", device.type, str(device)):
-            raise UserError(f"device={config.device}, but the model is on {device}. Move it with model.to().")
-        precision = config.precision or scoring_precision(device, run_precision)
-        require_precision(device, precision)
-        return Predictor(model, device, precision)
+            predictor = Predictor(model, torch.device("cpu"), "fp32")
+        else:
+            device = next(model.parameters()).device
+            if custom_model is None:
+                device = select_device(config.device)
+                model.to(device)
+            elif config.device not in ("auto", device.type, str(device)):
+                raise UserError(f"device={config.device}, but the model is on {device}. Move it with model.to().")
+            predictor = Predictor(model, device, config.precision or scoring_precision(device, run_precision))
+            require_precision(device, predictor.precision)
+        if isinstance(config, StreamConfig):
+            chosen = getattr(config, "draw_threshold", None)
+            if chosen is None and "score_threshold" in {*keys, *getattr(model, "given_keys", ())}:
+                chosen = model.config.score_threshold
+            predictor.counted_score = counted_score(chosen, model.best_threshold, model.config)
+            predictor.batch_size = config.batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
+        return predictor
 
-    def stream(self, source: Iterable[Sequence[Input]], skip_too_large: bool = False) -> Iterator[Prediction]:
-        """Detect in each batch of the source as it comes. `skip_too_large` skips those that do not fit in memory."""
-        for inputs in source:
-            images = [one.image for one in inputs]
-            found = self._detect_or_skip(images, inputs[0].path) if skip_too_large else self(images)
-            yield from map(Prediction, inputs, found)
-
-    def __call__(self, images: Sequence[DecodedImage]) -> list[Detections]:
-        """Detect in one batch."""
+    def batches(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
+        """Group consecutive images of one padded shape, so that no image's result depends on its neighbours."""
+        batch: list[Input] = []
         try:
-            return self._detect(images)
-        except torch.OutOfMemoryError:
-            if not self.free_memory():
-                raise
-        return self._detect(images)
+            for one in inputs:
+                if batch and self._padded_shape(one) != self._padded_shape(batch[0]):
+                    yield batch
+                    batch = []
+                if self.batch_size > 1 and not one.path:  # a caller may reuse its tensor for the next
+                    one = one._replace(image=one.image._replace(pixels=one.image.pixels.clone()))
+                batch.append(one)
+                if len(batch) == self.batch_size or self.model.config.tile:  # an image's tiles are its batches
+                    yield batch
+                    batch = []
+        except Exception:  # the images before an unreadable one still get their results
+            yield from filter(None, [batch])
+            raise
+        yield from filter(None, [batch])
+
+    def stream(
+        self,
+        batches: Iterable[Sequence[Input]],
+        skip: Callable[[Input, str], None] | None = None,
+        skip_too_large: bool = False,
+    ) -> Iterator[Prediction]:
+        """Detect in each batch as it comes. An image that does not fit in memory goes to `skip`, or raises."""
+        if skip_too_large:
+            skip = lambda one, why: log.info(f"Skipped: {one.path}: {why}")  # noqa: E731
+        with closing(CountNotes(self.model)) as notes:
+            for inputs in batches:
+                for prediction in self._detect_within_memory(inputs, skip):
+                    if self.counted_score <= 1:
+                        notes.add(*prediction)
+                    yield prediction
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,33 +116,90 @@ class Predictor:
         with torch.no_grad(), _eval_mode(self.model), autocast(self.device, self.precision):
             yield
 
-    def _detect(self, images: Sequence[DecodedImage]) -> list[Detections]:
-        if isinstance(self.model, OnnxDetector):
-            return list(map(self.model.detect_decoded, images))
-        pixels = [image.pixels for image in images]
-        with self.running():
-            if tiling := Tiling.of(self.model.config):
-                require_unit_range(pixels, self.model.config)
-                found = [detect_in_tiles(self.model, image, tiling, self.device) for image in pixels]
-            elif self.model.config.masks:
-                return _detect_with_masks(self.model, images)
-            else:
-                found = [_from_result(result) for result in self.model(pixels)]
-        return [detections.scaled(image.reduction) for detections, image in zip(found, images)]
+    def _padded_shape(self, one: Input) -> list[int]:
+        config, (_, height, width) = self.model.config, one.image.pixels.shape
+        return [round_up(side) for side in resized_size(height, width, config.min_size, config.max_size)]
 
-    def _detect_or_skip(self, images: Sequence[DecodedImage], path: Path | None) -> list[Detections]:
+    def _detect_within_memory(
+        self, inputs: Sequence[Input], skip: Callable[[Input, str], None] | None
+    ) -> list[Prediction]:
+        """Detect in a batch. If memory runs out, free some or take one image at a time."""
         try:
-            with advice_on_memory("model.test_proposals"):
-                return self(images)
-        except UserError as error:
-            log.info(f"Skipped: {path}: {error}")
-            return []
+            return self._detect(inputs)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            if not self.free_memory() and len(inputs) == 1:
+                if skip is None:
+                    raise
+                skip(inputs[0], "it does not fit in memory. Lower model.test_proposals, .min_size or .max_size.")
+                return []
+        return [result for one in inputs for result in self._detect_within_memory([one], skip)]
+
+    def _detect(self, inputs: Sequence[Input]) -> list[Prediction]:
+        config = self.model.config
+        require_unit_range([one.image.pixels for one in inputs], config)
+        images: list[Any] = [one.image.pixels.permute(1, 2, 0) for one in inputs]
+        if config.tile or isinstance(self.model, OnnxDetector):
+            images = [as_bytes(image).numpy() for image in images]
+        factors, may_pass_cap = (
+            (one.image.reduction for one in inputs),
+            "max_detections" not in getattr(self.model, "given_keys", ()),
+        )
+        found = detect(list(zip(images, factors)), self._network, config, self.counted_score, may_pass_cap)
+        return list(map(Prediction, inputs, found))
+
+    def _network(self, images: Sequence[Any], are_tiles: bool) -> list[Detections]:
+        if isinstance(self.model, OnnxDetector):
+            return self.model.run(images, are_tiles, self.counted_score)
+        config = self.model.config
+        if are_tiles:  # limits that leave their size as it is
+            config = replace(config, min_size=min(images[0].shape[:2]), max_size=max(images[0].shape[:2]))
+        return [self._uncut(image, found, config) for image, found in zip(images, self._forward(images, config))]
+
+    def _uncut(self, image: Any, found: Detections, config: ModelConfig) -> Detections:
+        """While a cap that the user did not set binds, raise it and detect in this image again."""
+        while found.caps:
+            # Room for more detections is of no use without more proposals, and the reverse.
+            free = [cap for cap in _HIGHEST_CAPS if cap not in getattr(self.model, "given_keys", ())]
+            raised = {cap: min(_CAP_GROWTH * getattr(config, cap), _HIGHEST_CAPS[cap]) for cap in free}
+            raised = {cap: value for cap, value in raised.items() if value > getattr(config, cap)}
+            if found.caps.isdisjoint(raised) or "max_detections" in found.caps - raised.keys():
+                break
+            config, before = replace(config, **raised), counted(found, self.counted_score).sum()
+            try:
+                [found] = self._forward([image], config)
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):
+                    break
+                raise
+            count = counted(found, self.counted_score).sum()
+            found = found.select(slice(max(count, self.model.config.max_detections)))
+            if count <= before:
+                return replace(found, caps=frozenset())
+        return found
+
+    def _forward(self, images: Sequence[Any], config: ModelConfig) -> list[Detections]:
+        """Call the model with this config, through its hooks and a subclass's own `forward`."""
+        model: Any = copy.copy(self.model)
+        model.config, model.reports_depths = config, self.counted_score <= 1
+        # Masks stay the head's small grids, unless a subclass's `forward` can only give them at the image's size.
+        options = {"pasted": False} if config.masks and "pasted" in inspect.signature(model.forward).parameters else {}
+        with replace(self, model=model).running():
+            results = model([torch.as_tensor(image).permute(2, 0, 1) for image in images], **options)
+        return [with_binding_caps(_as_detections(result), config, self.counted_score) for result in results]
 
 
-def open_model(source: nn.Module | str | None, keys: Mapping[str, Any]) -> tuple[Detector, str]:
+def open_model(
+    source: nn.Module | str | None, keys: Mapping[str, Any], config: InferenceConfig
+) -> tuple[Detector, str]:
     """Like `open_detector`, but an ONNX export serves too."""
     if isinstance(source, str) and source.endswith(".onnx"):
-        return OnnxDetector(Path(source).expanduser(), keys), "fp32"
+        if config.precision not in (None, "fp32"):
+            raise UserError(f"{source} runs in its own precision. Leave out precision=.")
+        return OnnxDetector(Path(source).expanduser(), keys, config.device, config.provider), "fp32"
+    if config.provider:
+        raise UserError("provider= is for checkpoint=FILE.onnx. Use device= for a checkpoint.")
     return open_detector(source, keys)
 
 
@@ -131,23 +216,14 @@ def _eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _detect_with_masks(model: FasterRCNN, images: Sequence[DecodedImage]) -> list[Detections]:
-    """Detect without a dense mask for each object, unless a subclass's own `forward` cannot leave those out."""
-    options = {"pasted": False} if "pasted" in inspect.signature(model.forward).parameters else {}
-    found = []
-    for result, image in zip(model([image.pixels for image in images], **options), images):
-        masks = result.pop("masks").cpu().numpy()
-        detections = _from_result(result)
-        if options:
-            full_size = detections.scaled(image.reduction)
-            found.append(full_size.with_masks(masks, image.original_size, model.config.aligned_masks))
-        else:
-            found.append(replace(detections, masks=Masks.from_dense(masks[:, 0] > 0.5)).scaled(image.reduction))
-    return found
-
-
-def _from_result(result: Mapping[str, Tensor]) -> Detections:
-    """Convert one image's dict, as the model's `forward` returns it."""
-    on_cpu = tree_map_only(Tensor, Tensor.cpu, dict(result))
-    columns = {name: on_cpu.pop(name).numpy() for name in PER_OBJECT_FIELDS}
-    return Detections(**columns, extra=on_cpu)
+def _as_detections(result: Mapping[str, Any]) -> Detections:
+    """Convert one image's dict, as the model's `forward` returns it. A tensor with a row for each box is a column."""
+    columns: dict[str, Any] = {}
+    for name, value in result.items():
+        if isinstance(value, Tensor) and value.shape[:1] == result["scores"].shape:
+            columns[name] = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
+    if "masks" in columns and columns["masks"].ndim == 4:
+        columns["masks"] = Masks.from_dense(columns["masks"][:, 0] > 0.5)
+    others = {name: value for name, value in result.items() if name not in (*columns, "depths")}
+    on_cpu = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in others.items()}
+    return replace(Detections.of(columns), of_image=on_cpu)

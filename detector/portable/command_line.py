@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,14 @@ def main(arguments: Sequence[str] | None = None, model: Path = Path("model.onnx"
         "The model is model.onnx beside this file, unless another is named first.",
     )
     parser.add_argument("paths", nargs="+", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--score-threshold", type=float, help="the lowest score, if above the model's own")
+    parser.add_argument(
+        "--score-threshold", type=_threshold, help="the lowest score, if above the model's own; or best"
+    )
     parser.add_argument("--tile", type=int, help="detect in tiles of this side; by default as the model was exported")
     parser.add_argument("--threads", type=int, default=0, help="by default one for each core")
+    parser.add_argument("--provider", help="like cpu, cuda or tensorrt; by default cuda where that works")
     options = vars(parser.parse_intermixed_args(arguments))
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     paths = options.pop("paths")
     model = paths.pop(0) if paths[0].suffix.lower() == ".onnx" else model
     if not (files := [file for path in paths for file in _image_files(path)]):
@@ -45,6 +50,10 @@ def main(arguments: Sequence[str] | None = None, model: Path = Path("model.onnx"
     return status
 
 
+def _threshold(text: str) -> float | str:
+    return text if text == "best" else float(text)
+
+
 def _image_files(path: Path) -> list[Path]:
     """Return the path itself, or the images under a folder that are not hidden."""
     if not path.is_dir():
@@ -60,6 +69,5 @@ def _as_json(found: Detections, classes: Sequence[str]) -> dict[str, Any]:
         "labels": found.labels.tolist(),
         "names": [classes[label - 1] for label in found.labels],
     }
-    return (
-        fields if found.masks is None else fields | {"masks": found.masks.rle(), "areas": found.masks.areas().tolist()}
-    )
+    masks = {} if found.masks is None else {"masks": found.masks.rle(), "areas": found.masks.areas().tolist()}
+    return fields | masks

@@ -1,84 +1,147 @@
 """An image's detections, from the model to the scores and the writers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
-from .masks import Masks, Size
-from .pasting import paste_masks
-
-PER_OBJECT_FIELDS = ("boxes", "scores", "labels")  # named as in the model's result
+from .masks import Size, Window
 
 
-@dataclass(frozen=True)
+class Geometry(Protocol):
+    """A column whose values lie in the image's pixels, as `Masks` do, and so have to move with the boxes."""
+
+    @property
+    def size(self) -> Size:
+        """The image's height and width."""
+
+    def __getitem__(self, rows: Any) -> "Geometry": ...
+
+    @staticmethod
+    def concatenate(parts: Sequence[Any]) -> "Geometry": ...
+
+    def placed_in(self, window: Window, size: Size) -> "Geometry":
+        """Return it for an image of `size`, of which its own shows the `window`, perhaps resized."""
+
+    def json_fields(self) -> list[dict[str, Any]]:
+        """Return for each object what it adds to a row of a COCO results file."""
+
+
+@dataclass(frozen=True, init=False)
 class Detections:
     boxes: np.ndarray  # [N, 4] x1, y1, x2, y2
     scores: np.ndarray  # [N]
     labels: np.ndarray  # [N] from 1
-    extra: Mapping[str, Any] = field(default_factory=dict)  # whatever else a user's own model returned, untouched
-    masks: Masks | None = None  # from a model with masks
+    extra: Mapping[str, Any]  # any further columns: each an array [N, ...] or a `Geometry`
+    caps: frozenset[str]  # the `model.*` caps that may have cut off detections which count
+    of_image: Mapping[str, Any]  # what a user's own model returned for the image as a whole
+
+    def __init__(
+        self,
+        boxes: np.ndarray,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        extra: Mapping[str, Any] | None = None,
+        caps: frozenset[str] = frozenset(),
+        of_image: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> None:
+        """Further columns may also be keywords. One that is None is left out."""
+        extra = {name: column for name, column in {**(extra or {}), **more}.items() if column is not None}
+        vars(self).update(boxes=boxes, scores=scores, labels=labels, extra=extra, caps=caps, of_image=of_image or {})
+
+    @staticmethod
+    def of(columns: Mapping[str, Any]) -> "Detections":
+        extra = dict(columns)
+        return Detections(extra.pop("boxes"), extra.pop("scores"), extra.pop("labels"), extra)
 
     @staticmethod
     def concatenate(parts: Sequence["Detections"]) -> "Detections":
-        """Join detections. If they have masks, they must be of one image."""
-        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in PER_OBJECT_FIELDS}
-        masks = [part.masks for part in parts if part.masks is not None]
-        return Detections(**joined, extra={}, masks=Masks.concatenate(masks) if masks else None)
+        """Join detections, with the columns that all of them have. Geometries must be of one image."""
+        tables, joined = [part.columns() for part in parts], {}
+        for name, first in tables[0].items():
+            if all(name in table for table in tables):
+                join = np.concatenate if isinstance(first, np.ndarray) else first.concatenate
+                joined[name] = join([table[name] for table in tables])
+        return replace(Detections.of(joined), caps=frozenset().union(*(part.caps for part in parts)))
 
     def __len__(self) -> int:
         return len(self.scores)
 
+    @property
+    def masks(self) -> Any:
+        return self.extra.get("masks")
+
     def columns(self) -> dict[str, Any]:
-        """Return the fields that hold one entry for each object, by name."""
-        columns = {name: getattr(self, name) for name in PER_OBJECT_FIELDS}
-        return columns if self.masks is None else columns | {"masks": self.masks}
+        """Return all columns by name."""
+        return {"boxes": self.boxes, "scores": self.scores, "labels": self.labels, **self.extra}
 
-    def with_masks(self, grids: np.ndarray, size: Size, aligned: bool) -> "Detections":
-        """Paste the mask head's grids onto the boxes. That is sharpest once these are in the image's own pixels."""
-        return replace(self, masks=paste_masks(grids, self.boxes, size, aligned))
-
-    def mask_fields(self) -> list[dict[str, Any]]:
-        """Return for each the `segmentation` and the `area` in pixels of a COCO results file, if there are masks."""
-        if self.masks is None:
-            return [{}] * len(self)
-        return [{"segmentation": rle, "area": area} for rle, area in zip(self.masks.rle(), self.masks.areas().tolist())]
+    def with_columns(self, **columns: Any) -> "Detections":
+        """Add or replace columns. One that is given as None goes."""
+        return replace(Detections.of(self.columns() | columns), caps=self.caps, of_image=self.of_image)
 
     def select(self, rows: np.ndarray | slice) -> "Detections":
-        return Detections(**{name: column[rows] for name, column in self.columns().items()})
+        return self.with_columns(**{name: column[rows] for name, column in self.columns().items()})
 
     def at_least(self, score: float) -> "Detections":
         return self.select(self.scores >= score)
 
-    def without_duplicates(self, iou: float, across_classes: bool, limit: int) -> "Detections":
-        """Return the best `limit` that NMS keeps, by falling score."""
-        rows = (-self.scores).argsort(kind="stable")
-        kept: list[int] = []
-        x1, y1, x2, y2 = self.boxes.T
+    def without_duplicates(self, iou: float, across_classes: bool) -> "Detections":
+        """Return those that NMS keeps, by falling score."""
+        by_left = self.boxes[:, 0].argsort()
+        (x1, y1, x2, y2), labels = self.boxes[by_left].T, self.labels[by_left] * (not across_classes)
         areas = (x2 - x1) * (y2 - y1)
-        while len(rows) and len(kept) < limit:
-            best, rows = rows[0], rows[1:]
-            kept.append(best)
-            widths = np.minimum(x2[rows], x2[best]) - np.maximum(x1[rows], x1[best])
-            heights = np.minimum(y2[rows], y2[best]) - np.maximum(y1[rows], y1[best])
-            shared = widths.clip(min=0) * heights.clip(min=0)
-            overlaps = shared > iou * (areas[rows] + areas[best] - shared)
-            rows = rows[~(overlaps & (across_classes | (self.labels[rows] == self.labels[best])))]
-        return self.select(np.array(kept, np.int64))
+        # Only the boxes from `first` to `end` in that order reach a box's columns of pixels.
+        first, end = np.maximum.accumulate(x2).searchsorted(x1), x1.searchsorted(x2)
+        dropped, kept = np.zeros(len(self), bool), []
+        for best in by_left.argsort()[(-self.scores).argsort(kind="stable")].tolist():
+            if not dropped[best]:
+                kept.append(best)
+                near = slice(first[best], end[best])
+                widths = np.minimum(x2[near], x2[best]) - np.maximum(x1[near], x1[best])
+                heights = np.minimum(y2[near], y2[best]) - np.maximum(y1[near], y1[best])
+                shared = widths.clip(min=0) * heights.clip(min=0)
+                dropped[near] |= (shared > iou * (areas[near] + areas[best] - shared)) & (labels[near] == labels[best])
+        return self.select(by_left[kept])
 
     def scaled(self, factor: float) -> "Detections":
         """Return them for the image enlarged by `factor`."""
-        masks = None if self.masks is None else self.masks.resize(*(round(side * factor) for side in self.masks.size))
-        return replace(self, boxes=self.boxes * factor, masks=masks)
 
-    def placed_in(self, window: tuple[int, int, int, int], size: tuple[int, int]) -> "Detections":
-        """Map the boxes to the whole image from its `window`, x1, y1, x2, y2, which was resized to `size`."""
+        def enlarge(column: Geometry) -> Geometry:
+            height, width = (round(side * factor) for side in column.size)
+            return column.placed_in((0, 0, width, height), (height, width))
+
+        return self if factor == 1 else self._moved(self.boxes * factor, enlarge)
+
+    def placed_in(self, window: Window, resized: Size, size: Size) -> "Detections":
+        """Map them to the whole image of `size` from its `window`, which was `resized` for the model."""
         x1, y1, x2, y2 = window
-        corner, extent, resized = np.array([(x1, y1) * 2, (x2 - x1, y2 - y1) * 2, size[::-1] * 2], self.boxes.dtype)
-        return replace(self, boxes=np.minimum(self.boxes * (extent / resized), extent) + corner)
+        corner, extent, seen = np.array([(x1, y1) * 2, (x2 - x1, y2 - y1) * 2, resized[::-1] * 2], self.boxes.dtype)
+        boxes = np.minimum(self.boxes * (extent / seen), extent) + corner
+        return self._moved(boxes, lambda column: column.placed_in(window, size))
 
     def coco_boxes(self) -> np.ndarray:
         """Return x, y, width and height, rounded as they are written, so that a file scores what the model did."""
         boxes = self.boxes.astype(np.float64)
         return np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], axis=1).round(3)
+
+    def json_fields(self) -> list[dict[str, Any]]:
+        """Return for each object what its further columns add to a row of a COCO results file."""
+        rows: list[dict[str, Any]] = [{} for _ in range(len(self))]
+        for name, column in self.extra.items():
+            if isinstance(column, np.ndarray):  # JSON has no NaN
+                fields = [
+                    {name: value} for value in np.where(np.isfinite(column), column.astype(object), None).tolist()
+                ]
+            else:
+                fields = column.json_fields()
+            for row, more in zip(rows, fields):
+                row.update(more)
+        return rows
+
+    mask_fields = json_fields
+
+    def _moved(self, boxes: np.ndarray, move: Callable[[Geometry], Geometry]) -> "Detections":
+        moved = {name: move(column) for name, column in self.extra.items() if not isinstance(column, np.ndarray)}
+        return self.with_columns(boxes=boxes, **moved)

@@ -158,6 +158,10 @@ class Masks:
             rles.append({"size": [height, width], "counts": encode_counts(counts)})
         return rles
 
+    def json_fields(self) -> list[dict[str, Any]]:
+        """Return for each the `segmentation` and the `area` in pixels of a COCO results file."""
+        return [{"segmentation": rle, "area": area} for rle, area in zip(self.rle(), self.areas().tolist())]
+
     def polygons(self) -> list[list[np.ndarray]]:
         """Return for each object its parts, each [K, 2] integer x and y, along the pixels' edges.
 

@@ -1,8 +1,18 @@
 """From the mask head's grids straight to compact masks. It needs no PyTorch, and no array of the image's size."""
 
+from typing import Any
+
 import numpy as np
 
+from .detections import Detections
 from .masks import Masks, Size
+
+
+def with_pasted_masks(found: Detections, size: Size, config: Any) -> Detections:
+    """Paste the head's grids, if there are any. Until now they have moved with their boxes, and so stayed sharp."""
+    if not isinstance(found.masks, np.ndarray):
+        return found
+    return found.with_columns(masks=paste_masks(found.masks, found.boxes, size, config.aligned_masks))
 
 
 def paste_masks(grids: np.ndarray, boxes: np.ndarray, size: Size, aligned: bool) -> Masks:

@@ -45,10 +45,7 @@ def trace_once(trained, common_folder):
         with filelock.FileLock(f"{file}.lock"):
             if not file.exists():
                 traced = unaltered if architecture[0] == architecture_of(unaltered) else model
-                with pytest.MonkeyPatch.context() as patch:
-                    if not traced.has_own_parts:  # our own parts must not need the exporter's slow second trace
-                        patch.delattr(torch.export.ExportedProgram, "run_decompositions")
-                    proto = ir.to_proto(real_trace(traced, batch))
+                proto = ir.to_proto(real_trace(traced, batch))
                 file.write_bytes(pickle.dumps((proto, traced.state_dict(prefix="model."))))
         proto, traced_weights = pickle.loads(file.read_bytes())
         result = ir.from_proto(proto)

@@ -8,7 +8,6 @@ import torch
 import detector
 from detector import UserError
 from detector.cli import main
-from detector.config.export import ExportConfig
 from detector.deploy import export as command
 
 
@@ -81,8 +80,8 @@ def test_the_source_is_never_overwritten(trained, exported, tmp_path, through_a_
     before = source.read_bytes()
     (tmp_path / "link").symlink_to(source.parent)
     output = tmp_path / "link" if through_a_link else source.parent
-    with pytest.raises(UserError, match="overwrite its own checkpoint"):
-        command.export(ExportConfig(str(source), "safetensors", "fp16", str(output)), detector.load(source), "fp32")
+    with pytest.raises(UserError, match="is an input of this command"):
+        detector.export(checkpoint=source, dtype="fp16", output=output)
     assert source.read_bytes() == before
 
 
@@ -120,3 +119,40 @@ def test_weights_beyond_what_onnx_holds(trained, exported, onnx_export, monkeypa
     monkeypatch.setattr(command, "_MAX_ONNX_BYTES", 400_000)
     with pytest.raises(UserError, match="format=safetensors"):
         exported(trained, "onnx")
+
+
+@pytest.mark.parametrize("name", ["run_model.py", "model.onnx"])
+def test_the_users_file_is_refused_before_any_work(trained, tmp_path, monkeypatch, name):
+    (tmp_path / name).write_text("mine")
+    monkeypatch.delattr(command, "_onnx_file")
+    with pytest.raises(UserError, match=f"{name} is not from an earlier export"):
+        detector.export(checkpoint=trained, format="onnx", output=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_second_export_to_one_folder_waits_its_turn(trained, tmp_path, monkeypatch):
+    compare = command._compare
+
+    def compare_beside_another(*arguments):
+        with pytest.raises(UserError, match="another job is writing"):
+            detector.export(checkpoint=trained, output=tmp_path)
+        return compare(*arguments)
+
+    monkeypatch.setattr(command, "_compare", compare_beside_another)
+    size = detector.export(checkpoint=trained, output=tmp_path).stat().st_size
+    assert detector.export(checkpoint=trained, dtype="fp16", output=tmp_path).stat().st_size < 0.6 * size
+
+
+@pytest.mark.slow
+def test_a_runner_that_does_not_work_is_not_shipped(trained, onnx_export, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.deploy.runner_file._TAIL", "\nimport a_missing_package")
+    with pytest.raises(UserError, match=r"run_model\.py cannot run it.*a_missing_package"):
+        detector.export(checkpoint=trained, format="onnx", output=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_caps_past_tensorrts_limit_are_named(run, trained, onnx_export):
+    arguments = "export", f"checkpoint={trained}", "format=onnx", "batch=true"
+    assert "TensorRT" not in run(*arguments)
+    assert "export with model.test_candidates=3840, and" in run(*arguments, "model.test_candidates=3900")

@@ -19,10 +19,9 @@ from torchvision.transforms.v2 import functional
 import detector
 from detector import UserError
 from detector.batch import resized_size
-from detector.config.model import ModelConfig
 from detector.deploy.comparison import exact_resized_size
 from detector.deploy.runner_file import runner_source
-from detector.portable import runner
+from detector.portable import onnx_file, runner
 from detector.portable.command_line import main
 from detector.portable.detections import Detections
 from detector.portable.masks import Masks
@@ -196,11 +195,13 @@ def test_the_file_holds_the_package_as_it_is():
 
 
 def test_what_the_runner_restates_equals_the_original():
-    assert runner._OLD_DEFAULTS.items() <= vars(ModelConfig()).items()
     size = onnx.helper.make_tensor_value_info("resized_size", onnx.TensorProto.INT64, [2])
-    assert onnx.ModelProto(graph=onnx.GraphProto(input=[size])).SerializeToString() == runner._RESIZED_SIZE_INPUT
+    assert onnx.ModelProto(graph=onnx.GraphProto(input=[size])).SerializeToString() == onnx_file._RESIZED_SIZE_INPUT
+    depths = onnx.ValueInfoProto(name="inner.depths")
+    assert onnx.ModelProto(graph=onnx.GraphProto(output=[depths])).SerializeToString() == onnx_file._DEPTHS_OUTPUT
+    assert onnx.NodeProto(output=[depths.name]).SerializeToString() == onnx_file._DEPTHS_AS_A_NODES_OUTPUT
     for size in [(a * n, b * n) for a, b in [(1, 1), (2, 3), (5, 4), (3, 1), (1, 900)] for n in range(1, 200)]:
-        assert runner._resized_size(*size, 800, 1333) == resized_size(*size, 800, 1333)
+        assert runner.resized_size(*size, 800, 1333) == resized_size(*size, 800, 1333)
 
 
 @pytest.mark.parametrize("size, antialias", [((96, 60), False), ((200, 131), False), ((1, 1), False), ((30, 41), True)])
@@ -219,6 +220,5 @@ def test_the_merging_keeps_what_torchvisions_nms_does(across_classes):
     corners, scores, labels = random.random((300, 2), "f") * 60, random.random(300, "f"), random.integers(1, 4, 300)
     boxes = np.concatenate([corners, corners + 5 + random.random((300, 2), "f") * 30], 1)
     best = batched_nms(*map(torch.from_numpy, (boxes, scores, labels * (not across_classes))), 0.4).numpy()
-    for limit in (20, 300):
-        kept = Detections(boxes, scores, labels).without_duplicates(0.4, across_classes, limit)
-        assert 20 < len(best) < 300 and np.array_equal(kept.boxes, boxes[best[:limit]])
+    kept = Detections(boxes, scores, labels).without_duplicates(0.4, across_classes)
+    assert 20 < len(best) < 300 and np.array_equal(kept.boxes, boxes[best])

@@ -132,7 +132,7 @@ def test_predict_takes_an_onnx_file_and_names_what_is_built_in(run, trained, exp
     assert json.loads((tmp_path / "found/labels/annotations.json").read_text())["annotations"]
     for key in ("model.score_threshold=0.01", "model.nms_iou=0.3", "model.min_size=64"):
         assert "Export it again" in run(*arguments, key, status=2)
-    assert "runs on the CPU" in run(*arguments, "precision=fp16", status=2)
+    assert "runs in its own precision" in run(*arguments, "precision=fp16", status=2)
 
     foreign = onnx.load(path)
     foreign.ClearField("metadata_props")

@@ -24,7 +24,7 @@ from detector.deploy.export import export
 from detector.model.backbones.resnet import LAYOUTS
 from detector.model.heads import pooler
 from detector.model.heads.box_stage import BoxStage
-from detector.portable.header import FORMAT_VERSION
+from detector.portable.migration import FORMAT_VERSION
 from detector.runtime.log import log
 
 onnx = pytest.importorskip("onnx")

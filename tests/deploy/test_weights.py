@@ -8,7 +8,7 @@ import torch
 
 import detector
 from detector import UserError
-from detector.portable.header import FORMAT_VERSION
+from detector.portable.migration import FORMAT_VERSION
 from detector.weights.checkpoint import read_file
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import sys
 import tracemalloc
 
 import numpy as np
@@ -15,25 +14,11 @@ from pycocotools.cocoeval import COCOeval
 from torch.nn import functional
 
 import detector
-from detector.config.model import ModelConfig
-from detector.inference.tiled import detect_in_tiles
 from detector.model.heads.mask_grids import paste
-from detector.model.heads.mask_head import PaddedMasks
 from detector.portable.masks import Masks
 from detector.portable.pasting import paste_masks
-from detector.portable.tiles import Tiling
-from detector.scoring import coco_metrics
 from tests.inference.test_scoring import TWELVE, content
 from tests.inference.test_tiled import Finder
-
-
-@pytest.fixture(params=["pycocotools", "hotcoco"])
-def evaluator(request, monkeypatch):
-    pytest.importorskip(request.param)
-    if request.param == "pycocotools":
-        monkeypatch.setitem(sys.modules, "hotcoco", None)
-    else:
-        monkeypatch.setattr(coco_metrics, "COCOeval", None)
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +119,7 @@ def test_a_split_without_masks_gets_the_box_metrics(segmenter, shapes, tmp_path)
 
 
 @pytest.mark.parametrize("with_boxes", [True, False])
-def test_mask_ap_equals_pycocotools_on_coco(real_data, evaluator, with_boxes, tmp_path):
+def test_mask_ap_equals_pycocotools_on_coco(real_data, with_boxes, tmp_path):
     path, random = real_data / "coco_sample/annotations/instances_val2017.json", np.random.default_rng(0)
     truth, rows = COCO(str(path)), []
     for row in truth.dataset["annotations"] * 2:  # with polygons and crowds
@@ -160,7 +145,7 @@ def two_objects(tmp_path):
     ]
 
 
-def test_an_object_with_only_a_box_does_not_count_for_mask_ap(two_objects, evaluator, tmp_path):
+def test_an_object_with_only_a_box_does_not_count_for_mask_ap(two_objects, tmp_path):
     truth, rows = two_objects
     assert evaluate(truth, rows, tmp_path)["mask_AP"] == pytest.approx(1)
     assert evaluate(truth, rows[1:], tmp_path)["mask_AP"] == 0
@@ -179,13 +164,12 @@ def test_a_result_without_a_usable_mask_is_named_and_the_boxes_are_scored(two_ob
 class MaskFinder(Finder):
     """It also gives each object's visible part as a grid."""
 
-    def detect(self, batch):
-        found = super().detect(batch)
-        grids = torch.zeros(*found.scores.shape, 28, 28)
-        for grid, image, (x1, y1, x2, y2), count in zip(grids, batch.images, found.boxes[:, 0].long(), found.counts):
-            if count:
-                grid[0] = functional.interpolate(image[None, :1, y1:y2, x1:x2] / 255, (28, 28), mode="area")[0, 0]
-        return PaddedMasks(*found, grids)
+    def find(self, image):
+        found = super().find(image)
+        grids = torch.zeros(len(found["boxes"]), 28, 28)
+        for grid, (x1, y1, x2, y2) in zip(grids, found["boxes"].long()):
+            grid.copy_(functional.interpolate(image[None, :1, y1:y2, x1:x2] / 255, (28, 28), mode="area")[0, 0])
+        return found | {"masks": grids}
 
 
 @pytest.mark.parametrize("radius", [10, 30, 90])
@@ -194,6 +178,5 @@ def test_an_object_on_a_seam_has_one_whole_mask(radius):
     ring = np.abs(np.hypot(x - 100, y - 100) - 0.7 * radius) < 0.3 * radius  # the first tile ends at its centre
     image = torch.zeros(3, 300, 420, dtype=torch.uint8)
     image[0][ring] = 255
-    found = detect_in_tiles(MaskFinder(ModelConfig(masks=True)), image, Tiling(100, 0.25, 96), torch.device("cpu"))
-    [mask] = found.masks.numpy()
+    [mask] = detector.predict(MaskFinder(masks=True), image)[0]["masks"].numpy()
     assert (mask & ring).sum() > 0.85 * (mask | ring).sum()

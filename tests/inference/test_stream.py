@@ -12,7 +12,6 @@ import torch
 import detector
 from detector.inference.predictor import Predictor
 from detector.loading.decoding import read_image
-from detector.runtime.log import log
 
 
 @pytest.fixture
@@ -58,13 +57,53 @@ def test_python_and_both_commands_find_the_same(run, trained, shapes, tmp_path, 
     torch.testing.assert_close(corners, torch.tensor([row["bbox"][:2] for row in scored]), rtol=0, atol=1e-3)
 
 
-def test_python_names_the_first_image_that_hits_the_cap(model, shapes, monkeypatch):
-    notes = []
-    monkeypatch.setattr(log, "info", notes.append)
-    detector.predict(model, shapes / "val")
-    assert not notes
-    detector.predict(model, shapes / "val", max_detections=1)
-    assert len(notes) == 1 and "00001.jpg hit the cap of 1 detections" in notes[0]
+@pytest.mark.parametrize("batch_size", [2, 3, 16])
+def test_batches_give_the_results_of_single_images_in_order(model, shapes, batch_size):
+    pictures = [read_image(path) for path in sorted((shapes / "val").iterdir())]
+    images = [*pictures[:3], pictures[3][:, :80], pictures[4][:, :82], pictures[5][..., :70], *pictures[5:]]
+    singles, calls = detector.predict(model, images), []
+    model.register_forward_pre_hook(lambda module, inputs: calls.append(len(inputs[0])))
+    torch.testing.assert_close(detector.predict(model, images, batch_size=batch_size), singles, rtol=0, atol=1e-3)
+    assert calls == {2: [2, 1, 2, 1, 2], 3: [3, 2, 1, 2], 16: [3, 2, 1, 2]}[batch_size]
+
+
+def test_a_generator_is_read_a_batch_ahead_and_may_reuse_its_tensor(model, shapes):
+    paths, read = sorted((shapes / "val").iterdir()), []
+
+    def camera(frame):
+        for path in paths:
+            read.append(path)
+            yield frame.copy_(read_image(path)[:, : frame.shape[1]])
+
+    def frames():
+        wide, square = torch.zeros(3, 64, 128, dtype=torch.uint8), torch.zeros(3, 128, 128, dtype=torch.uint8)
+        return itertools.chain(camera(wide), camera(square))
+
+    expected = detector.predict(model, frames())
+    for batch_size in (2, 3):
+        read.clear()
+        for number, found in enumerate(detector.stream(model, frames(), batch_size=batch_size)):
+            assert len(read) <= number + batch_size
+            torch.testing.assert_close(found, expected[number], rtol=0, atol=1e-3)
+        assert number == 13
+
+
+def test_the_images_before_an_unreadable_one_get_their_results(model, shapes):
+    results = detector.stream(model, [shapes / "val/00001.jpg", "absent.jpg"], batch_size=4)
+    assert next(results)["path"].name == "00001.jpg"
+    with pytest.raises(detector.UserError, match=r"absent\.jpg"):
+        next(results)
+
+
+def test_a_batch_that_does_not_fit_in_memory_goes_an_image_at_a_time(model, shapes):
+    def fit_one(module, inputs):
+        if len(inputs[0]) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    expected = [found["boxes"] for found in detector.predict(model, shapes / "val")]
+    model.register_forward_pre_hook(fit_one)
+    results = detector.predict(model, shapes / "val", batch_size=4)
+    torch.testing.assert_close([found["boxes"] for found in results], expected, rtol=0, atol=0)
 
 
 def test_what_else_a_model_returns_reaches_the_caller(model, shapes):
