@@ -142,5 +142,5 @@ def padded(scenes: Scenes, device: torch.device) -> Batch:
     batch = pad_batch(scenes.images, boxes, labels, *map(round_up, scenes.images[0].shape[1:]))
     if "masks" in scenes.targets[0]:
         bitmap = 255 * ellipses(torch.tensor([[0, 0, MASK_SIDE, MASK_SIDE]]), MASK_SIDE, MASK_SIDE)
-        batch = batch.with_masks([bitmap.expand(len(one), -1, -1) for one in labels], [one > 0 for one in labels])
+        batch = batch.with_columns([{"masks": bitmap.expand(len(one), -1, -1), "has_mask": one > 0} for one in labels])
     return batch.map(torch.Tensor.pin_memory) if device.type == "cuda" else batch

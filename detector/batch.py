@@ -1,7 +1,7 @@
 """The padded batch that the loader makes and the model takes. B images, G box slots."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,26 +16,35 @@ class Batch(NamedTuple):
     sizes: Tensor  # [B, 2] int64: each image's width and height, after resizing and before padding
     gt_boxes: Tensor  # [B, G, 4] xyxy
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
-    gt_masks: Tensor | None = None  # [B, G, S, S] uint8 from 0 to 255: each object's mask inside its own box
-    has_mask: Tensor | None = None  # [B, G] bool; false for an object with only a box
-    mask_windows: Tensor | None = None  # [B, G, 4]: what each of `gt_masks` shows of the image, if not its box
+    columns: dict[str, Tensor] = {}  # noqa: RUF012  # [B, G, ...]: what else is known of each object, for the heads
+
+    def tensors(self) -> list[Tensor]:
+        return [self.images, self.sizes, self.gt_boxes, self.gt_labels, *self.columns.values()]
+
+    @staticmethod
+    def of_tensors(column_names: Iterable[str], tensors: Iterable[Tensor]) -> "Batch":
+        """Undo `tensors`."""
+        images, sizes, gt_boxes, gt_labels, *columns = tensors
+        return Batch(images, sizes, gt_boxes, gt_labels, dict(zip(column_names, columns, strict=True)))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        """Return the batch with `change` applied to each tensor that it has."""
-        tensors: list[Any] = [None if tensor is None else change(tensor) for tensor in self]
-        return Batch(*tensors)
+        """Return the batch with `change` applied to each of its tensors."""
+        return Batch.of_tensors(self.columns, map(change, self.tensors()))
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def with_masks(self, masks: Sequence[Tensor], has_mask: Sequence[Tensor]) -> "Batch":
-        """Add each image's masks [N, S, S], and which of its objects have one [N], padded as the boxes are."""
-        padded = self.gt_labels.new_zeros(*self.gt_labels.shape, *masks[0].shape[1:], dtype=torch.uint8)
-        present = torch.zeros_like(self.gt_labels, dtype=torch.bool)
-        for i, (image_masks, image_has_mask) in enumerate(zip(masks, has_mask)):
-            padded[i, : len(image_masks)].copy_(image_masks)
-            present[i, : len(image_masks)].copy_(image_has_mask)
-        return self._replace(gt_masks=padded, has_mask=present)
+    def with_columns(self, per_image: Sequence[Mapping[str, Tensor]]) -> "Batch":
+        """Add each image's columns [N, ...], padded with zeros as the boxes are. All images have the same names."""
+        columns = dict(self.columns)
+        for name in per_image[0]:
+            values = [one[name] for one in per_image]
+            example = max(values, key=len)  # that of an image without objects may have any shape and dtype
+            columns[name] = self.gt_labels.new_zeros(*self.gt_labels.shape, *example.shape[1:], dtype=example.dtype)
+            for slots, rows in zip(columns[name], values, strict=True):
+                if len(rows):
+                    slots[: len(rows)].copy_(rows)
+        return self._replace(columns=columns)
 
 
 def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:

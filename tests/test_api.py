@@ -149,8 +149,8 @@ def test_a_model_from_ones_own_loop_is_saved_loaded_scored_and_exported(shapes, 
 
 
 def test_a_model_that_could_not_be_loaded_is_not_saved(model, tmp_path):
-    model.box_head.classifier = torch.nn.Linear(32, 9)
-    with pytest.raises(UserError, match=r"box_head\.classifier"):
+    model.roi_heads.stages[0].classifier = torch.nn.Linear(32, 9)
+    with pytest.raises(UserError, match=r"roi_heads\.stages\.0\.classifier"):
         detector.save(model, "changed.pt")
     assert not list(tmp_path.iterdir())
 

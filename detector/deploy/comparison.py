@@ -19,9 +19,9 @@ from torch.nn import functional
 from detector.batch import Batch, resized_size
 from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.mirroring import joined_candidates, with_mirror_images
-from detector.model.postprocess import PaddedDetections
-from detector.model.preprocess import make_batch, rescale, to_original
+from detector.model.heads.roi_heads import RoIHeads
+from detector.model.postprocess import PaddedDetections, joined_candidates, select_detections
+from detector.model.preprocess import make_batch, rescale, to_original, with_mirror_images
 from detector.model.proposals.dense_stage import DenseStage
 
 Values = dict[str, Tensor]
@@ -58,13 +58,14 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
         values.update(zip(names, outputs))
         return tuple(given[name] for name in names) if given else None
 
+    assert isinstance(model.roi_heads, RoIHeads)
     with ExitStack() as hooks:
-        hooks.enter_context(model.fpn.register_forward_hook(partial(on_levels, "features")))
-        hooks.enter_context(model.rpn.register_forward_hook(partial(on_levels, "rpn")))
+        hooks.enter_context(model.get_submodule("fpn").register_forward_hook(partial(on_levels, "features")))
+        hooks.enter_context(model.get_submodule("rpn").register_forward_hook(partial(on_levels, "rpn")))
         hooks.enter_context(model.pooler.register_forward_pre_hook(on_pooler))
         if isinstance(model.rpn, DenseStage):
             hooks.enter_context(model.rpn.sigmoid.register_forward_hook(on_proposal_scores))
-        for number, stage in enumerate(model.stages):
+        for number, stage in enumerate(model.roi_heads.stages):
             hooks.enter_context(stage.register_forward_hook(partial(on_stage, number)))
         yield values
 
@@ -198,11 +199,12 @@ def _compare_masks(model: FasterRCNN, image: Tensor, found: Values, dtype: torch
     boxes, count = rescale(found["boxes"][None], original_sizes, batch.sizes), torch.tensor([len(found["labels"])])
     detections = PaddedDetections(boxes, found["scores"][None], found["labels"][None], count)
     levels = model.pyramid(batch)
+    head: Any = model.heads["masks"]
     if dtype == torch.float16:  # an overflow gives NaN in the next layer
         with torch.autocast("cpu", torch.float16):
-            if model.mask_head.segment([level.half() for level in levels], detections).masks.isnan().any():
+            if head.predict([level.half() for level in levels], detections)["masks"].isnan().any():
                 raise Mismatch("the mask head overflows in fp16 arithmetic")
-    own, wanted = found["masks"][None], model.mask_head.segment(levels, detections).masks
+    own, wanted = found["masks"][None], head.predict(levels, detections)["masks"]
     name = "logits of the masks"
     return _compare_layers({name: own.logit(_SATURATED)}, {name: wanted.logit(_SATURATED)}, dtype)
 
@@ -243,7 +245,7 @@ def _compare_detections(
     # Without the cap. Across classes it also bounds the candidates, so there it is only raised.
     cap = max(limit, 1000) if model.config.agnostic_nms else 100_000
     unlimited = replace(model.config, score_threshold=threshold, max_detections=cap)
-    boxes, scores, labels, count = model.postprocess(*candidates, sizes, unlimited)
+    boxes, scores, labels, count, _ = select_detections(*candidates, sizes, unlimited)
     expected = torch.column_stack([to_original(boxes, sizes, original_sizes)[0], scores[0], labels[0]])[:count]
     if len(expected) > limit:  # of those that tie for the last place, any will do
         expected = expected[expected[:, 4] >= expected[limit - 1, 4] - _SCORE_TOLERANCE]

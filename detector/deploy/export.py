@@ -23,6 +23,7 @@ from detector.errors import UserError
 from detector.inference.evaluate import read_val
 from detector.inference.run_data import with_run_data
 from detector.model.faster_rcnn import FasterRCNN
+from detector.model.heads.roi_heads import RoIHeads
 from detector.model.proposals.dense_stage import DenseStage
 from detector.model.proposals.rpn import RegionProposalNetwork
 from detector.runtime.files import atomic_write, write_text
@@ -71,7 +72,7 @@ def _write(config: ExportConfig, model: FasterRCNN, precision: str, val: Annotat
 
     With `val`, an ONNX file is quantised to int8 on those images.
     """
-    has_our_stages = isinstance(model.rpn, RegionProposalNetwork | DenseStage) and model.stages
+    has_our_stages = isinstance(model.rpn, RegionProposalNetwork | DenseStage) and isinstance(model.roi_heads, RoIHeads)
     if config.format != "pt2" and not has_our_stages:
         raise UserError(
             f"format={config.format} is checked stage by stage, which needs this detector's own RPN and RoI heads.\n"

@@ -23,7 +23,6 @@ from detector.datasets.parsing import paused_collector
 from detector.deploy.comparison import Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.heads.mask_head import PaddedMasks
 from detector.model.preprocess import to_original
 from detector.runtime.torch_private import lazy_graph_modules
 
@@ -64,8 +63,8 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
         "labels": functional.pad(found.labels.where(filled, 0), (0, room)),
         "counts": found.counts,
     }
-    if isinstance(found, PaddedMasks):
-        outputs["masks"] = functional.pad(found.masks, (0, 0, 0, 0, 0, room))
+    if "masks" in found.columns:
+        outputs["masks"] = functional.pad(found.columns["masks"], (0, 0, 0, 0, 0, room))
     return outputs
 
 

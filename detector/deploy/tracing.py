@@ -18,7 +18,7 @@ from detector.deploy.half import to_half
 from detector.deploy.operators import OPSET, resizing, translations
 from detector.deploy.program import OPEN, padded_outputs, tracing_to
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.heads.mask_grids import MASK_SIZE
+from detector.model.heads.mask_head import MASK_SIZE
 from detector.portable.onnx_file import INNER
 
 _IR_VERSION = 9  # that of the opset. Older runtimes refuse the exporter's own.

@@ -103,7 +103,8 @@ def add_masks(batch: Batch, samples: Sequence[Sample]) -> Batch:
     """Give a batch the masks of the samples that it was made from, if they have any. It may be resized."""
     masks = [torch.from_numpy(one.masks.inside(one.boxes.numpy())) for one in samples if one.masks]
     has_mask = [torch.from_numpy(one.masks.present) for one in samples if one.masks]
-    return batch.with_masks(masks, has_mask) if masks else batch
+    columns = [{"masks": one, "has_mask": has} for one, has in zip(masks, has_mask)]
+    return batch.with_columns(columns) if masks else batch
 
 
 def largest_size(samples: Sequence[Sample]) -> tuple[int, int]:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 ANCHOR_DELTA_WEIGHTS = (1.0, 1.0)
 _MAX_LOG_GROWTH = math.log(1000 / 16)
@@ -47,14 +46,6 @@ def clip(boxes: Tensor, image_sizes: Tensor) -> Tensor:
 def take(rows: Tensor, index: Tensor) -> Tensor:
     """Pick rows, such as boxes, by index: [..., N, 4] at [..., S] gives [..., S, 4]."""
     return rows.gather(-2, index[..., None].expand(*index.shape, rows.shape[-1]))
-
-
-def regression_loss(pred_deltas: Tensor, gt_deltas: Tensor, positive: Tensor, kind: str) -> Tensor:
-    """Return the box loss, summed over the positive samples. The others' targets may be NaN."""
-    errors = (pred_deltas.to(gt_deltas.dtype) - gt_deltas).where(positive[..., None], 0)
-    if kind == "smooth_l1":
-        return functional.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")
-    return errors.abs().sum()
 
 
 def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:

@@ -25,6 +25,18 @@ class PaddedDetections(NamedTuple):
     scores: Tensor  # [B, D]
     labels: Tensor  # [B, D], from 1
     counts: Tensor  # [B]
+    columns: dict[str, Tensor] = {}  # noqa: RUF012  # [B, D, ...]: what the heads say of each detection
+
+    @property
+    def valid(self) -> Tensor:
+        """Which slots [B, D] hold a detection."""
+        return torch.arange(self.scores.shape[1], device=self.scores.device) < self.counts[:, None]
+
+    def per_image(self) -> list[dict[str, Tensor]]:
+        """Return each image's boxes, scores, labels and columns without the empty slots. Waits for the device."""
+        columns = {"boxes": self.boxes, "scores": self.scores, "labels": self.labels, **self.columns}
+        counts = enumerate(self.counts.tolist())
+        return [{name: column[image, :count] for name, column in columns.items()} for image, count in counts]
 
 
 def select_proposals(
@@ -54,6 +66,14 @@ def select_proposals(
     logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
     best, index = logits.topk(at_most(proposals, logits.shape[1]))
     return Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf), best
+
+
+def joined_candidates(scores: Tensor, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """Join the scores [2B, K, R] and boxes [2B, K, R, 4] of each image and its mirror image into one list of 2R."""
+    x1, y1, x2, y2 = boxes[1::2].unbind(-1)
+    widths = sizes[:, 0, None, None]
+    mirrored_back = torch.stack([widths - x2, y1, widths - x1, y2], -1)
+    return torch.cat([scores[::2], scores[1::2]], 2), torch.cat([boxes[::2], mirrored_back], 2)
 
 
 def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:

@@ -12,6 +12,7 @@ from detector.errors import UserError
 from detector.model.boxes import sizes_of
 from detector.ops.dispatch import is_exporting
 from detector.ops.tensors import wide_dtype
+from detector.runtime.torch_private import assert_on_device
 
 _MAX_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
 
@@ -55,6 +56,15 @@ def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
         return (torch.stack(standardized, 1) * rows[:, None, :, None] * columns[:, None, None]).to(dtype)
     inside = rows[:, :, None, None] & columns[:, None, :, None]
     return torch.stack(standardized, -1).to(dtype).where(inside, 0).permute(0, 3, 1, 2)
+
+
+def with_mirror_images(batch: Batch) -> Batch:
+    """Return a batch of 2B, in which each image is followed by its mirror image. The padding stays on the right."""
+    x, widths = torch.arange(batch.images.shape[3], device=batch.images.device), batch.sizes[:, :1]
+    columns = torch.where(x < widths, widths - 1 - x, x)  # [B, W]
+    mirrored = batch.images.gather(3, columns[:, None, None].expand_as(batch.images))
+    images = torch.stack([batch.images, mirrored], 1).flatten(0, 1)
+    return batch._replace(images=images, sizes=batch.sizes[:, None].expand(-1, 2, -1).flatten(0, 1))
 
 
 def rescale(boxes: Tensor, sizes: Tensor, new_sizes: Tensor) -> Tensor:
@@ -107,6 +117,6 @@ def _checked_target(target: Mapping[str, Tensor], name: str, class_count: int) -
 
 def _require(condition: Tensor, message: str) -> None:
     if not condition.is_cpu:
-        torch._assert_async(condition.all(), message)  # the device checks, so that the host need not wait
+        assert_on_device(condition.all(), message)  # the device checks, so that the host need not wait
     elif not condition.all():
         raise ValueError(message)

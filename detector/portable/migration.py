@@ -3,7 +3,9 @@
 What is opened passes through here first, as plain dicts. Whatever is malformed is left for its reader to name.
 """
 
+import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ from .errors import UserError
 
 # Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
 FORMAT_VERSION = 4
+Change = Callable[[Mapping[str, Any]], object]
 
 # What an earlier format means by a key that it lacks. The runner has no ModelConfig whose defaults would say so.
-_MODEL_KEYS = {"tile": None, "tile_overlap": 0.25, "contrast": None, "agnostic_nms": False, "masks": False}
+_MODEL_KEYS = {"tile": None, "tile_overlap": 0.25, "contrast": None, "agnostic_nms": False}
+_MODEL_KEYS |= {"masks": False, "aligned_masks": True}
 _DATA_KEYS = {"holdout": "seed"}
 _HISTORY = {"wall_seconds": {}, "val_digest": None}
 
@@ -23,7 +27,9 @@ def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     if _version(content, path) == FORMAT_VERSION:
         return dict(content)
     content = _changed(content, "model", lambda model: {**_MODEL_KEYS, **model})
-    content = _changed(content, "training", _training_state)
+    renamed = partial(_renamed, has_masks=isinstance(content.get("model"), dict) and content["model"]["masks"])
+    content = _changed(content, "weights", renamed)
+    content = _changed(content, "training", partial(_training_state, renamed=renamed))
     return {**content, "format_version": FORMAT_VERSION}
 
 
@@ -31,6 +37,11 @@ def migrated_run_config(values: Mapping[str, Any], path: Path) -> dict[str, Any]
     """Return the keys of a run's config.yaml in today's format, without `format_version`."""
     keys = {key: value for key, value in values.items() if key != "format_version"}
     return keys if _version(values, path) == FORMAT_VERSION else _run_config(keys)
+
+
+def migrated_state_dict(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Return bare weights, which have no version, under today's names if they are our detector's."""
+    return _renamed(weights, has_masks=True) if any(name.startswith("fpn.") for name in weights) else dict(weights)
 
 
 def _version(content: Mapping[str, Any], path: Path) -> int:
@@ -45,8 +56,23 @@ def _version(content: Mapping[str, Any], path: Path) -> int:
     return version
 
 
-def _training_state(training: Mapping[str, Any]) -> dict[str, Any]:
+def _renamed(weights: Mapping[Any, Any], has_masks: bool) -> dict[str, Any]:
+    """Rename the parts that lay at the model's top. The order stays, since the optimiser's state follows it."""
+
+    def new_name(name: str) -> str:
+        part, _, rest = name.partition(".")
+        if part == "later_stages" and (match := re.fullmatch(r"(\d+)\.(.+)", rest)):
+            return f"roi_heads.stages.{int(match[1]) + 1}.{match[2]}"
+        return f"{parts[part]}.{rest}" if part in parts else name
+
+    parts = {"pooler": "roi_heads.pooler", "box_head": "roi_heads.stages.0"}
+    parts |= {"mask_head": "heads.masks"} if has_masks else {}  # or else it is a subclass's own
+    return {new_name(str(name)): tensor for name, tensor in weights.items()}
+
+
+def _training_state(training: Mapping[str, Any], renamed: Change) -> dict[str, Any]:
     training = _changed(training, "config", _run_config)
+    training = _changed(training, "stepper", lambda stepper: _changed(stepper, "raw_weights", renamed))
     return _changed(training, "history", lambda history: {**_HISTORY, **history})
 
 
@@ -54,6 +80,6 @@ def _run_config(keys: Mapping[str, Any]) -> dict[str, Any]:
     return _changed({"data": {}, **keys}, "data", lambda data: {**_DATA_KEYS, **data})
 
 
-def _changed(values: Mapping[str, Any], key: str, change: Callable[[Mapping[str, Any]], object]) -> dict[str, Any]:
+def _changed(values: Mapping[str, Any], key: str, change: Change) -> dict[str, Any]:
     """Return a copy with `change` applied to the dict under `key`, if there is one."""
     return {**values, key: change(values[key])} if isinstance(values.get(key), Mapping) else dict(values)

@@ -1,7 +1,6 @@
 """The training step as CUDA graphs: forward and backward for each shape of batch, and the update."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,15 +57,15 @@ class GraphedStepper(Stepper):
         return self._accumulate_gradients(batches)
 
     def _add_gradients(self, batch: Batch, weight: float) -> None:
-        self.replayer.run(self._backward_part, weight, *batch)
+        self.replayer.run(self._backward_part, weight, tuple(batch.columns), *batch.tensors())
 
     def _apply_gradients(self) -> None:
         self.gradients.average_over_ranks()
         self.replayer.run(self._update_part)
 
-    def _backward_into_sums(self, weight: float, *batch: Any) -> None:
+    def _backward_into_sums(self, weight: float, column_names: tuple[str, ...], *tensors: Tensor) -> None:
         self.optimizer.zero_grad()  # a pass that failed may have left some
-        self._forward_backward(Batch(*batch), weight)
+        self._forward_backward(Batch.of_tensors(column_names, tensors), weight)
         self.gradients.collect()
 
     def _update_from_sums(self) -> None:

@@ -26,9 +26,8 @@ class _Objective(nn.Module):
             return self.model.losses(batch)
         for tensor, dim in ((batch.images, 2), (batch.images, 3), (batch.gt_boxes, 1), (batch.gt_labels, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)  # one graph for all image sizes and box counts
-        for per_object in (batch.gt_masks, batch.has_mask):
-            if per_object is not None:
-                torch._dynamo.maybe_mark_dynamic(per_object, 1)
+        for per_object in batch.columns.values():
+            torch._dynamo.maybe_mark_dynamic(per_object, 1)
         # optimize_ddp would split the graph. Tiny maps and uneven micro-batches may exceed the 8 default recompiles.
         with torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=64):
             return self.compiled(batch)

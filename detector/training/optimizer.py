@@ -46,10 +46,8 @@ def _hidden_weights(model: FasterRCNN) -> dict[nn.Parameter, str]:
 
     An output layer is known by its name. A head that has none of these names is left to AdamW as a whole.
     """
-    second_stage = [model.pooler, *model.stages] if model.stages else [model.roi_heads]
-    mask_heads = [model.mask_head] if model.config.masks else []
     left_out: set[nn.Parameter] = set()
-    for head in [model.rpn, *second_stage, *mask_heads, *model.extra_heads.values()]:
+    for head in model.output_parts():
         named = [getattr(head, name, None) for name in ("predictor", "classifier", "regressor")]
         output_layers = [layer for layer in named if isinstance(layer, nn.Module)]
         for module in output_layers or [head]:

@@ -96,7 +96,7 @@ def _set_up(layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatc
     stepper, history = make_stepper(model, config, device), History()
     cleanup.callback(stepper.close)
     if start.checkpoint and start.checkpoint.training:
-        history = restore(stepper, start.checkpoint.training, start.origin / LAST)
+        history = restore(stepper, start.checkpoint.training, start.checkpoint.weights, start.origin / LAST)
     batches = _batches(splits, config)
     stopwatch.add_earlier(history.wall_seconds or {"steps": history.seconds})
     schedule = ranks.on_first(lambda: _schedule(stepper, batches, splits, stopwatch))

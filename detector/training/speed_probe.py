@@ -20,7 +20,8 @@ def affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torch
     side = round_up(min(config.model.min_size, config.model.max_size))
     if device.type == "cpu":
         count, side = min(count, _CPU_IMAGES), min(side, _MAX_CPU_SIDE)
-    model, batch = FasterRCNN(config.model, classes).to(device), _noise(count, side, config.model.masks).to(device)
+    model = FasterRCNN(config.model, classes).to(device)
+    batch = model.with_example_targets(_noise(count, side)).to(device)
     for _ in range(2):  # the first pass also loads kernels
         start = monotonic()
         with autocast(device, config.precision):
@@ -31,9 +32,8 @@ def affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torch
     return _SHARE_IN_PASSES * pixels_per_second * 60 * (config.train.minutes or 0)
 
 
-def _noise(count: int, side: int, masks: bool) -> Batch:
+def _noise(count: int, side: int) -> Batch:
     """Return a batch of random images, each with one object."""
     images = torch.randint(256, (count, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
     boxes, labels = torch.tensor([0.25, 0.25, 0.75, 0.75]).repeat(count, 1, 1) * side, torch.ones(count, 1).long()
-    batch = Batch(images, torch.full((count, 2), side), boxes, labels)
-    return batch._replace(gt_masks=images.new_ones(count, 1, 8, 8), has_mask=labels > 0) if masks else batch
+    return Batch(images, torch.full((count, 2), side), boxes, labels)

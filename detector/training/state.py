@@ -16,6 +16,7 @@ from detector.training.pace import Pace
 from detector.training.schedule import Schedule
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
+from detector.weights.checkpoint import Weights, in_model_order
 
 
 @dataclass
@@ -71,10 +72,11 @@ def write_last(run: RunState) -> None:
     replace(run.stepper.checkpoint(), training=training).save(run.folder / LAST)
 
 
-def restore(stepper: Stepper, training: dict[str, Any], path: Path) -> History:
+def restore(stepper: Stepper, training: dict[str, Any], weights: Weights, path: Path) -> History:
     """Load the training state of the file at `path` into a Stepper that was made from its weights."""
     try:
-        stepper.load_state_dict(training["stepper"])
+        optimizer = in_model_order(training["stepper"]["optimizer"], stepper.optimizer, stepper.model, weights)
+        stepper.load_state_dict(training["stepper"] | {"optimizer": optimizer})
         return History(**training["history"])
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise invalid_state(path, repr(error)) from error

@@ -4,8 +4,9 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ from detector.config.layers import override_model
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.portable.migration import FORMAT_VERSION, migrated_file
+from detector.portable.migration import FORMAT_VERSION, migrated_file, migrated_state_dict
 from detector.runtime.files import atomic_write
 from detector.weights.foreign import STAND_INS, find_state_dict, refuse_other_detectors
 
@@ -54,17 +55,8 @@ class Checkpoint:
 
     @staticmethod
     def of(model: FasterRCNN, precision: str = "fp32") -> "Checkpoint":
-        weights = _without_wrappers(model.state_dict())
-        return Checkpoint(
-            model.config,
-            model.classes,
-            model.category_ids,
-            weights,
-            precision,
-            None,
-            model.best_threshold,
-            model.training_scale,
-        )
+        weights, measured = _without_wrappers(model.state_dict()), _measured(model)
+        return Checkpoint(model.config, model.classes, model.category_ids, weights, precision, **measured)
 
     def header(self) -> dict[str, Any]:
         return {
@@ -73,8 +65,7 @@ class Checkpoint:
             "classes": list(self.classes),
             "category_ids": list(self.category_ids),
             "precision": self.precision,
-            "best_threshold": self.best_threshold,
-            "training_scale": self.training_scale,
+            **_measured(self),
         }
 
     def to_bytes(self, suffix: str) -> bytes:
@@ -93,20 +84,54 @@ class Checkpoint:
     def to_model(self, source: object, overrides: Mapping[str, Any] | None = None) -> FasterRCNN:
         """Build the model, in eval mode and fp32. `overrides` are `model.*` keys; `source` names the file in errors."""
         keys, backbone = take_backbone(overrides or {})
-        config = override_model(self.config, keys)
-        if config.masks and not self.config.masks:
-            raise UserError(f"model.masks: {source} has no mask head. Train one, with weights= set to this file.")
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
-            model = FasterRCNN(config, self.classes, backbone)
-        model.category_ids = list(self.category_ids)
+            model = FasterRCNN(override_model(self.config, keys), self.classes, backbone)
+        for key in model.heads:
+            if not getattr(self.config, key):
+                advice = "Train one, with weights= set to this file."
+                raise UserError(f"model.{key}: {source} has no {head_title(key)}. {advice}")
+        turned_off = {key for key in head_keys(self.weights) - set(model.heads) if getattr(self.config, key, False)}
+        return replace(self, weights=without_heads(self.weights, turned_off)).fill(model, source)
+
+    def fill(self, model: FasterRCNN, source: object) -> FasterRCNN:
+        """Give a model these weights, their classes and what was measured of them. Return it in eval mode."""
+        load_weights(model, self.weights, source)
+        model.classes, model.category_ids = list(self.classes), list(self.category_ids)
         model.best_threshold, model.training_scale = self.best_threshold, self.training_scale
-        drops_masks = self.config.masks and not config.masks
-        load_weights(model, without_mask_head(self.weights) if drops_masks else self.weights, source)
         return model.eval()
 
 
-def without_mask_head(weights: Weights) -> Weights:
-    return {name: tensor for name, tensor in weights.items() if not name.startswith("mask_head.")}
+def head_keys(weights: Weights) -> set[str]:
+    """Return the keys of `FasterRCNN.heads` for which there are weights."""
+    return {name.split(".")[1] for name in weights if name.startswith("heads.")}
+
+
+def head_title(key: str) -> str:
+    return f"{key.removesuffix('s')} head"
+
+
+def without_heads(weights: Weights, keys: Iterable[str]) -> Weights:
+    prefixes = tuple(f"heads.{key}." for key in keys)
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(prefixes)}
+
+
+def in_model_order(
+    state: Mapping[int, Any], optimizer: torch.optim.Optimizer, model: nn.Module, stored: Weights
+) -> dict[int, Any]:
+    """Renumber an optimiser's state for `model`, whose parts may be in another order than in the `stored` weights.
+
+    The state goes by position, and within each of the optimiser's groups that follows the order of the weights.
+    """
+    own = _without_wrappers(model.state_dict(keep_vars=True))
+    if list(own) == list(stored):
+        return dict(state)
+    places = {own[name]: place for place, name in reversed([*enumerate(stored)]) if name in own}  # a shared one's first
+    groups = [group["params"] for group in optimizer.param_groups]
+    positions = {one: position for position, one in enumerate(chain(*groups))}
+    as_stored = [positions[one] for group in groups for one in sorted(group, key=places.__getitem__)]
+    if not all(position in range(len(as_stored)) for position in state):
+        raise ValueError("the optimiser has a state for more parameters than the model trains")
+    return {as_stored[position]: values for position, values in state.items()}
 
 
 def take_backbone(keys: Mapping[str, Any]) -> tuple[dict[str, Any], nn.Module | None]:
@@ -146,10 +171,10 @@ def read_file(path: Path) -> Checkpoint | Weights:
         reason = str(error).partition("\n")[0][:200] or type(error).__name__
         raise UserError(f"{path} is damaged or is no checkpoint ({reason}).\nUse another copy of it.") from error
     if isinstance(content, dict) and "format_version" in content:
-        return _parse(migrated_file(content, path), path)
+        return _parse(content, path)
     weights = _named_tensors(find_state_dict(content), path)
     refuse_other_detectors(path, " ".join(weights).encode())
-    return weights
+    return migrated_state_dict(weights)
 
 
 def load_weights(module: nn.Module, weights: Weights, source: object) -> None:
@@ -201,6 +226,7 @@ def _read_torch(path: Path) -> object:
 
 
 def parse_header(content: dict[str, Any], path: Path) -> Header:
+    """Check the header of a file that has been migrated."""
     try:
         header = from_dict(Header, {field.name: content.get(field.name) for field in fields(Header)})
         if len(header.category_ids) != len(header.classes):
@@ -212,19 +238,17 @@ def parse_header(content: dict[str, Any], path: Path) -> Header:
 
 
 def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
-    header = parse_header(content, path)
-    weights = _named_tensors(content.get("weights"), path)
-    classes, ids = list(header.classes), list(header.category_ids)
-    return Checkpoint(
-        header.model,
-        classes,
-        ids,
-        weights,
-        header.precision,
-        content.get("training"),
-        header.best_threshold,
-        header.training_scale,
-    )
+    if isinstance(content.get("weights"), dict):
+        content = content | {"weights": _without_wrappers(content["weights"])}
+    content = migrated_file(content, path)
+    header, weights = parse_header(content, path), _named_tensors(content.get("weights"), path)
+    classes, ids, training = list(header.classes), list(header.category_ids), content.get("training")
+    return Checkpoint(header.model, classes, ids, weights, header.precision, training, **_measured(header))
+
+
+def _measured(holder: FasterRCNN | Checkpoint | Header) -> dict[str, Any]:
+    """Return what a run found out about its weights. It is void once they train on."""
+    return {"best_threshold": holder.best_threshold, "training_scale": holder.training_scale}
 
 
 def _named_tensors(content: object, path: Path) -> Weights:

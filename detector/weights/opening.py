@@ -13,7 +13,7 @@ from detector.config.model import DETECTION_KEYS
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.weights import torchvision_import
-from detector.weights.checkpoint import Checkpoint, load_weights, read_file, weights_file
+from detector.weights.checkpoint import Checkpoint, read_file, weights_file
 
 
 def open_detector(source: nn.Module | str | os.PathLike[str] | None, keys: Mapping[str, Any]) -> tuple[FasterRCNN, str]:
@@ -33,10 +33,8 @@ def load_into(model: nn.Module, source: str | os.PathLike[str], keys: Mapping[st
     checkpoint = _read_detector(path)
     stored_keys = {key: getattr(checkpoint.config, key) for key in DETECTION_KEYS}
     config = _with_keys(model, stored_keys | dict(keys)).config
-    load_weights(model, checkpoint.weights, path)
-    model.config, model.classes, model.category_ids = config, checkpoint.classes, checkpoint.category_ids
-    model.best_threshold, model.training_scale = checkpoint.best_threshold, checkpoint.training_scale
-    return model.eval()
+    checkpoint.fill(model, path).config = config
+    return model
 
 
 def unwrapped(model: nn.Module) -> FasterRCNN:

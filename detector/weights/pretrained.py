@@ -23,7 +23,7 @@ from detector.weights.torchvision_import import (
     from_state_dict,
     is_torchvision_detector,
 )
-from detector.weights.transfer import with_mask_head, with_new_offsets, with_new_rows, with_new_stages
+from detector.weights.transfer import with_new_offsets, with_new_parts, with_new_rows
 
 # What a detector's weights were trained with. These carry over to any model that starts from them.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
@@ -58,24 +58,23 @@ class StartingWeights:
             pretrained = has_statistics or (config.from_timm and self.name is not None)
             return _keys_for_new_heads(config, pretrained) | {"contrast": "stretch"}
         keys = to_dict(self.content.config)
-        keys["contrast"] = "stretch" if self.from_torchvision else keys["contrast"] or "fixed"  # 0.1 stored none
+        keys["contrast"] = "stretch" if self.from_torchvision else keys["contrast"] or "fixed"  # as null reads
         return {key: keys[key] for key in _CONVENTIONS} if backbone_is_named or self.from_torchvision else keys
 
     def load_into(self, model: FasterRCNN) -> None:
-        content, config = self.content, model.config
+        content, config, backbone = self.content, model.config, model.get_submodule("backbone")
         if self.name is None:
             return
         if isinstance(content, Checkpoint):
-            state = with_new_stages(model, with_new_offsets(model, with_new_rows(model, content)))
-            load_weights(model, with_mask_head(model, state), self.name)
-        elif any(name.startswith("box_head.") for name in content):  # our own model's state dict
-            state = with_new_stages(model, with_new_offsets(model, content))
-            load_weights(model, with_mask_head(model, state), self.name)
+            load_weights(model, with_new_parts(model, with_new_rows(model, content)), self.name)
+        elif any(name.startswith("roi_heads.") for name in content):  # our own model's state dict
+            load_weights(model, with_new_parts(model, content), self.name)
         elif config.from_timm:
-            load_weights(model.backbone.body, timm_features(config.backbone, self.path).state_dict(), self.name)
+            state = timm_features(config.backbone, self.path).state_dict()
+            load_weights(backbone.get_submodule("body"), state, self.name)
         else:
             state = {name: tensor for name, tensor in content.items() if not name.startswith("fc.")}
-            load_weights(model.backbone, with_new_offsets(model.backbone, state), self.name)
+            load_weights(backbone, with_new_offsets(backbone, state), self.name)
 
 
 def with_weights(resolved: Resolved[RunConfig]) -> tuple[Resolved[RunConfig], StartingWeights]:

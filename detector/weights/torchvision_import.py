@@ -1,5 +1,6 @@
 """torchvision's Faster R-CNN and Mask R-CNN, as a model or as a state dict, in our form."""
 
+import copy
 import hashlib
 import re
 import warnings
@@ -35,24 +36,25 @@ _RENAMES = {
     r"backbone\.fpn\.inner_blocks\.(\d)\.1\.(\w+)": r"fpn.lateral_norm.\1.\2",
     r"backbone\.fpn\.layer_blocks\.(\d)\.1\.(\w+)": r"fpn.output_norm.\1.\2",
     r"rpn\.head\.conv\.1\.0\.(weight|bias)": r"rpn.conv2.\1",
-    r"roi_heads\.box_head\.([0-3])\.0\.weight": r"box_head.convs.\1.weight",
-    r"roi_heads\.box_head\.([0-3])\.1\.(\w+)": r"box_head.norms.\1.\2",
+    r"roi_heads\.box_head\.([0-3])\.0\.weight": r"roi_heads.stages.0.convs.\1.weight",
+    r"roi_heads\.box_head\.([0-3])\.1\.(\w+)": r"roi_heads.stages.0.norms.\1.\2",
     r"rpn\.head\.conv(?:\.0\.0)?\.(weight|bias)": r"rpn.conv.\1",
     r"rpn\.head\.(cls_logits|bbox_pred)\.(weight|bias)": r"rpn.\1.\2",
-    r"roi_heads\.box_head\.(?:fc6|5)\.(weight|bias)": r"box_head.fc1.\1",
-    r"roi_heads\.box_head\.fc7\.(weight|bias)": r"box_head.fc2.\1",
-    r"roi_heads\.box_predictor\.cls_score\.(weight|bias)": r"box_head.classifier.\1",
-    r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)": r"box_head.regressor.\1",
-    r"roi_heads\.mask_head\.([0-3])\.0\.(weight|bias)": r"mask_head.convs.\1.\2",
-    r"roi_heads\.mask_head\.([0-3])\.1\.(\w+)": r"mask_head.norms.\1.\2",
-    **{rf"roi_heads\.mask_head\.mask_fcn{n + 1}\.(weight|bias)": rf"mask_head.convs.{n}.\1" for n in range(4)},
-    r"roi_heads\.mask_predictor\.conv5_mask\.(weight|bias)": r"mask_head.upsample.\1",
-    r"roi_heads\.mask_predictor\.mask_fcn_logits\.(weight|bias)": r"mask_head.predictor.\1",
+    r"roi_heads\.box_head\.(?:fc6|5)\.(weight|bias)": r"roi_heads.stages.0.fc1.\1",
+    r"roi_heads\.box_head\.fc7\.(weight|bias)": r"roi_heads.stages.0.fc2.\1",
+    r"roi_heads\.box_predictor\.cls_score\.(weight|bias)": r"roi_heads.stages.0.classifier.\1",
+    r"roi_heads\.box_predictor\.bbox_pred\.(weight|bias)": r"roi_heads.stages.0.regressor.\1",
+    r"roi_heads\.mask_head\.([0-3])\.0\.(weight|bias)": r"heads.masks.convs.\1.\2",
+    r"roi_heads\.mask_head\.([0-3])\.1\.(\w+)": r"heads.masks.norms.\1.\2",
+    **{rf"roi_heads\.mask_head\.mask_fcn{n + 1}\.(weight|bias)": rf"heads.masks.convs.{n}.\1" for n in range(4)},
+    r"roi_heads\.mask_predictor\.conv5_mask\.(weight|bias)": r"heads.masks.upsample.\1",
+    r"roi_heads\.mask_predictor\.mask_fcn_logits\.(weight|bias)": r"heads.masks.predictor.\1",
 }
 
 
 def is_torchvision_detector(weights: Weights) -> bool:
-    return any(name.startswith(("roi_heads.", "backbone.body.")) for name in weights)
+    is_ours = any(name.startswith("fpn.") for name in weights)  # theirs lies in the backbone
+    return not is_ours and any(name.startswith(("roi_heads.", "backbone.body.")) for name in weights)
 
 
 def convert_weights(weights: Weights, source: object) -> Weights:
@@ -61,14 +63,14 @@ def convert_weights(weights: Weights, source: object) -> Weights:
         for kind in ("weight", "bias"):
             logits, deltas = ours.pop(f"rpn.cls_logits.{kind}"), ours.pop(f"rpn.bbox_pred.{kind}")
             ours[f"rpn.predictor.{kind}"] = torch.cat([logits[:, None], deltas.unflatten(0, (-1, 4))], 1).flatten(0, 1)
-            regressor = f"box_head.regressor.{kind}"
+            regressor = f"roi_heads.stages.0.regressor.{kind}"
             ours[regressor] = ours[regressor][4:]  # the background's box is never used
-            if (predictor := f"mask_head.predictor.{kind}") in ours:
+            if (predictor := f"heads.masks.predictor.{kind}") in ours:
                 ours[predictor] = ours[predictor][1:]  # nor is its mask
-        by_channel = ours["box_head.fc1.weight"].unflatten(1, (len(ours["rpn.conv.weight"]), -1))
+        by_channel = ours["roi_heads.stages.0.fc1.weight"].unflatten(1, (len(ours["rpn.conv.weight"]), -1))
     except KeyError as error:
         raise UserError(f"{source} is not a whole Faster R-CNN with FPN: it has nothing for {error}.") from error
-    ours["box_head.fc1.weight"] = by_channel.transpose(1, 2).flatten(1)
+    ours["roi_heads.stages.0.fc1.weight"] = by_channel.transpose(1, 2).flatten(1)
     return ours
 
 
@@ -115,12 +117,12 @@ def from_model(model: Any, classes: list[str] | None) -> Checkpoint:
         "anchor_sizes": [float(sizes[0]) for sizes in rpn.anchor_generator.sizes],
         "anchor_ratios": [float(ratio) for ratio in rpn.anchor_generator.aspect_ratios[0]],
         "rpn_nms_iou": rpn.nms_thresh,
-        "train_candidates": rpn._pre_nms_top_n["training"],
-        "train_proposals": rpn._post_nms_top_n["training"],
-        "test_candidates": rpn._pre_nms_top_n["testing"],
-        "test_proposals": rpn._post_nms_top_n["testing"],
         "roi_sampling_ratio": max(0, heads.box_roi_pool.sampling_ratio),
     }
+    for mode in ("train", "test"):
+        twin = copy.copy(rpn)
+        twin.training = mode == "train"
+        values |= {f"{mode}_candidates": twin.pre_nms_top_n(), f"{mode}_proposals": twin.post_nms_top_n()}
     if values["version"] == 2:
         values["head_norm"] = "bn" if isinstance(heads.box_head[0][1], nn.BatchNorm2d) else "frozen_bn"
     for prefix, stage in (("rpn", rpn), ("roi", heads)):
@@ -137,7 +139,7 @@ def numbered_classes(count: int) -> list[str]:
 
 
 def _checkpoint(values: dict[str, Any], weights: Weights, classes: list[str] | None) -> Checkpoint:
-    count = len(weights["box_head.classifier.weight"]) - 1
+    count = len(weights["roi_heads.stages.0.classifier.weight"]) - 1
     classes = classes or (COCO_CLASSES if count == len(COCO_CLASSES) else numbered_classes(count))
     if len(classes) != count:
         raise UserError(f"The model has {count} classes besides the background, but classes lists {len(classes)}.")
@@ -152,11 +154,12 @@ def _architecture(weights: Weights, source: object) -> dict[str, Any]:
     backbone = next((name for name, known in LAYOUTS.items() if known == layout), None)
     if backbone is None:
         raise UserError(f"{source} has a backbone that is none of {', '.join(LAYOUTS)}.")
-    head_channels, pooled = weights["box_head.fc1.weight"].shape
+    head_channels, pooled = weights["roi_heads.stages.0.fc1.weight"].shape
     channels = len(weights["rpn.conv.weight"])
     roi_size = round((pooled / channels) ** 0.5)
     sizes = {"fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
-    version, has_masks = 2 if "box_head.convs.0.weight" in weights else 1, "mask_head.predictor.weight" in weights
+    version = 2 if "roi_heads.stages.0.convs.0.weight" in weights else 1
+    has_masks = "heads.masks.predictor.weight" in weights
     return {"backbone": backbone, "version": version, "masks": has_masks, "aligned_masks": not has_masks, **sizes}
 
 

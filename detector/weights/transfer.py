@@ -1,4 +1,4 @@
-"""Fitting weights from another task to a model: other classes and anchors, deformable layers, more stages, masks."""
+"""Fitting weights from another task to a model: other classes and anchors, deformable layers, more stages, heads."""
 
 import re
 from collections.abc import Sequence
@@ -7,40 +7,49 @@ import torch
 from torch import Tensor, nn
 
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.heads.deformable_pooler import DeformablePooler
+from detector.model.heads.pooler import DeformablePooler
+from detector.model.heads.roi_heads import RoIHeads
 from detector.model.layers.conv_linear import DeformableConv
 from detector.runtime.log import log
-from detector.weights.checkpoint import Checkpoint, Weights, without_mask_head
+from detector.weights.checkpoint import Checkpoint, Weights, head_keys, head_title, without_heads
 from detector.weights.torchvision_import import COCO_CLASSES
 
 # Trained logits sum to about zero, so the more classes lose on a box, the higher the background's logit is. Beside
 # that of COCO's 80, a freshly drawn row would all but rule its class out. Beside that of a few, it learns faster.
 _MANY_CLASSES = 20
 _NEW_CLASS_ODDS = 1 / 3  # of all new classes together, against the background
-_MASK_PREDICTOR = "mask_head.predictor"
+_FIRST_STAGE = "roi_heads.stages.0."
+_ROWS_BY_CLASS = r"(roi_heads\.stages\.\d+\.regressor|heads\.masks\.predictor)\."  # unless `shared_regressor`
 
 
-def with_new_stages(model: FasterRCNN, state: Weights) -> Weights:
+def with_new_parts(model: FasterRCNN, state: Weights) -> Weights:
+    """Return `state` with the model's deformable layers, box stages and heads."""
+    return _with_heads(model, _with_new_stages(model, with_new_offsets(model, state)))
+
+
+def _with_new_stages(model: FasterRCNN, state: Weights) -> Weights:
     """Return `state` with the box stages that it lacks. Each starts as a copy of the first, and moves boxes alike."""
-    state, first = dict(state), {name: tensor for name, tensor in state.items() if name.startswith("box_head.")}
-    for index, stage in enumerate(model.stages[1:]):
-        growth = stage.delta_weights[0] / model.box_head.delta_weights[0]
+    assert isinstance(model.roi_heads, RoIHeads)
+    first = {name.removeprefix(_FIRST_STAGE): one for name, one in state.items() if name.startswith(_FIRST_STAGE)}
+    state, stages = dict(state), model.roi_heads.stages
+    for index, stage in enumerate(stages):
+        growth = stage.delta_weights[0] / stages[0].delta_weights[0]
         for name, tensor in first.items():
-            copy = tensor * growth if name.startswith("box_head.regressor.") else tensor
-            state.setdefault(name.replace("box_head", f"later_stages.{index}"), copy)
+            copy = tensor * growth if name.startswith("regressor.") else tensor
+            state.setdefault(f"roi_heads.stages.{index}.{name}", copy)
     return state
 
 
-def with_mask_head(model: FasterRCNN, state: Weights) -> Weights:
-    """Return `state` with a mask head if and only if the model has one. One that it lacks starts afresh."""
-    without_head = without_mask_head(state)
-    has_head = len(without_head) < len(state)
-    if has_head and not model.config.masks:
-        log.info("The weights' mask head is left out. model.masks=true keeps it.")
-        return without_head
-    if model.config.masks and not has_head:
-        log.info("The weights have no mask head, so it starts afresh.")
-        return state | model.mask_head.state_dict(prefix="mask_head.")
+def _with_heads(model: FasterRCNN, state: Weights) -> Weights:
+    """Return `state` with just the heads that the model has. One that it lacks starts afresh."""
+    stored = head_keys(state)
+    for key in sorted(stored - set(model.heads)):
+        log.info(f"The weights' {head_title(key)} is left out. model.{key}=true keeps it.")
+        state = without_heads(state, [key])
+    for key, head in model.heads.items():
+        if key not in stored:
+            log.info(f"The weights have no {head_title(key)}, so it starts afresh.")
+            state = state | head.state_dict(prefix=f"heads.{key}.")
     return state
 
 
@@ -52,7 +61,7 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         """Give the layer a group of rows for each of `old_places`: the source's group, or for None a fresh one."""
         for name in (f"{layer}.weight", f"{layer}.bias"):
             if name not in state or name not in fresh or state[name].shape[1:] != fresh[name].shape[1:]:
-                continue  # a mask head that one side lacks, or else load_weights names it
+                continue  # a part that one side lacks, or else load_weights names it
             old_rows = state[name].unflatten(0, (old_count, -1))
             rows = fresh[name].clone().unflatten(0, (len(old_places), -1))
             for place, old_place in enumerate(old_places):
@@ -60,9 +69,12 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
                     rows[place] = old_rows[old_place]
             state[name] = rows.flatten(0, 1)
 
+    def layers(pattern: str) -> list[str]:
+        return sorted({match[1] for name in state if (match := re.match(pattern, name))})
+
     is_shared = model.config.shared_regressor
     if is_shared != source.config.shared_regressor:
-        by_class = [name for name in state if ".regressor." in name or name.startswith(f"{_MASK_PREDICTOR}.")]
+        by_class = [name for name in state if re.match(_ROWS_BY_CLASS, name)]
         state |= {name: _convert_class_rows(state[name], source.classes, is_shared) for name in by_class}
 
     if model.classes != source.classes:
@@ -70,14 +82,12 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         copies_background = len(source.classes) >= _MANY_CLASSES
         label_for_new = 0 if copies_background else None
         old_labels = [0, *(label_for_new if place is None else place + 1 for place in old_places)]
-        for stage in ["box_head", *(f"later_stages.{index}" for index in range(len(model.later_stages)))]:
-            rearrange(f"{stage}.classifier", 1 + len(source.classes), old_labels)
-            if copies_background and (bias := f"{stage}.classifier.bias") in state:
+        for classifier in layers(r"(roi_heads\.stages\.\d+\.classifier)\."):
+            rearrange(classifier, 1 + len(source.classes), old_labels)
+            if copies_background and (bias := f"{classifier}.bias") in state.keys() & fresh.keys():
                 state[bias] = state[bias] + _log_odds_of_new_classes(old_places)
-            if not is_shared:
-                rearrange(f"{stage}.regressor", len(source.classes), old_places)
-        if not is_shared:
-            rearrange(_MASK_PREDICTOR, len(source.classes), old_places)
+        for layer in [] if is_shared else layers(_ROWS_BY_CLASS):
+            rearrange(layer, len(source.classes), old_places)
         kept = [name for name, place in zip(model.classes, old_places) if place is not None]
         new = [name for name, place in zip(model.classes, old_places) if place is None]
         log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
@@ -85,7 +95,7 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     old_ratios, ratios = source.config.anchor_ratios, model.config.anchor_ratios
     if model.config.first_stage != source.config.first_stage:
         state = {name: one for name, one in state.items() if not name.startswith("rpn.")}
-        state |= model.rpn.state_dict(prefix="rpn.")
+        state |= {name: one for name, one in fresh.items() if name.startswith("rpn.")}
         log.info(
             f"The first stage starts afresh. model.first_stage={source.config.first_stage} keeps the weights' own."
         )

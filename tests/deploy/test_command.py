@@ -97,12 +97,12 @@ def test_a_missing_package_gets_the_install_command(trained, exported, tmp_path,
 @pytest.mark.parametrize(
     "value, dtype, message",
     [
-        (torch.nan, "fp32", "NaN .* first in box_head.fc2.bias"),
-        (7e4, "fp16", "box_head.fc2.bias reaches 7e.04.*dtype=fp32"),
+        (torch.nan, "fp32", "NaN .* first in roi_heads.stages.0.fc2.bias"),
+        (7e4, "fp16", "roi_heads.stages.0.fc2.bias reaches 7e.04.*dtype=fp32"),
     ],
 )
 def test_a_weight_that_cannot_be_stored_is_named(altered, exported, tmp_path, format, value, dtype, message):
-    path = altered({"box_head.fc2.bias": lambda bias: bias.index_fill(0, torch.tensor(0), value)})
+    path = altered({"roi_heads.stages.0.fc2.bias": lambda bias: bias.index_fill(0, torch.tensor(0), value)})
     with pytest.raises(UserError, match=message):
         exported(path, format, dtype)
     assert not (tmp_path / "out").exists()
@@ -110,8 +110,8 @@ def test_a_weight_that_cannot_be_stored_is_named(altered, exported, tmp_path, fo
 
 def test_a_live_model_with_a_nan_is_not_exported(trained, tmp_path):
     model = detector.load(trained)
-    model.box_head.fc2.bias.data[0] = torch.nan
-    with pytest.raises(UserError, match=r"box_head\.fc2\.bias holds NaN"):
+    model.roi_heads.stages[0].fc2.bias.data[0] = torch.nan
+    with pytest.raises(UserError, match=r"roi_heads\.stages\.0\.fc2\.bias holds NaN"):
         detector.export(checkpoint=model, output=tmp_path)
 
 

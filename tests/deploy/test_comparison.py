@@ -62,7 +62,7 @@ FAULTS = {
     "resizing": (attribute("Resize", "mode", "nearest"), "fp32", "features_0 differs"),
     "offsets": (constant(OFFSETS, lambda x: x * 0.9), "fp32", r"features_\d differs"),
     "offsets in fp16": (constant(OFFSETS, lambda x: x * 0), "fp16", r"features_\d differs"),
-    "NaN": (constant("box_head.regressor.bias", lambda x: x * torch.nan), "fp32", "deltas_0 holds NaN"),
+    "NaN": (constant("roi_heads.stages.0.regressor.bias", lambda x: x * torch.nan), "fp32", "deltas_0 holds NaN"),
     "pooling": (
         attribute("RoiAlign", "coordinate_transformation_mode", "output_half_pixel"),
         "fp32",
@@ -117,7 +117,9 @@ def test_activations_that_overflow_fp16(altered, refused):
 
 def test_scores_that_all_tie_are_no_mismatch(altered, exported, caplog, monkeypatch):
     monkeypatch.setattr(command.log, "propagate", True)
-    names = [f"{layer}.{kind}" for layer in ("rpn.predictor", "box_head.classifier") for kind in ("weight", "bias")]
+    names = [
+        f"{layer}.{kind}" for layer in ("rpn.predictor", "roi_heads.stages.0.classifier") for kind in ("weight", "bias")
+    ]
     exported(altered(dict.fromkeys(names, torch.zeros_like)), "onnx")
     assert "200 of 200 detections agree" in caplog.text
 
@@ -125,7 +127,7 @@ def test_scores_that_all_tie_are_no_mismatch(altered, exported, caplog, monkeypa
 def test_wrong_weights_are_not_put_in_place(refused, monkeypatch):
     def faulty(*arguments, stored_weights=command.stored_weights):
         weights = stored_weights(*arguments)
-        return weights | {"box_head.fc2.weight": weights["box_head.fc2.weight"].T}
+        return weights | {"roi_heads.stages.0.fc2.weight": weights["roi_heads.stages.0.fc2.weight"].T}
 
     monkeypatch.setattr(command, "stored_weights", faulty)
     refused("logits_0 differs", "safetensors")

@@ -60,7 +60,7 @@ def test_the_printed_ap_is_the_files_own(run, trained, shapes, tmp_path, openvin
     assert [(one.domain, one.version) for one in stored.opset_import] == [("", 19)] and stored.ir_version == 9
     assert (tmp_path / "out/run_model.py").is_file() and str(tmp_path.parent).encode() not in path.read_bytes()
     dcn = [f"backbone.layer{stage}.0.conv2{part}" for stage in (3, 4) for part in ("", ".conv_offset_mask")]
-    heads = ["rpn.predictor", "box_head.classifier", "box_head.regressor"]
+    heads = ["rpn.predictor", "roi_heads.stages.0.classifier", "roi_heads.stages.0.regressor"]
     assert fp32_layers(stored.graph) == {f"model.{layer}.weight" for layer in dcn + heads}
     weights = [
         onnx.numpy_helper.to_array(one) for one in stored.graph.initializer if one.data_type == onnx.TensorProto.INT8
@@ -97,7 +97,7 @@ def test_masks(mask_model, run, with_masks, shapes, tmp_path, picture):  # noqa:
     printed = run("export", f"checkpoint={checkpoint}", "format=onnx", "dtype=int8", "output=out", *data)
     assert "mask_AP" in printed and len(table(printed)["int8"]) == 4
     path = tmp_path / "out/model.onnx"
-    assert len([name for name in fp32_layers(onnx.load(path).graph) if "mask_head" in name]) == 2
+    assert len([name for name in fp32_layers(onnx.load(path).graph) if "heads.masks" in name]) == 2
     [found], [expected] = (detector.predict(one, picture(0)) for one in (path, mask_model))
     ious, partners = box_iou(found["boxes"], expected["boxes"]).max(1)
     same = (ious > 0.9) & (found["labels"] == expected["labels"][partners])

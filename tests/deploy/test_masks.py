@@ -17,8 +17,8 @@ SMALL = {"masks": True, "dcn_stages": (), "stem_channels": 4, "max_detections": 
 def model(untrained, picture):
     """About half of each mask is filled."""
     model = untrained(**SMALL)
-    model.mask_head.predictor.weight.normal_(std=0.3)
-    model.mask_head.predictor.bias -= model([picture(0)], pasted=False)[0]["masks"].logit().median()
+    model.heads["masks"].predictor.weight.normal_(std=0.3)
+    model.heads["masks"].predictor.bias -= model([picture(0)], pasted=False)[0]["masks"].logit().median()
     return model
 
 
@@ -56,7 +56,7 @@ def test_an_onnx_file_in_fp16_and_one_that_finds_nothing(model, picture, tmp_pat
 @torch.no_grad()
 def test_pt2_gives_the_models_grids(untrained, picture, tmp_path):
     model = untrained(**SMALL, aligned_masks=False, shared_regressor=True)
-    torch.nn.init.normal_(model.mask_head.predictor.weight, std=0.3)
+    torch.nn.init.normal_(model.heads["masks"].predictor.weight, std=0.3)
     module = torch.export.load(detector.export(checkpoint=model, format="pt2", output=tmp_path)).module()
     for images in (picture(0, 97, 131)[None], torch.stack([picture(1), picture(2)])):
         for masks, expected in zip(module(images)["masks"], model(images, pasted=False), strict=True):
@@ -67,7 +67,7 @@ def test_pt2_gives_the_models_grids(untrained, picture, tmp_path):
 def test_safetensors_hold_the_head(model, dtype, picture, tmp_path):
     path = detector.export(checkpoint=model, format="safetensors", dtype=dtype, output=tmp_path)
     torch.testing.assert_close(
-        detector.load(path).mask_head.state_dict(), model.mask_head.state_dict(), rtol=1e-3, atol=1e-6
+        detector.load(path).heads["masks"].state_dict(), model.heads["masks"].state_dict(), rtol=1e-3, atol=1e-6
     )
 
 
@@ -89,7 +89,7 @@ def test_the_check_catches_wrong_masks(model, spoil):
 
 
 def test_a_head_that_overflows_in_fp16_is_refused(model, tmp_path):
-    for conv in model.mask_head.convs:
+    for conv in model.heads["masks"].convs:
         conv.weight.data *= 100
     with pytest.raises(detector.UserError, match="the mask head overflows"):
         detector.export(checkpoint=model, format="safetensors", dtype="fp16", output=tmp_path)

@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 from torch.nn import functional
 
 import detector
-from detector.model.heads.mask_grids import paste
+from detector.model.heads.mask_head import paste
 from detector.portable.masks import Masks
 from detector.portable.pasting import paste_masks
 from tests.inference.test_scoring import TWELVE, content
@@ -28,8 +28,8 @@ def segmenter(trained, tmp_path_factory):
     torch.manual_seed(0)
     model = detector.build("tiny", boxes_only.classes, trained, **vars(boxes_only.config) | {"masks": True})
     with torch.no_grad():
-        model.mask_head.predictor.weight.normal_(std=1)
-        model.mask_head.predictor.bias.fill_(0.3)
+        model.heads["masks"].predictor.weight.normal_(std=1)
+        model.heads["masks"].predictor.bias.fill_(0.3)
     return detector.save(model, tmp_path_factory.mktemp("segmenter") / "model.pt")
 
 

@@ -180,8 +180,8 @@ def test_images_that_hit_the_cap_are_counted(predict):
 
 def test_a_checkpoint_with_a_nan_is_refused(run, predict, trained, shapes, tmp_path):
     checkpoint = read_file(trained)
-    checkpoint.weights["box_head.fc2.bias"][0] = torch.nan
+    checkpoint.weights["roi_heads.stages.0.fc2.bias"][0] = torch.nan
     checkpoint.save(tmp_path / "nan.pt")
-    message = "nan.pt holds NaN or infinite weights, first in box_head.fc2.bias"
+    message = "nan.pt holds NaN or infinite weights, first in roi_heads.stages.0.fc2.bias"
     assert message in predict("source=photos", "checkpoint=nan.pt", status=2)[0]
     assert message in run("eval", "checkpoint=nan.pt", f"data.val={shapes / 'val.json'}", status=2)

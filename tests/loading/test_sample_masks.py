@@ -42,13 +42,13 @@ def test_every_augmentation_moves_the_mask_with_the_pixels(scene, tiling, jitter
     checked = 0
     for step in range(15):
         [batch] = batches.read(step)
-        assert torch.equal(batch.has_mask, (batch.gt_labels > 0) & (batch.gt_labels < 4))
-        assert not batch.gt_masks[~batch.has_mask].any()
-        for image, slot in batch.has_mask.nonzero().tolist():
+        assert torch.equal(batch.columns["has_mask"], (batch.gt_labels > 0) & (batch.gt_labels < 4))
+        assert not batch.columns["masks"][~batch.columns["has_mask"]].any()
+        for image, slot in batch.columns["has_mask"].nonzero().tolist():
             box, plane = batch.gt_boxes[image, slot], batch.images[image, batch.gt_labels[image, slot] - 1]
             if (box[2:] - box[:2]).min() > 30:
                 pixels = roi_align(plane[None, None].float(), [box[None]], MASK_SIDE, aligned=True)[0, 0]
-                assert (pixels - batch.gt_masks[image, slot]).abs().mean() < 8
+                assert (pixels - batch.columns["masks"][image, slot]).abs().mean() < 8
                 ys, xs = (plane > 127).nonzero().T
                 tight = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
                 assert (tight - box).abs().max() < 4
@@ -66,10 +66,10 @@ def test_a_crop_that_misses_the_mask_leaves_an_empty_box():
 
 def test_images_without_objects_and_batches_without_masks():
     bare = Sample.without_objects(torch.zeros(3, 20, 20))
-    assert collate([bare]).to(torch.device("cpu")).gt_masks is None
+    assert collate([bare]).to(torch.device("cpu")).columns == {}
     empty = Sample(bare.image, bare.boxes, bare.labels, SampleMasks.of(Masks.empty((20, 20))))
     batch = collate([empty.resize(30, 30).crop(0, 0, 9, 9).flip().transpose()])
-    assert batch.gt_masks.shape == (1, 32, MASK_SIDE, MASK_SIDE) and not batch.has_mask.any()
+    assert batch.columns["masks"].shape == (1, 32, MASK_SIDE, MASK_SIDE) and not batch.columns["has_mask"].any()
 
 
 def test_memory_does_not_grow_with_objects_times_pixels():

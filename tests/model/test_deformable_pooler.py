@@ -3,9 +3,8 @@ import torch
 
 import detector
 from detector.config.model import ModelConfig
-from detector.model.heads import deformable_pooler
-from detector.model.heads.deformable_pooler import DeformablePooler
-from detector.model.heads.pooler import Pooler
+from detector.model.heads import pooler as poolers
+from detector.model.heads.pooler import DeformablePooler, Pooler
 from tests.model.test_cascade import SMALL
 from tests.ops.support import HALVES, NEEDS_GPU, assert_close, random_boxes, with_gradients
 from tests.ops.test_deform_roi_pool import by_definition
@@ -66,8 +65,8 @@ def test_results_and_gradients_match_the_definition(device):
 def test_the_form_that_is_exported_equals_the_op(aligned, ratio, monkeypatch):
     pooler, inputs = make_pooler(aligned, ratio), pyramid_and_boxes()
     expected = pooler(*inputs)
-    monkeypatch.setattr(deformable_pooler, "is_exporting", lambda: True)
-    monkeypatch.delattr(deformable_pooler, "pyramid_deform_roi_pool")
+    monkeypatch.setattr(poolers, "is_exporting", lambda: True)
+    monkeypatch.delattr(poolers, "pyramid_deform_roi_pool")
     assert_close(pooler(*inputs), expected, torch.float64)
 
 

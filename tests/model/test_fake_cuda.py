@@ -68,9 +68,7 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
             torch.zeros(2, 32, 4),
             torch.zeros(2, 32, dtype=torch.int64),
         )
-        if model.config.masks:
-            has_mask = torch.zeros(2, 32, dtype=torch.bool)
-            batch = batch._replace(gt_masks=torch.zeros(2, 32, 56, 56, dtype=torch.uint8), has_mask=has_mask)
+        batch = model.with_example_targets(batch)
         with Recorder() as recorder:
             losses = model.losses(batch.to(torch.device("cuda")))
         assert not recorder.blocking_copies
@@ -78,7 +76,7 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
             batch.sizes.to("cuda")
         assert recorder.blocking_copies
     assert [(loss.device.type, loss.dtype, loss.dim()) for loss in losses.values()] == [("cuda", torch.float32, 0)] * (
-        2 + 2 * len(model.stages) + model.config.masks
+        2 + 2 * len(model.roi_heads.stages) + model.config.masks
     )
     for op in ("aten::convolution", "aten::addmm", "detector::roi_align", "detector::deform_conv2d"):
         makes_mask_targets = model.config.masks and op == "detector::roi_align"

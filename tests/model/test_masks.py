@@ -13,8 +13,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import detector
 from detector.batch import pad_batch
 from detector.model.heads import mask_head
-from detector.model.heads.dense_masks import with_dense_masks
-from detector.model.heads.mask_grids import mask_targets, paste
+from detector.model.heads.mask_head import mask_targets, paste
 from detector.model.preprocess import make_batch
 from tests.model.test_torchvision_import import EVERY_CANDIDATE, assert_same_losses_and_gradients
 from tests.ops.support import NEEDS_GPU
@@ -85,8 +84,10 @@ def test_coco_weights_are_those_of_torchvisions_mask_rcnn(preset, name, tmp_path
     torch.save(theirs.state_dict(), path)
     ours = detector.build(preset, ["axolotl", "dog"], "coco", masks=True)
     assert ours.config.norm_eps == (1e-5 if name.endswith("v2") else 0) and not ours.config.aligned_masks
-    assert torch.equal(ours.mask_head.predictor.weight[1], theirs.roi_heads.mask_predictor.mask_fcn_logits.weight[18])
-    assert torch.equal(ours.mask_head.convs[3].weight, theirs.roi_heads.mask_head[3][0].weight)
+    assert torch.equal(
+        ours.heads["masks"].predictor.weight[1], theirs.roi_heads.mask_predictor.mask_fcn_logits.weight[18]
+    )
+    assert torch.equal(ours.heads["masks"].convs[3].weight, theirs.roi_heads.mask_head[3][0].weight)
 
 
 def test_other_mask_heads_are_refused(small_torchvision):
@@ -94,7 +95,7 @@ def test_other_mask_heads_are_refused(small_torchvision):
         (lambda heads: setattr(heads.mask_roi_pool, "output_size", (7, 7)), "14 x 14"),
         (lambda heads: setattr(heads.mask_roi_pool, "sampling_ratio", 0), "sampling_ratio"),
         (lambda heads: setattr(heads.mask_head[1][0], "dilation", (2, 2)), "dilated"),
-        (lambda heads: heads.mask_head.pop(3), r"missing: mask_head\.convs\.3"),
+        (lambda heads: heads.mask_head.pop(3), r"missing: heads\.masks\.convs\.3"),
     ]:
         theirs = small_torchvision(masks=True)
         change(theirs.roi_heads)
@@ -106,14 +107,15 @@ def test_other_mask_heads_are_refused(small_torchvision):
 def test_compact_masks_give_the_targets_of_dense_ones(aligned):
     gt_boxes, image = torch.tensor([[20.0, 30, 132, 86], [100, 10, 156, 122]]), torch.zeros(3, 128, 160)
     target = {"boxes": gt_boxes, "labels": torch.ones(2, dtype=torch.int64), "masks": triangles(gt_boxes, 128, 160)}
-    config = detector.build("tiny", ["a"], **SMALL | {"min_size": 128}).config
+    model = detector.build("tiny", ["a"], **SMALL | {"min_size": 128})
+    config = model.config
     batch, _ = make_batch([image], [target], config, 1, torch.float32, image.device)
     crops = [mask[None, None, y1:y2, x1:x2] for mask, (x1, y1, x2, y2) in zip(target["masks"], gt_boxes.long())]
     bitmaps = torch.cat([functional.interpolate(255.0 * crop, (56, 56), mode="area")[0] for crop in crops]).byte()
     boxes = (gt_boxes[[1, 0, 0]] + torch.tensor([[-9, 4, 2, -12], [7, -8, 15, 9], [0, 0, 0, 0]]))[None]
     rois = boxes, torch.tensor([[1, 0, 0]]), torch.ones(1, 3, dtype=torch.bool), aligned
-    compact = mask_targets(batch.with_masks([bitmaps], [torch.ones(2)]), *rois)
-    dense = mask_targets(with_dense_masks(batch, [image], [target], config), *rois)
+    compact = mask_targets(batch.with_columns([{"masks": bitmaps}]), *rois)
+    dense = mask_targets(model.heads["masks"].add_targets(batch, [image], [target], config), *rois)
     assert dense.mean() > 0.3 and (compact - dense).abs().mean() < 0.006
 
 
@@ -122,10 +124,12 @@ def test_a_pasted_target_is_the_mask_again(side):
     gt_boxes, image = torch.tensor([[5.0, 3, 5 + side, 3 + side]]), torch.zeros(3, 160, 192)
     masks = triangles(gt_boxes + torch.tensor([0.5, 0, 0.5, 0]), 160, 192)
     target = {"boxes": gt_boxes, "labels": torch.ones(1, dtype=torch.int64), "masks": masks}
-    config = detector.build("tiny", ["a"], **SMALL | {"min_size": 160}).config
+    model = detector.build("tiny", ["a"], **SMALL | {"min_size": 160})
+    config = model.config
     batch, _ = make_batch([image], [target], config, 1, torch.float32, image.device)
     boxes, first = gt_boxes + torch.tensor([-1.3, -0.6, 2.2, 1.7]), torch.zeros(1, 1, dtype=torch.int64)
-    grids = mask_targets(with_dense_masks(batch, [image], [target], config), boxes[None], first, first == 0, True)
+    batch = model.heads["masks"].add_targets(batch, [image], [target], config)
+    grids = mask_targets(batch, boxes[None], first, first == 0, True)
     wrong = (paste(grids, boxes, (160, 192), True)[:, 0] > 0.5) != masks.bool()
     assert wrong.sum() <= 0.02 * masks.sum()
 
@@ -133,7 +137,8 @@ def test_a_pasted_target_is_the_mask_again(side):
 def batch_of(images, masked, has_mask):
     boxes, labels = ([target[name] for target in masked] for name in ("boxes", "labels"))
     bitmaps = [255 * triangles(torch.tensor([[0.0, 0, 56, 56]] * len(one)), 56, 56) for one in labels]
-    return pad_batch(images, boxes, labels, 160, 128).with_masks(bitmaps, list(map(torch.tensor, has_mask)))
+    columns = [{"masks": one, "has_mask": torch.tensor(has)} for one, has in zip(bitmaps, has_mask)]
+    return pad_batch(images, boxes, labels, 160, 128).with_columns(columns)
 
 
 def losses_and_gradients(model, batch):
@@ -162,7 +167,7 @@ def test_objects_with_only_boxes_train_the_box_heads_alone(images, masked, devic
         losses, gradients = losses_and_gradients(model, batch_of(images, masked, [[False] * 2, [False]]).to(device))
     assert losses["loss_mask"] == 0 < losses["loss_box_reg"]
     assert all(gradient.isfinite().all() for gradient in gradients.values())
-    assert not any(gradient.any() for name, gradient in gradients.items() if name.startswith("mask_head."))
+    assert not any(gradient.any() for name, gradient in gradients.items() if name.startswith("heads.masks."))
 
 
 @torch.no_grad()
@@ -195,9 +200,9 @@ def test_a_box_checkpoint_starts_a_mask_run_and_the_reverse(tmp_path):
     with pytest.raises(detector.UserError, match="has no mask head"):
         detector.load(boxes_only, masks=True)
 
-    rows = first.mask_head.predictor.weight
+    rows = first.heads["masks"].predictor.weight
     assert torch.equal(
-        detector.build("tiny", ["b", "c", "d"], with_masks, **SMALL).mask_head.predictor.weight[0], rows[1]
+        detector.build("tiny", ["b", "c", "d"], with_masks, **SMALL).heads["masks"].predictor.weight[0], rows[1]
     )
     shared = detector.build("tiny", ["c"], with_masks, **SMALL, shared_regressor=True)
-    torch.testing.assert_close(shared.mask_head.predictor.weight, rows.mean(0, keepdim=True))
+    torch.testing.assert_close(shared.heads["masks"].predictor.weight, rows.mean(0, keepdim=True))

@@ -6,7 +6,7 @@ from torchvision.ops import batched_nms
 
 import detector
 from detector.batch import pad_batch
-from detector.model.mirroring import with_mirror_images
+from detector.model.preprocess import with_mirror_images
 
 # At this size the images are not resized, and they are padded.
 KEYS = {"stem_channels": 4, "score_threshold": 0.0, "max_detections": 1000, "test_proposals": 20, "min_size": 90}
@@ -15,7 +15,7 @@ KEYS = {"stem_channels": 4, "score_threshold": 0.0, "max_detections": 1000, "tes
 def build(**keys):
     torch.manual_seed(0)
     model = detector.build("tiny", ["a", "b"], **KEYS | keys).double().eval()
-    model.box_head.classifier.weight.data *= 30  # so that scores do not tie
+    model.roi_heads.stages[0].classifier.weight.data *= 30  # so that scores do not tie
     return model
 
 

@@ -30,10 +30,10 @@ LAYERS = [
     "rpn.conv",
     "rpn.conv2",
     "rpn.predictor",
-    "box_head.convs.0",
-    "box_head.norms.0",
-    "box_head.fc1",
-    "box_head.classifier",
+    "roi_heads.stages.0.convs.0",
+    "roi_heads.stages.0.norms.0",
+    "roi_heads.stages.0.fc1",
+    "roi_heads.stages.0.classifier",
 ]
 
 
@@ -121,7 +121,7 @@ def test_every_module_calls_its_hooks_and_the_result_stays(step, keys, kind):
     expected = step(model)
     modules = {one for one in model.modules() if not isinstance(one, nn.ModuleList | nn.ModuleDict)}
     if kind == "full_backward_hook":  # PyTorch calls these only for tensors that are not inside a list
-        modules -= {model, model.backbone, model.fpn, model.rpn, model.rpn.anchors}
+        modules -= {model, model.backbone, model.fpn, model.rpn, model.rpn.anchors, model.roi_heads}
 
     def note(module, *_):
         called.add(module)
@@ -139,7 +139,9 @@ def test_every_module_calls_its_hooks_and_the_result_stays(step, keys, kind):
     torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", ["backbone.layer2.0.downsample", "backbone.layer2", "box_head.norms.0", "box_head"])
+@pytest.mark.parametrize(
+    "name", ["backbone.layer2.0.downsample", "backbone.layer2", "roi_heads.stages.0.norms.0", "roi_heads.stages.0"]
+)
 def test_a_module_under_a_wrapper_that_passes_attributes_on_gives_the_same(step, name):
     model = make_model(head_norm="bn", roi_samples=64)  # with empty slots, which the norm must still leave out
     expected = step(model)
@@ -198,6 +200,6 @@ def test_recomputing_repeats_a_users_dropout(step):
 
 
 def test_a_masked_norm_runs_without_a_mask():
-    norm, pooled = make_model(head_norm="bn").box_head.norms[0], torch.randn(3, 8, 7, 7, dtype=torch.float64)
+    norm, pooled = make_model(head_norm="bn").roi_heads.stages[0].norms[0], torch.randn(3, 8, 7, 7, dtype=torch.float64)
     expected = nn.functional.batch_norm(pooled, None, None, norm.weight, norm.bias, training=True)
     torch.testing.assert_close(nn.Sequential(norm)(pooled), expected)

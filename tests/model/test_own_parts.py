@@ -170,8 +170,6 @@ def test_parts_that_do_not_fit_are_named(images, targets):
     neck.register_forward_hook(lambda module, inputs, levels: levels[:-1])
     with pytest.raises(detector.UserError, match=r"neck gives 4 levels, but model\.anchor_sizes holds 5"):
         FasterRCNN(CONFIG, CLASSES, neck=neck)(images, targets)
-    with pytest.raises(detector.UserError, match="takes the place of pooler and stages"):
-        FasterRCNN(CONFIG, CLASSES, pooler=Pooler((4,), 7, 2, True), roi_heads=RoIHeads())
 
 
 def test_muon_leaves_out_wrapped_output_layers_and_heads_that_name_none():
@@ -184,7 +182,12 @@ def test_muon_leaves_out_wrapped_output_layers_and_heads_that_name_none():
     with_a_name = nn.ModuleDict({"hidden": nn.Linear(8, 8), "predictor": nn.Linear(8, 1)})
     model = FasterRCNN(CONFIG, CLASSES, extra_heads={"x": ExtraHead(), "y": with_a_name})
     model.rpn.predictor = nn.Sequential(model.rpn.predictor)
-    prune.identity(model.box_head.classifier, "weight")
-    hidden = {"rpn.conv.weight", "box_head.fc1.weight", "box_head.fc2.weight", "extra_heads.y.hidden.weight"}
+    prune.identity(model.roi_heads.stages[0].classifier, "weight")
+    hidden = {
+        "rpn.conv.weight",
+        "roi_heads.stages.0.fc1.weight",
+        "roi_heads.stages.0.fc2.weight",
+        "extra_heads.y.hidden.weight",
+    }
     assert names_for_muon(model) == hidden
     assert not names_for_muon(FasterRCNN(CONFIG, CLASSES, rpn=FirstStage(), roi_heads=RoIHeads()))

@@ -73,11 +73,12 @@ def test_every_module_runs_by_itself(images, norm):
     def record(module, inputs, output):
         calls.append((module, copy.deepcopy((inputs, output))))
 
-    hooks = [part.register_forward_hook(record) for part in model.children()]
+    parts = {model.backbone, model.fpn, model.rpn, model.roi_heads, model.pooler, *model.roi_heads.stages}
+    hooks = [part.register_forward_hook(record) for part in parts]
     model(images)
     for hook in hooks:
         hook.remove()
-    assert {part for part, _ in calls} == set(model.children()) - {model.later_stages, model.extra_heads}
+    assert {part for part, _ in calls} == parts
     for part, (inputs, output) in calls:
         torch.testing.assert_close(part(*inputs), output)
     block, features = model.backbone.layer2[0], torch.randn(1, 4, 8, 8)
@@ -114,7 +115,7 @@ def test_a_backbone_that_does_not_fit_is_named(plain_backbone, changes, message)
         detector.build("tiny", ["a"], backbone=backbone)
 
 
-def test_the_pooler_the_stages_and_the_post_processing_are_arguments(images, targets):
+def test_the_pooler_and_the_stages_can_be_replaced(images, targets):
     config = ModelConfig("resnet10", 4, norm="gn", **SMALL)
     pooled = []
 
@@ -123,18 +124,18 @@ def test_the_pooler_the_stages_and_the_post_processing_are_arguments(images, tar
             pooled.append(boxes)
             return levels[0][:, :, :7, :7].repeat_interleave(boxes.shape[1], 0)
 
-    def only_the_best(*arguments):
-        found = select_detections(*arguments)
-        return found._replace(counts=found.counts.clamp(max=1))
-
     stages = [BoxStage(config, 2) for _ in range(2)]
-    model = FasterRCNN(config, ["a", "b"], pooler=Pooler(), stages=stages, postprocess=only_the_best)
+    model = FasterRCNN(config, ["a", "b"])
+    model.roi_heads.pooler, model.roi_heads.stages = Pooler(), nn.ModuleList(stages)
     losses = model(images, targets)
     assert {"loss_box_reg", "loss_box_reg_2"} < losses.keys()
     sum(losses.values()).backward()
     assert all(parameter.grad.any() for stage in stages for parameter in stage.parameters())
-    assert [len(found["boxes"]) for found in model.eval()(images)] == [1, 1]
+    model.eval()(images)
     assert len(pooled) == 4 and not torch.equal(pooled[2], pooled[3])
+    model.pooler = Pooler()
+    with pytest.raises(detector.UserError, match=r"Replace model\.roi_heads\.pooler"):
+        model(images)
 
 
 @torch.no_grad()

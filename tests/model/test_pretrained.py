@@ -61,10 +61,13 @@ def test_a_missing_download_says_how_to_fetch_it(tmp_path, shapes):
 
 
 def test_other_classes_keep_their_rows_by_name(trained, caplog):
-    old, new = detector.load(trained).box_head, detector.build("tiny", ["triangle", "star", "circle"], trained, **SMALL)
-    assert torch.equal(new.box_head.classifier.weight[[0, 1, 3]], old.classifier.weight[[0, 3, 1]])
-    assert torch.equal(new.box_head.regressor.bias.view(3, 4)[[0, 2]], old.regressor.bias.view(3, 4)[[2, 0]])
-    assert new.box_head.classifier.bias[2] == 0 and not new.box_head.regressor.bias[4:8].any()
+    old, new = (
+        detector.load(trained).roi_heads.stages[0],
+        detector.build("tiny", ["triangle", "star", "circle"], trained, **SMALL),
+    )
+    assert torch.equal(new.roi_heads.stages[0].classifier.weight[[0, 1, 3]], old.classifier.weight[[0, 3, 1]])
+    assert torch.equal(new.roi_heads.stages[0].regressor.bias.view(3, 4)[[0, 2]], old.regressor.bias.view(3, 4)[[2, 0]])
+    assert new.roi_heads.stages[0].classifier.bias[2] == 0 and not new.roi_heads.stages[0].regressor.bias[4:8].any()
     assert "kept from the weights: triangle, circle. Started afresh: star." in caplog.text
 
 
@@ -80,7 +83,7 @@ def test_the_users_anchors_and_sizes_stay(trained):
     keys = {"anchor_sizes": (8, 16, 24, 40, 80), "anchor_ratios": (1.0, 4.0), "min_size": 200}
     model = detector.build("tiny", SHAPES, trained, **keys, **SMALL)
     assert {key: getattr(model.config, key) for key in keys} == keys
-    assert model.anchors.shapes[0].tolist() == [[-4, -4, 4, 4], [-2, -8, 2, 8]]
+    assert model.rpn.anchors.shapes[0].tolist() == [[-4, -4, 4, 4], [-2, -8, 2, 8]]
     assert torch.equal(model.rpn.predictor.weight[:5], detector.load(trained).rpn.predictor.weight[5:10])
 
 

@@ -48,7 +48,7 @@ def test_sparse_rpn_gives_the_dense_gradients(version):
         parameter.data.normal_(std=0.1)  # biases too, which must not leak into the padding
     sizes = (16, 24), (8, 12), (4, 6), (2, 3), (1, 2)
     levels = [torch.randn(2, 32, *size, dtype=torch.float64, requires_grad=True) for size in sizes]
-    anchors = model.anchors(levels, 64, 96, torch.float64)
+    anchors = model.rpn.anchors(levels, 64, 96, torch.float64)
     index = torch.stack([torch.randperm(len(anchors.boxes)) for _ in range(2)])[:, :1200]  # borders and all levels
     dense = torch.cat(model.rpn(levels), 1)
     expected = dense.gather(1, index[..., None].expand(-1, -1, 5))
@@ -94,7 +94,7 @@ def test_sampler_draws_evenly():
 
 
 def test_anchors_are_made_once_for_each_shape_and_never_dropped():
-    grid = detector.build("tiny", ["a"]).anchors
+    grid = detector.build("tiny", ["a"]).rpn.anchors
 
     def anchors(height):
         return grid([torch.empty(1, 1, -(-height // 2**i), 2) for i in range(2, 7)], height, 64, torch.float32)
@@ -109,9 +109,9 @@ def test_anchors_are_made_once_for_each_shape_and_never_dropped():
 def test_a_shared_regressor_starts_from_the_classes_own_and_back(tmp_path):
     own = detector.build("tiny", ["a", "b"])
     shared = detector.build("tiny", ["c", "a", "d"], detector.save(own, tmp_path / "own.pt"), shared_regressor=True)
-    weight = shared.box_head.regressor.weight
-    torch.testing.assert_close(weight, sum(own.box_head.regressor.weight.chunk(2)) / 2)
-    logits, deltas = shared.box_head(torch.randn(2, 32, 7, 7), torch.ones(1, 2, dtype=torch.bool))
+    weight = shared.roi_heads.stages[0].regressor.weight
+    torch.testing.assert_close(weight, sum(own.roi_heads.stages[0].regressor.weight.chunk(2)) / 2)
+    logits, deltas = shared.roi_heads.stages[0](torch.randn(2, 32, 7, 7), torch.ones(1, 2, dtype=torch.bool))
     assert logits.shape == (1, 2, 4) and deltas.shape == (1, 2, 3, 4) and deltas.std(2).max() < 1e-7
     back = detector.build("tiny", ["a", "c"], detector.save(shared, tmp_path / "shared.pt"))
-    assert torch.equal(back.box_head.regressor.weight, weight.repeat(2, 1))
+    assert torch.equal(back.roi_heads.stages[0].regressor.weight, weight.repeat(2, 1))

@@ -150,7 +150,7 @@ def test_coco_weights_come_from_torchvisions_cache(r50, images, tmp_path, monkey
 
     pets = detector.build("r50_fpn", ["dog", "axolotl"], "coco")
     rows = theirs.roi_heads.box_predictor.cls_score.weight
-    assert torch.equal(pets.box_head.classifier.weight[:2], rows[[0, 18]])
+    assert torch.equal(pets.roi_heads.stages[0].classifier.weight[:2], rows[[0, 18]])
 
 
 @torch.no_grad()

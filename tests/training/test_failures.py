@@ -35,13 +35,13 @@ def test_steps_that_keep_failing_stop_at_the_next_log_line(run, quick, stored, t
 def test_the_diagnosis_finds_the_layer_that_leaves_fp16s_range(run, quick, stored, tmp_path):
     run(*quick, "train.steps=1", "output=start")
     content = stored("start", "best.pt")
-    content["weights"]["box_head.fc1.bias"].fill_(1000)
-    content["weights"]["box_head.fc2.weight"].fill_(1000)
+    content["weights"]["roi_heads.stages.0.fc1.bias"].fill_(1000)
+    content["weights"]["roi_heads.stages.0.fc2.weight"].fill_(1000)
     torch.save(content, "large.pt")
     arguments = [*quick, "weights=large.pt", "train.loss_scale=1", "train.log_every=1"]
     printed = run(*arguments, status=1)
     assert "not finite: loss_classifier" in printed and "loss_objectness" not in printed
-    assert "First overflow: box_head.fc2, in its output" in printed
+    assert "First overflow: roi_heads.stages.0.fc2, in its output" in printed
     assert "skipped" not in run(*arguments, "precision=bf16")  # as the message advises
 
 
@@ -52,7 +52,7 @@ def test_the_diagnosis_finds_an_overflow_in_backward(run, quick, monkeypatch):
     monkeypatch.setattr(Linear, "forward", lambda self, x: (y := forward(self, x)) + (y - y.detach()).sqrt())
     printed = run(*quick, "train.loss_scale=1", "train.log_every=1", status=1)
     assert "Loss terms that are not finite: none" in printed
-    assert re.search(r"First overflow: box_head\.fc2, in the gradient of its output", printed)
+    assert re.search(r"First overflow: roi_heads\.stages\.0\.fc2, in the gradient of its output", printed)
 
 
 @pytest.mark.slow

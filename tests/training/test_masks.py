@@ -23,7 +23,8 @@ def make_batch(count=2, height=64, width=96, boxes=2, seed=0):
     """Every third has no mask at all."""
     bitmaps = torch.randint(256, (count, boxes, 56, 56), generator=torch.Generator().manual_seed(seed)).byte()
     has_mask = torch.full((count, boxes), seed % 3 < 2)
-    return test_step.make_batch(count, height, width, boxes, seed).with_masks(list(bitmaps), list(has_mask))
+    columns = [{"masks": one, "has_mask": has} for one, has in zip(bitmaps, has_mask)]
+    return test_step.make_batch(count, height, width, boxes, seed).with_columns(columns)
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def fixed_shapes():
 )
 def test_replayed_steps_equal_eager_ones_bit_for_bit(precision, optimizer, model, fixed_shapes, in_parts):
     graphed, eager = pair(precision=precision, model=MASKS | model, optimizer=optimizer)
-    before = eager.model.mask_head.upsample.weight.clone()
+    before = eager.model.heads["masks"].upsample.weight.clone()
     assert_same_steps((graphed, eager), 8, lambda step: [make_batch(boxes=1 + step % 4, seed=step)])
     assert graphed.replayed_steps == 5 and eager.read().skipped == 0
-    assert not torch.equal(eager.model.mask_head.upsample.weight, before)
+    assert not torch.equal(eager.model.heads["masks"].upsample.weight, before)
 
 
 def test_a_step_reads_nothing_from_the_device(in_parts):

@@ -23,6 +23,11 @@ def content():
     return torch.load(FIXTURES / "best.pt", weights_only=True)
 
 
+def renamed(weights):
+    """Those of a version 1 file, under today's names."""
+    return {name.replace("box_head.", "roi_heads.stages.0."): tensor for name, tensor in weights.items()}
+
+
 def write(folder, content, suffix=".pt"):
     """By the documented format, and not through the product's writer."""
     path = folder / f"stored{suffix}"
@@ -97,7 +102,9 @@ def test_version_1_opens_whole(name, dtype, content):
     assert (stored.precision, stored.training, model.training) == ("fp16", None, False)
     assert content["model"].items() <= Checkpoint.of(model).header()["model"].items()
     assert {tensor.dtype for tensor in stored.weights.values()} == {dtype}
-    assert_same_weights(model.state_dict(), {key: x.to(dtype).float() for key, x in content["weights"].items()})
+    assert_same_weights(
+        model.state_dict(), {key: x.to(dtype).float() for key, x in renamed(content["weights"]).items()}
+    )
 
 
 @both_fixtures
@@ -302,7 +309,7 @@ def deflated(path):
 
 
 def test_a_compressed_checkpoint_opens(tmp_path, content):
-    assert_same_weights(read_file(deflated(write(tmp_path, content))).weights, content["weights"])
+    assert_same_weights(read_file(deflated(write(tmp_path, content))).weights, renamed(content["weights"]))
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."])
@@ -313,12 +320,12 @@ def test_the_prefixes_of_ddp_and_compile_are_dropped(tmp_path, content, prefix, 
         found = detector.load(write(tmp_path, content | {"weights": prefixed})).state_dict()
     else:
         found = read_file(write(tmp_path, {wrapper: prefixed, "epoch": 3} if wrapper else prefixed))
-    assert_same_weights(found, content["weights"])
+    assert_same_weights(found, renamed(content["weights"]))
 
 
 def test_a_submodule_that_was_compiled_by_itself(tmp_path, content):
-    renamed = {name.replace("backbone.", "backbone._orig_mod."): x for name, x in content["weights"].items()}
-    assert_same_weights(read_file(write(tmp_path, renamed)), content["weights"])
+    compiled = {name.replace("backbone.", "backbone._orig_mod."): x for name, x in content["weights"].items()}
+    assert_same_weights(read_file(write(tmp_path, compiled)), renamed(content["weights"]))
 
 
 def test_batch_counters_may_be_absent_or_spare(tmp_path):

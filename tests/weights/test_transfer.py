@@ -23,14 +23,17 @@ def stand_in(trained, tmp_path_factory):
     source = read_file(trained)
     weights, places = dict(source.weights), torch.tensor([COCO_CLASSES.index(name) for name in NAMES_IN_COCO])
     for kind in ("weight", "bias"):
-        rows = weights[f"box_head.classifier.{kind}"]
+        rows = weights[f"roi_heads.stages.0.classifier.{kind}"]
         # As after training with 91 labels: the absent classes' logits stay near 0, and the others' rise far above.
         rows, classifier = rows + (7 if kind == "bias" else 0), rows.new_zeros(91, *rows.shape[1:])
         classifier[0], classifier[places + 1] = rows[0], rows[1:]
-        rows = weights[f"box_head.regressor.{kind}"].unflatten(0, (3, 4))
+        rows = weights[f"roi_heads.stages.0.regressor.{kind}"].unflatten(0, (3, 4))
         regressor = torch.stack([rows.mean(0)] * 90)
         regressor[places], regressor[UNUSED] = rows, 0  # weight decay leaves nothing of unused rows
-        weights |= {f"box_head.classifier.{kind}": classifier, f"box_head.regressor.{kind}": regressor.flatten(0, 1)}
+        weights |= {
+            f"roi_heads.stages.0.classifier.{kind}": classifier,
+            f"roi_heads.stages.0.regressor.{kind}": regressor.flatten(0, 1),
+        }
     path = tmp_path_factory.mktemp("coco") / "coco.pt"
     replace(source, classes=COCO_CLASSES, category_ids=list(range(1, 91)), weights=weights).save(path)
     return path
@@ -62,7 +65,7 @@ def test_the_first_loss_is_below_that_of_a_fresh_classifier(stand_in, labelled, 
 
 @torch.no_grad()
 def test_new_classes_start_at_a_third_of_the_backgrounds_probability(stand_in):
-    for stage in start(stand_in, ["a", "dog", "b"], cascade_ious=(0.5, 0.6)).stages:
+    for stage in start(stand_in, ["a", "dog", "b"], cascade_ious=(0.5, 0.6)).roi_heads.stages:
         logits, _ = stage(torch.rand(5, 16, 7, 7), torch.ones(1, 5, dtype=torch.bool))
         background, a, _, b = logits[0].double().softmax(1).T
         torch.testing.assert_close((a + b) / background, torch.full((5,), 1 / 3).double(), rtol=1e-4, atol=0)
@@ -84,11 +87,11 @@ def test_known_classes_are_detected_before_any_step(stand_in, labelled, shared_r
 def test_the_unused_labels_are_neither_averaged_nor_matched(stand_in, trained, caplog):
     model = start(stand_in, ["N/A", "dog"], shared_regressor=True)
     assert "kept from the weights: dog. Started afresh: N/A." in caplog.text
-    for kind, rows in detector.load(trained).box_head.regressor.named_parameters():
-        torch.testing.assert_close(model.box_head.regressor.get_parameter(kind), sum(rows.chunk(3)) / 3)
+    for kind, rows in detector.load(trained).roi_heads.stages[0].regressor.named_parameters():
+        torch.testing.assert_close(model.roi_heads.stages[0].regressor.get_parameter(kind), sum(rows.chunk(3)) / 3)
 
 
 def test_the_exact_name_wins_and_n_a_may_be_a_users_own_class(trained, tmp_path):
     replace(read_file(trained), classes=["Cat", "cat", "N/A"]).save(tmp_path / "own.pt")
-    rows = start(tmp_path / "own.pt", ["cat", "N/A", "Cat"]).box_head.classifier.weight
-    assert torch.equal(rows, detector.load(trained).box_head.classifier.weight[[0, 2, 3, 1]])
+    rows = start(tmp_path / "own.pt", ["cat", "N/A", "Cat"]).roi_heads.stages[0].classifier.weight
+    assert torch.equal(rows, detector.load(trained).roi_heads.stages[0].classifier.weight[[0, 2, 3, 1]])

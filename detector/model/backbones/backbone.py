@@ -28,7 +28,7 @@ def finest_level(strides: list[int], config: ModelConfig) -> int:
     return sum(stride < config.dense_stride for stride in strides)
 
 
-def checked_pyramid(backbone: nn.Module, config: ModelConfig) -> tuple[list[int], list[int]]:
+def checked_pyramid(backbone: object, config: ModelConfig) -> tuple[list[int], list[int]]:
     """Return the channels and strides of the backbone's maps, or raise if the detector cannot use them."""
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
     if not channels or len(channels) != len(strides):

@@ -8,9 +8,8 @@ from torch.nn import functional
 from detector.config.model import ModelConfig
 from detector.model.backbones.recompute import recomputed
 from detector.model.layers.conv_linear import CONVOLUTIONS, Conv, DeformableConv, Folds
-from detector.model.layers.folding import conv_norm, fold_layers, is_fused
+from detector.model.layers.folding import conv_norm, fold_layers, is_fused, is_unmodified
 from detector.model.layers.norms import NORMS, make_norm
-from detector.model.layers.unmodified import is_unmodified
 from detector.ops.cpu import stem
 from detector.ops.tensors import compute_dtype
 

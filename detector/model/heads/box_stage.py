@@ -6,24 +6,23 @@ from torch.nn import functional
 
 from detector.batch import Batch
 from detector.config.model import ModelConfig
-from detector.model.boxes import Proposals, clip, decode, encode, giou_loss, regression_loss, sizes_of, take
-from detector.model.heads.iou_aware import iou_aware_loss
+from detector.model.boxes import Proposals, clip, decode, encode, giou_loss, sizes_of, take
 from detector.model.layers.conv_linear import Conv, Linear
 from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
+from detector.model.losses import iou_aware_loss, regression_loss, weighted
 from detector.model.sampling import Samples, sample
 from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
 _V2_CONVOLUTIONS = 4
-_GIOU_WEIGHT = 2.0
 
 
 class BoxStage(nn.Module):
     def __init__(self, config: ModelConfig, class_count: int, index: int = 0) -> None:
         """`index` is the stage's place in a cascade. Later stages predict finer deltas, and their losses weigh less."""
         super().__init__()
-        self.config, self.loss_weight = config, 0.5**index
+        self.config, self.index = config, index
         self.delta_weights = (10.0 * (index + 1), 5.0 * (index + 1))
         self.thresholds = config.roi_negative_iou, config.roi_positive_iou
         if config.cascade_ious:
@@ -69,7 +68,7 @@ class BoxStage(nn.Module):
         """Return the classification loss and the box loss of the sampled `boxes`."""
         labels = batch.gt_labels.gather(1, samples.gt_index).where(samples.positive, 0)
         pred_deltas, logits = _of_class(deltas, (labels - 1).clamp(min=0)), logits.to(boxes.dtype)
-        gt_boxes, divisor = take(batch.gt_boxes, samples.gt_index), samples.total / self.loss_weight
+        gt_boxes = take(batch.gt_boxes, samples.gt_index)
         if self.config.iou_aware:
             refined = decode(pred_deltas.detach(), boxes, self.delta_weights)
             classification = iou_aware_loss(logits, labels, refined, gt_boxes, samples.valid)
@@ -78,11 +77,13 @@ class BoxStage(nn.Module):
             classification = functional.cross_entropy(logits.flatten(0, 1), targets, ignore_index=-1, reduction="sum")
         if self.config.box_loss == "giou":
             errors = giou_loss(decode(pred_deltas, boxes, self.delta_weights), gt_boxes).where(samples.positive, 0)
-            regression = _GIOU_WEIGHT * self.loss_weight * errors.sum() / samples.positive.sum().clamp(min=1)
+            regression = errors.sum() / samples.positive.sum().clamp(min=1)
         else:
             gt_deltas = encode(gt_boxes, boxes, self.delta_weights)
-            regression = regression_loss(pred_deltas, gt_deltas, samples.positive, self.config.box_loss) / divisor
-        return {"loss_classifier": classification / divisor, "loss_box_reg": regression}
+            regression = regression_loss(pred_deltas, gt_deltas, samples.positive, self.config.box_loss)
+            regression = regression / samples.total
+        losses = {"loss_classifier": classification / samples.total, "loss_box_reg": regression}
+        return weighted(losses, self.config, self.index)
 
     def boxes(self, deltas: Tensor, proposals: Proposals) -> Tensor:
         """Return each proposal's refined box for each class, as [B, K, R, 4]."""

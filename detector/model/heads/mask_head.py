@@ -1,8 +1,15 @@
-"""Mask R-CNN's head: for each box, a small grid that says which parts of it belong to the object."""
+"""Mask R-CNN's head: for each box, a small grid that says which parts of it belong to the object.
+
+It learns from these columns of the batch:
+    masks [B, G, S, S]: uint8 from 0 to 255, each object's mask inside its own box, at any S
+    has_mask [B, G]: false for an object with only a box
+    mask_windows [B, G, 4], optional: what each mask shows of the image, if not its box
+
+Without `aligned_masks`, targets and pasting keep the half-pixel shift and rounding of torchvision's weights.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,32 +17,26 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from detector.batch import Batch
+from detector.batch import Batch, resized_size
 from detector.config.model import ModelConfig
-from detector.model.heads.mask_grids import MASK_SIZE, mask_targets
+from detector.model.boxes import sizes_of, take
 from detector.model.heads.pooler import Pooler
-from detector.model.heads.roi_heads import SampledRois
 from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
+from detector.model.losses import weighted
+from detector.model.parts import SampledRois, Targets, Tensors
 from detector.model.postprocess import PaddedDetections
 from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
 from detector.ops.dispatch import is_eager, is_exporting
+from detector.ops.roi_align import pyramid_roi_align
+from detector.runtime.torch_private import assume_in_trace, in_dispatch_mode
 
+MASK_SIZE = 28  # cells along a grid's side
 _CONVOLUTIONS = 4
 _SLOTS_AT_A_TIME = 128  # of each image, in inference
 _VALUES_AT_A_TIME = 2**22  # before upsampling: 83 boxes of 256 channels
-
-
-class PaddedMasks(NamedTuple):
-    """`PaddedDetections`, with a mask for each."""
-
-    boxes: Tensor
-    scores: Tensor
-    labels: Tensor
-    counts: Tensor
-    masks: Tensor  # [B, D, 28, 28] probabilities, on a grid over the box
 
 
 class Upsample(nn.ConvTranspose2d):
@@ -56,7 +57,7 @@ class Upsample(nn.ConvTranspose2d):
 
 
 class MaskHead(nn.Module):
-    """torchvision's mask head, as wide as the pyramid."""
+    """A `Head`: torchvision's, as wide as the pyramid."""
 
     def __init__(self, config: ModelConfig, strides: Sequence[int], class_count: int) -> None:
         super().__init__()
@@ -81,22 +82,22 @@ class MaskHead(nn.Module):
         """Return logits [N, K, 28, 28], where K is 1 if the classes share a mask. `valid` marks the real boxes."""
         hidden = roi_convolutions(self.convs, self.norms, pooled, valid)
         if is_exporting() or hidden.numel() <= _VALUES_AT_A_TIME:
-            return self._predict(hidden)
+            return self._last_layers(hidden)
         # The last two layers are an eighth of the head's work, but most of its memory. So they run on a part of the
         # boxes at a time, and again in backward.
         parts = hidden.chunk(math.ceil(hidden.numel() / _VALUES_AT_A_TIME))
         return torch.cat(
-            [checkpoint(self._predict, one, use_reentrant=False, preserve_rng_state=False) for one in parts]
+            [checkpoint(self._last_layers, one, use_reentrant=False, preserve_rng_state=False) for one in parts]
         )
 
-    def losses(self, levels: list[Tensor], rois: SampledRois, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, levels: list[Tensor], rois: SampledRois, batch: Batch) -> Tensors:
         """Return the mean cross-entropy over the grids of the positive samples whose objects have a mask."""
-        if batch.has_mask is None:
-            raise ValueError("model.masks is true, but the batch has no gt_masks")
+        if "masks" not in batch.columns:
+            raise ValueError("model.masks is true, but the batch has no column of masks")
         quota = max(1, int(self.config.roi_samples * self.config.roi_positive_fraction))
         slots = at_most(quota, rois.boxes.shape[1])  # the positives come first
         boxes, gt_index = rois.boxes[:, :slots], rois.gt_index[:, :slots]
-        counted = rois.positive[:, :slots] & batch.has_mask.gather(1, gt_index)
+        counted = rois.positive[:, :slots] & batch.columns["has_mask"].gather(1, gt_index)
         # With no mask to learn, the first box runs all the same: norms need statistics, and ranks need gradients.
         is_first = torch.arange(counted.numel(), device=boxes.device).view_as(counted) == 0
         runs = counted | (is_first & ~counted.any())
@@ -105,17 +106,45 @@ class MaskHead(nn.Module):
         logits = self._logits(levels, boxes, batch.gt_labels.gather(1, gt_index), runs, rows)
         targets = mask_targets(batch, boxes, gt_index, counted, self.config.aligned_masks)[rows]
         errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean((1, 2))
-        return {"loss_mask": errors.where(counted.flatten()[rows], 0).sum() / counted.sum().clamp(min=1)}
+        loss = errors.where(counted.flatten()[rows], 0).sum() / counted.sum().clamp(min=1)
+        return weighted({"loss_mask": loss}, self.config)
 
-    def segment(self, levels: list[Tensor], found: PaddedDetections) -> PaddedMasks:
-        """Return the detections with their masks. An empty slot's is zero."""
-        valid = torch.arange(found.scores.shape[1], device=found.scores.device) < found.counts[:, None]
-        columns = found.boxes, found.labels, valid
+    def predict(self, levels: list[Tensor], detections: PaddedDetections) -> Tensors:
+        """Return `masks` [B, D, 28, 28]: probabilities on a grid over each box, and zeros in an empty slot."""
+        columns = detections.boxes, detections.labels, detections.valid
         # An exported graph would grow with the number of parts.
         parts = [columns] if is_exporting() else zip(*(column.split(_SLOTS_AT_A_TIME, 1) for column in columns))
-        return PaddedMasks(*found, torch.cat([self._probabilities(levels, *part) for part in parts], 1))
+        return {"masks": torch.cat([self._probabilities(levels, *part) for part in parts], 1)}
 
-    def _predict(self, hidden: Tensor) -> Tensor:
+    def paste(self, result: Tensors, size: Sequence[int]) -> Tensors:
+        return {"masks": paste(result["masks"], result["boxes"], size, self.config.aligned_masks)}
+
+    def add_targets(self, batch: Batch, images: Sequence[Tensor], targets: Targets, config: ModelConfig) -> Batch:
+        """Add masks that are as large as their images, resized as torchvision does. Any value but 0 is the object."""
+        counts = [target["labels"].numel() for target in targets]
+        height, width = (side + 1 for side in batch.images.shape[2:])
+        bitmaps = batch.images.new_zeros(len(images), max(1, *counts), height, width, dtype=torch.uint8)
+        for i, (image, target, count) in enumerate(zip(images, targets, counts)):
+            if count == 0:
+                continue
+            masks = _checked_masks(target.get("masks"), f"targets[{i}]['masks']", [count, *image.shape[1:]])
+            size = resized_size(image.shape[1], image.shape[2], config.min_size, config.max_size)
+            coverage = (masks.to(bitmaps.device, non_blocking=True) != 0).byte() * 255
+            own = bitmaps[i, :count, : size[0] + 1, : size[1] + 1]
+            own[:, :-1, :-1] = functional.interpolate(coverage[:, None], size)[:, 0]
+            own[:, -1] = own[:, -2].clone()  # torchvision's RoIAlign repeats the image's edge
+            own[:, :, -1] = own[:, :, -2].clone()
+        windows = torch.zeros_like(batch.gt_boxes)
+        windows[..., 2].fill_(width)
+        windows[..., 3].fill_(height)
+        columns = {"masks": bitmaps, "has_mask": batch.gt_labels > 0, "mask_windows": windows}
+        return batch._replace(columns=batch.columns | columns)
+
+    def example_targets(self, batch: Batch) -> Tensors:
+        masks = batch.gt_labels.new_ones(*batch.gt_labels.shape, 8, 8, dtype=torch.uint8)
+        return {"masks": masks, "has_mask": batch.gt_labels > 0}
+
+    def _last_layers(self, hidden: Tensor) -> Tensor:
         return self.predictor(self.upsample(hidden).relu())
 
     def _probabilities(self, levels: list[Tensor], boxes: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
@@ -139,6 +168,55 @@ class MaskHead(nn.Module):
         return logits[:, 0].to(boxes.dtype)
 
 
+def mask_targets(batch: Batch, boxes: Tensor, gt_index: Tensor, valid: Tensor, aligned: bool) -> Tensor:
+    """Return how much of each grid cell [B * R, 28, 28] of boxes [B, R, 4] their objects cover, from 0 to 1."""
+    image_count, slots, height, width = batch.columns["masks"].shape
+    if not aligned:
+        corners = boxes[..., :2] + 0.5
+        boxes = torch.cat([corners, corners + sizes_of(boxes).clamp(min=1)], -1)
+    windows = take(batch.columns.get("mask_windows", batch.gt_boxes), gt_index)
+    window_widths, window_heights = sizes_of(windows).unbind(-1)
+    zoom = torch.stack([window_widths / width, window_heights / height] * 2, -1)
+    boxes = (boxes - windows[..., :2].repeat(1, 1, 2)) / zoom  # in the bitmaps' pixels
+
+    # Each bitmap is an image of one channel. RoIAlign repeats an image's edge, so it gets a border of zeros.
+    bitmaps = functional.pad(batch.columns["masks"].flatten(0, 1)[:, None], (1, 1, 1, 1)).to(boxes.dtype)
+    bitmap_index = torch.arange(image_count, device=boxes.device)[:, None] * slots + gt_index
+    rois = torch.cat([bitmap_index.where(valid, -1)[..., None], (boxes + 1).where(valid[..., None], 0)], -1)
+    return pyramid_roi_align([bitmaps], [1.0], rois.flatten(0, 1), None, (MASK_SIZE, MASK_SIZE), 0, True)[:, 0] / 255
+
+
+def paste(grids: Tensor, boxes: Tensor, size: Sequence[int], aligned: bool) -> Tensor:
+    """Stretch grids [N, 28, 28] over their boxes in an image of that height and width, which gives [N, 1, H, W]."""
+    boxes = boxes if aligned else _torchvision_boxes(boxes)
+    rows = _bilinear_weights(boxes[:, 1], boxes[:, 3], size[0])
+    columns = _bilinear_weights(boxes[:, 0], boxes[:, 2], size[1])
+    with torch.autocast(grids.device.type, enabled=False):
+        return (rows @ grids @ columns.mT).clamp_(max=1)[:, None]
+
+
+def _torchvision_boxes(boxes: Tensor) -> Tensor:
+    """Return where torchvision puts the grids. It gives each a border of one cell, and rounds that to whole pixels."""
+    centres, reach = (boxes[:, :2] + boxes[:, 2:]) * 0.5, sizes_of(boxes) * 0.5 * ((MASK_SIZE + 2) / MASK_SIZE)
+    first, end = (centres - reach).trunc(), (centres + reach).trunc() + 1
+    border = (end - first) / (MASK_SIZE + 2)
+    return torch.cat([first + border, end - border], 1)
+
+
+def _bilinear_weights(starts: Tensor, ends: Tensor, pixels: int) -> Tensor:
+    """Return each cell's share [N, pixels, 28] in each pixel along one axis. They fade to zero outside the grid."""
+    pixel_centres, cell_centres = (torch.arange(count, device=starts.device) + 0.5 for count in (pixels, MASK_SIZE))
+    in_cells = (pixel_centres - starts[:, None]) * (MASK_SIZE / (ends - starts).clamp(min=1e-6))[:, None]
+    return (1 - (in_cells[..., None] - cell_centres).abs()).clamp(min=0)
+
+
+def _checked_masks(masks: object, name: str, shape: list[int]) -> Tensor:
+    if not isinstance(masks, Tensor) or list(masks.shape) != shape:
+        found = list(masks.shape) if isinstance(masks, Tensor) else type(masks).__name__
+        raise ValueError(f"model.masks is true, so {name} must be a tensor of shape {shape}, not {found}")
+    return masks
+
+
 def _rows_to_run(valid: Tensor) -> Tensor | slice:
     """Return the slots to run the head on. The empty ones, often nine in ten, can cost as much as the backbone.
 
@@ -146,11 +224,11 @@ def _rows_to_run(valid: Tensor) -> Tensor | slice:
     """
     if is_exporting() and statically_known_true(valid.shape[0] == 1):
         rows = (valid[0] | (torch.arange(valid.shape[1]) == 0)).nonzero()[:, 0]  # not every runtime takes no rows
-        torch._check(rows.shape[0] > 0)
+        assume_in_trace(rows.shape[0] > 0)
         return rows
     return slice(None) if _keeps_shapes(valid) else valid.flatten().nonzero()[:, 0]
 
 
 def _keeps_shapes(tensor: Tensor) -> bool:
     """Return whether no shape may depend on values: on a GPU, or while the step is traced or recorded."""
-    return not (tensor.is_cpu and is_eager(tensor)) or torch._C._len_torch_dispatch_stack() > 0
+    return not (tensor.is_cpu and is_eager(tensor)) or in_dispatch_mode()

@@ -1,30 +1,38 @@
 """The second stage: pool each proposal's features, and pass them through one box stage or a cascade of them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from detector.batch import Batch
+from detector.config.model import ModelConfig
 from detector.model.boxes import Proposals
-from detector.model.heads.iou_aware import calibrated
+from detector.model.heads.box_stage import BoxStage
+from detector.model.heads.pooler import DeformablePooler, Pooler
+from detector.model.parts import SampledRois
+
+_ODDS_FACTOR = 2.5  # takes 0.29 to 0.5
 
 
-class SampledRois(NamedTuple):
-    """The boxes that the first box stage trained on. In each image the positives come first."""
+class RoIHeads(nn.Module):
+    """Our `SecondStage`."""
 
-    boxes: Tensor  # [B, S, 4]
-    valid: Tensor  # [B, S]: which slots hold a box
-    positive: Tensor  # [B, S]: which of them lie on an object
-    gt_index: Tensor  # [B, S]: that object's slot in the batch, and 0 where not positive
+    def __init__(self, config: ModelConfig, strides: Sequence[int], class_count: int) -> None:
+        super().__init__()
+        self.iou_aware = config.iou_aware
+        self.pooler = (
+            DeformablePooler(config, strides)
+            if config.roi_pooling == "deformable"
+            else Pooler(strides, config.roi_size, config.roi_sampling_ratio, config.roi_aligned)
+        )
+        stages = [BoxStage(config, class_count, index) for index in range(len(config.cascade_ious) or 1)]
+        self.stages = cast(Sequence[BoxStage], nn.ModuleList(stages))
 
-
-class RoIHeads:
-    """Runs a pooler and box stages. It is not an nn.Module, so that the state dict's keys stay `box_head.*`."""
-
-    def __init__(self, pooler: nn.Module, stages: Sequence[Any], iou_aware: bool = False) -> None:
-        self.pooler, self.stages, self.iou_aware = pooler, stages, iou_aware
+    def forward(self, levels: list[Tensor], proposals: Proposals, stage: int = 0) -> tuple[Tensor, Tensor]:
+        """Return one stage's logits [B, R, 1 + K] and deltas [B, R, K, 4] for the proposals."""
+        return self.stages[stage](self.pooler(levels, proposals.boxes, proposals.valid), proposals.valid)
 
     def losses(self, levels: list[Tensor], proposals: Proposals, batch: Batch) -> tuple[dict[str, Tensor], SampledRois]:
         """Return the stages' losses and the first one's samples. From stage 2 on, a name ends in the stage's number."""
@@ -33,7 +41,7 @@ class RoIHeads:
             proposals, samples = stage.sample(proposals, batch)
             if number == 1:
                 rois = SampledRois(proposals.boxes, proposals.valid, samples.positive, samples.gt_index)
-            logits, deltas = self._run(stage, levels, proposals)
+            logits, deltas = self(levels, proposals, number - 1)
             for name, loss in stage.losses(logits, deltas, proposals.boxes, samples, batch).items():
                 losses[name if number == 1 else f"{name}_{number}"] = loss
             if number < len(self.stages):
@@ -44,7 +52,7 @@ class RoIHeads:
         """Return the stages' mean scores [B, K, R], -1 in empty slots, and the last stage's boxes [B, K, R, 4]."""
         probabilities = []
         for number, stage in enumerate(self.stages, 1):
-            logits, deltas = self._run(stage, levels, proposals)
+            logits, deltas = self(levels, proposals, number - 1)
             probabilities.append(logits.to(proposals.boxes.dtype).softmax(-1)[..., 1:])  # without the background
             if number < len(self.stages):
                 proposals = stage.refine(logits, deltas, proposals, image_sizes)
@@ -55,6 +63,7 @@ class RoIHeads:
             scores = calibrated(scores)
         return scores.where(proposals.valid[..., None], -1).transpose(1, 2), stage.boxes(deltas, proposals)
 
-    def _run(self, stage: nn.Module, levels: list[Tensor], proposals: Proposals) -> tuple[Tensor, Tensor]:
-        pooled = self.pooler(levels, proposals.boxes, proposals.valid)
-        return stage(pooled, proposals.valid)
+
+def calibrated(scores: Tensor) -> Tensor:
+    """Raise `model.iou_aware`'s scores and keep their order. Their best F1 is near 0.3, whereas people cut at 0.5."""
+    return _ODDS_FACTOR * scores / (1 + (_ODDS_FACTOR - 1) * scores)

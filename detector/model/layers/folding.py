@@ -8,11 +8,19 @@ from torch import Tensor, nn
 
 from detector.model.layers.conv_linear import CONVOLUTIONS, DeformableConv, Folds
 from detector.model.layers.norms import NORMS, FrozenBatchNorm
-from detector.model.layers.unmodified import is_unmodified
 from detector.ops.fused.bias_act import bias_act
 from detector.ops.fused.fold import Layer, fold
+from detector.runtime.torch_private import has_hooks
 
 _TENSOR_CORE_CHANNELS = 8  # with other counts, cuDNN pads a copy of every map
+
+
+def is_unmodified(module: nn.Module | None, *classes: type[nn.Module]) -> bool:
+    """Return whether `module` is exactly one of `classes`, so that a faster path may stand in for its `forward`.
+
+    Wrapping, replacing or parametrizing a layer changes its class, and pruning adds a hook.
+    """
+    return module is not None and type(module) in classes and not has_hooks(module) and "forward" not in module.__dict__
 
 
 def fold_layers(pairs: Iterable[tuple[nn.Module, nn.Module | None]], dtype: torch.dtype) -> Folds:

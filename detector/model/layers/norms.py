@@ -1,8 +1,6 @@
-"""Norm layers."""
+"""Norm layers. BatchNorms stay fp32 in a half model: many of a pretrained ResNet's variances round to 0 in fp16."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +10,12 @@ from detector.config.model import ModelConfig
 from detector.ops.fused.fold import FrozenNorm
 from detector.ops.fused.group_norm import group_norm
 from detector.ops.tensors import wide_dtype
+from detector.runtime.torch_private import StaysFp32
 
 _MOMENTUM = 0.1  # BatchNorm's
 
 
-class _StaysFp32(nn.Module):
-    """Stays fp32 through `.half()` and `.bfloat16()`: many of a pretrained ResNet's variances round to 0 in fp16."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def convert(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            narrowed = converted.is_floating_point() and converted.dtype.itemsize < 4
-            return tensor.to(converted.device, torch.float32) if narrowed else converted
-
-        return super()._apply(convert, recurse)
-
-
-class _BatchNormTensors(_StaysFp32):
+class _BatchNormTensors(StaysFp32):
     """BatchNorm's tensors, without the class that PyTorch would replace by SyncBatchNorm."""
 
     running_mean: Tensor
@@ -54,7 +41,7 @@ class FrozenBatchNorm(_BatchNormTensors):
         return (input * scale.view(-1, 1, 1) + shift.view(-1, 1, 1)).to(input.dtype)
 
 
-class BatchNorm(_StaysFp32, nn.BatchNorm2d):
+class BatchNorm(StaysFp32, nn.BatchNorm2d):
     pass
 
 

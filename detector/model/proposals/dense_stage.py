@@ -18,6 +18,7 @@ from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, decode, giou_l
 from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import conv_norm, fold_layers
 from detector.model.layers.norms import make_norm
+from detector.model.losses import weighted
 from detector.model.postprocess import select_proposals
 from detector.model.proposals.task_aligned import Grid, assign
 from detector.ops.tensors import compute_dtype, wide_dtype
@@ -25,7 +26,6 @@ from detector.ops.tensors import compute_dtype, wide_dtype
 _CONVOLUTIONS = 2
 _ANCHOR_CELLS = 4  # a cell's box is predicted relative to a square of this many cells
 _INITIAL_SCORE = 0.01
-_BOX_LOSS_WEIGHT = 2.0
 
 
 class DenseOutputs(NamedTuple):
@@ -34,12 +34,12 @@ class DenseOutputs(NamedTuple):
 
 
 class DenseStage(nn.Module):
-    """It has the `forward`, `propose` and `losses` of `RegionProposalNetwork`, and takes its place."""
+    """A `FirstStage`, in the place of `RegionProposalNetwork`."""
 
     def __init__(self, config: ModelConfig, strides: Sequence[int]) -> None:
         """`strides` are those of the pyramid's first levels."""
         super().__init__()
-        self.strides, channels = list(strides), config.fpn_channels
+        self.config, self.strides, channels = config, list(strides), config.fpn_channels
         self.convs = nn.ModuleList(Conv(channels, channels, 3, bias=False) for _ in range(_CONVOLUTIONS))
         self.norms = nn.ModuleList(make_norm("gn", channels, config) for _ in self.convs)
         self.predictor = Conv(channels, 5, 1)
@@ -84,10 +84,8 @@ class DenseStage(nn.Module):
 
         deltas = take(predictions[..., 1:], cells.flatten(1)).unflatten(1, cells.shape[1:])
         box_errors = giou_loss(decode(deltas, anchors[cells], ANCHOR_DELTA_WEIGHTS), batch.gt_boxes[:, :, None])
-        return {
-            "loss_objectness": focal.sum() / total,
-            "loss_rpn_box_reg": _BOX_LOSS_WEIGHT * (box_errors * targets).sum() / total,
-        }
+        losses = {"loss_objectness": focal.sum() / total, "loss_rpn_box_reg": (box_errors * targets).sum() / total}
+        return weighted(losses, self.config)
 
     def _grids(self, levels: list[Tensor]) -> list[Grid]:
         return [Grid(level.shape[2], level.shape[3], stride) for level, stride in zip(levels, self.strides)]

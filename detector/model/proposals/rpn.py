@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from detector.batch import Batch
 from detector.config.model import ModelConfig
-from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, encode, regression_loss, take
+from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, encode, take
 from detector.model.layers.conv_linear import Conv
-from detector.model.layers.folding import conv_norm, fold_layers
-from detector.model.layers.unmodified import is_unmodified
+from detector.model.layers.folding import conv_norm, fold_layers, is_unmodified
+from detector.model.losses import regression_loss, weighted
 from detector.model.postprocess import select_proposals
 from detector.model.proposals.anchors import AnchorGrid, Anchors
 from detector.model.sampling import sample
@@ -20,7 +20,7 @@ from detector.ops.tensors import compute_dtype, wide_dtype
 
 
 class RegionProposalNetwork(nn.Module):
-    """The detector calls `forward`, then `propose`, and in training `losses`. Any first stage has these three."""
+    """A `FirstStage` with anchors."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -79,10 +79,8 @@ class RegionProposalNetwork(nn.Module):
         )
         gt_deltas = encode(take(batch.gt_boxes, samples.gt_index), anchors.boxes[samples.index], ANCHOR_DELTA_WEIGHTS)
         regression = regression_loss(predictions[..., 1:], gt_deltas, samples.positive, config.box_loss)
-        return {
-            "loss_objectness": objectness.where(samples.valid, 0).sum() / samples.total,
-            "loss_rpn_box_reg": regression / samples.total,
-        }
+        sums = {"loss_objectness": objectness.where(samples.valid, 0).sum(), "loss_rpn_box_reg": regression}
+        return weighted({name: loss / samples.total for name, loss in sums.items()}, config)
 
     def predict_at(self, levels: list[Tensor], anchors: Anchors, index: Tensor) -> Tensor:
         """Return what `forward` gives for the anchors `index` [B, S], as [B, S, 5], from the patches that they see.
@@ -106,7 +104,7 @@ class RegionProposalNetwork(nn.Module):
         return take(of_cells.reshape(*index.shape, anchors_per_cell, 5), place_in_cell).squeeze(2)
 
 
-def recomputes_sampled_anchors(rpn: nn.Module) -> bool:
+def recomputes_sampled_anchors(rpn: object) -> bool:
     """Return whether `rpn` is our RPN with our layers, so that its loss may use `predict_at` in place of `forward`."""
     if not isinstance(rpn, RegionProposalNetwork) or not is_unmodified(rpn, RegionProposalNetwork):
         return False
