@@ -124,9 +124,9 @@ def their_side(model: nn.Module, scenes: Scenes, device: torch.device, precision
     return Side(model, device, precision, scenes, losses, step)
 
 
-def our_side(model: nn.Module, scenes: Scenes, device: torch.device, precision: str) -> Side:
-    """The step is that of `detector train`."""
-    stepper = make_stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN), device)
+def our_side(model: nn.Module, scenes: Scenes, device: torch.device, precision: str, **keys: object) -> Side:
+    """The step is that of `detector train`, with these further keys."""
+    stepper = make_stepper(copy.deepcopy(model), RunConfig(precision=precision, train=_TRAIN, **keys), device)
     batch = padded(scenes, device)
 
     def losses() -> dict[str, Tensor]:

@@ -23,7 +23,11 @@ from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.training.graphed_step import make_stepper
 
-TOY_SIZE = (64, 96)
+
+def step_setting(options: argparse.Namespace) -> tuple[str, tuple[int, int], str]:
+    """The backbone, the images' size and the precision."""
+    size, precision = ((800, 1333), "fp16") if options.device.type == "cuda" else ((600, 800), "fp32")
+    return ("resnet18", (64, 96), precision) if options.toy else ("resnet50", size, precision)
 
 
 class Comparison:
@@ -31,8 +35,7 @@ class Comparison:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.device, self.toy = options, options.device, options.toy
-        size, self.precision = ((800, 1333), "fp16") if self.device.type == "cuda" else ((600, 800), "fp32")
-        self.size, self.backbone = (TOY_SIZE, "resnet18") if self.toy else (size, "resnet50")
+        self.backbone, self.size, self.precision = step_setting(options)
         self.scenes = make_scenes(2, self.size, objects=10)
         self.weights, origin = backbone_weights(self.backbone, try_imagenet=not (options.seeded or self.toy))
         setting = f"{self.backbone} with an FPN and {origin} weights, on two {self.size[0]}x{self.size[1]} images."

@@ -6,8 +6,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 
 from scripts.gpu import environment
 from scripts.gpu.commands import Commands, Failed, Skipped
@@ -25,27 +27,39 @@ def run(options: Options, stages: Mapping[str, Mapping[str, Check]], scratch: Pa
     unpacked = environment.unpack_missing(environment.WHEELS, site)
     sys.path.append(str(site))  # a check may ask whether a package is there
     variables = environment.variables(site, options.device)
+    if options.side_by_side:
+        variables.setdefault("OMP_NUM_THREADS", "2")
+    interrupted = Event()
 
     def commands(name: str, seconds: float) -> Commands:
         log = options.output / f"{name}.log"
         log.unlink(missing_ok=True)
-        return Commands(log, variables, time.monotonic() + seconds)
+        return Commands(log, variables, time.monotonic() + seconds, interrupted)
 
     heading = [
         _describe_machine(commands("versions", _SECONDS_FOR_VERSIONS)),
         f"device={options.device}, the {'short' if options.short else 'full'} form, {time.strftime('%Y-%m-%d %H:%M')}",
         f"from wheels/{environment.WHEELS.name}: {', '.join(unpacked) or 'nothing'}",
     ]
+    if options.side_by_side:
+        heading.append("the stages ran side by side, so each was slower than it is alone")
     print("\n".join(heading), flush=True)
     report = Report(options.output / "report.md", heading)
     report.write()
-    for name in options.stages:
+
+    def run_stage(name: str) -> None:
         stage = Stage(options, commands(name, 60 * options.minutes), scratch, report.appendices)
         for title, check in stages[name].items():
             start = time.monotonic()
             outcome, finding = _attempt(check, stage)
             report.add(Result(name, title, outcome, time.monotonic() - start, finding))
-        report.heading += _warnings(stage.commands.log)
+        report.heading.extend(_warnings(stage.commands.log))
+
+    with ThreadPoolExecutor(len(options.stages) if options.side_by_side else 1) as pool:
+        try:
+            list(pool.map(run_stage, options.stages))
+        finally:
+            interrupted.set()
     report.finished = True
     report.write()
     return report

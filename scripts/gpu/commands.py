@@ -7,8 +7,9 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 
 from scripts.gpu.environment import ROOT
 
@@ -28,6 +29,7 @@ class Commands:
     log: Path
     variables: Mapping[str, str]
     deadline: float  # on time.monotonic's clock
+    interrupted: Event = field(default_factory=Event)  # a Ctrl-C reaches only the main thread, which sets this
 
     def run(self, *command: object, status: int = 0, interrupt_at: Path | None = None, **variables: str) -> str:
         """Return what the command printed. It gets a Ctrl-C once the file `interrupt_at` exists."""
@@ -59,6 +61,8 @@ class Commands:
 
     def _wait(self, process: subprocess.Popen[bytes], interrupt_at: Path | None) -> None:
         while process.poll() is None:
+            if self.interrupted.is_set():
+                raise KeyboardInterrupt
             if time.monotonic() > self.deadline:
                 raise Failed("stopped: the stage is out of time")
             if interrupt_at and interrupt_at.exists():

@@ -2,19 +2,25 @@
 
 import json
 import math
+import os
 import re
 import signal
+import sys
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from scripts.gpu.commands import Failed, Skipped
-from scripts.gpu.stage import Stage, path_key
+from scripts.gpu.stage import Stage, path_key, refuse_fallbacks
 
 DEMO_AP = 0.85  # it reaches about 0.92
 SHORT_STEPS, SHORT_DEMO_AP = 60, 0.05
-SHORT_REAL_STEPS = {"cpu": 2, "cuda": 60}  # a graph is replayed from its shape's fourth step
+SHORT_REAL_KEYS = {
+    "cpu": "train.steps=2 model.min_size=64 model.max_size=96 model.roi_samples=16 model.test_proposals=16",
+    "cuda": "train.steps=60",  # a graph is replayed from its shape's fourth step
+}
+SHARE_FOR_FINETUNE = 0.85  # of its stage's minutes
 STEPS_BEFORE_INTERRUPT = 20
 AP_TOLERANCE = 0.01
 # predict takes one image at a time and eval several, so in fp16 NMS may choose another box of a near tie.
@@ -77,26 +83,48 @@ def export_onnx(stage: Stage) -> str:
 
 
 def real_data(stage: Stage) -> str:
-    options, run = stage.options, stage.scratch / "real"
-    if not options.data:
+    if not stage.options.data:
         raise Skipped("no DATA is given")
-    paths = {"data.train": options.data, "data.val": options.val, "data.images": options.images}
-    paths |= {"weights": options.weights, "output": run}
-    keys = ["experiment=lite", "model=r18_lite_dcn", "precision=fp16", stage.device_key]
+    return _train_on_real_set(stage, "lite", stage.options.weights, "model=r18_lite_dcn")
+
+
+def quick(stage: Stage) -> str:
+    return _train_on_real_set(stage, "quick", stage.options.weights)
+
+
+def finetune(stage: Stage) -> str:
+    """The recipe's own schedule may outlast the stage, so the run fits one to the time that there is."""
+    budget = [] if stage.options.short else [f"train.minutes={SHARE_FOR_FINETUNE * stage.options.minutes:g}"]
+    return _train_on_real_set(stage, "finetune", stage.options.weights_r50, *budget)
+
+
+def _train_on_real_set(stage: Stage, experiment: str, weights: Path | None, *more_keys: str) -> str:
+    options, run = stage.options, stage.scratch / experiment
+    paths = {"data.train": options.data, "data.val": options.val, "data.images": options.images, "output": run}
+    keys = [f"experiment={experiment}", "precision=fp16", stage.device_key, *more_keys]
+    keys += [path_key("weights", weights) if weights else "weights=imagenet"]
     keys += [path_key(key, path) for key, path in paths.items() if path]
     if options.short:
-        keys.append(f"train.steps={SHORT_REAL_STEPS[options.device]}")
-    stage.python("detector", "train", *keys)
-    return judge_run(run, options.min_ap or 0.0, options.device)
+        keys += SHORT_REAL_KEYS[options.device].split()
+    elif options.side_by_side:
+        keys.append(f"data.workers={max(1, (os.cpu_count() or 1) // 4)}")
+    printed = stage.commands.run(sys.executable, "-m", "detector", "train", *keys)
+    finding = judge_run(run, options.min_ap or 0.0, options.device)
+    try:
+        refuse_fallbacks(printed)
+    except Failed as reason:  # the run's figures are worth having all the same
+        raise Failed(f"{reason} {finding}") from None
+    return finding
 
 
 def judge_run(run: Path, min_ap: float, device: str) -> str:
     """Describe a finished run. Its last AP counts, since the best is chosen on the same images."""
     metrics = _read(run / "metrics.json")
+    seconds = ", ".join(f"{part} {spent:.0f} s" for part, spent in metrics["seconds"].items())
     finding = (
         f"AP {metrics['AP']:.3f} (at least {min_ap}) after {metrics['step']} steps in {metrics['precision']}, "
         f"{metrics['skipped_steps']} skipped, {metrics['replayed_steps']} replayed, "
-        f"{metrics['images_per_second']:.1f} images/s"
+        f"{metrics['images_per_second']:.1f} images/s, at most {metrics['peak_memory_mib']:,.0f} MiB; {seconds}"
     )
     if not metrics["AP"] >= min_ap or metrics["precision"] != "fp16":
         raise Failed(finding)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Lock
 from typing import Literal
 
 Outcome = Literal["passed", "FAILED", "skipped"]
@@ -25,11 +26,13 @@ class Report:
     results: list[Result] = field(default_factory=list)
     appendices: list[str] = field(default_factory=list)
     finished: bool = False
+    _lock: Lock = field(default_factory=Lock)
 
     def add(self, result: Result) -> None:
-        self.results.append(result)
-        print(f"{result.outcome:<8}{result.stage}, {result.check}: {result.finding}", flush=True)
-        self.write()
+        with self._lock:
+            self.results.append(result)
+            print(f"{result.outcome:<8}{result.stage}, {result.check}: {result.finding}", flush=True)
+            self.write()
 
     def count(self, outcome: Outcome) -> int:
         return sum(result.outcome == outcome for result in self.results)

@@ -25,6 +25,7 @@ from benchmarks import (
     recording,
     scoring,
     step,
+    tuning,
 )
 from benchmarks.scenes import make_scenes
 from detector.config.model import ModelConfig
@@ -81,6 +82,16 @@ def test_every_part_of_the_step_gives_its_rows(capsys):
     rows = {row[0]: row[1:] for row in table_rows(printed)}
     assert "seeded weights" in printed and len(rows) == 18
     assert rows["ops that make the host wait, per step"][1] == "0"
+
+
+@pytest.mark.slow
+def test_tuning_gives_both_layouts_and_a_profile(capsys):
+    tuning.main([*TOY, "--only=dcn"])
+    [row] = table_rows(capsys.readouterr().out)
+    assert [cell.endswith(" ms") for cell in row] == [False, True, True, True, False]
+    tuning.main([*TOY, "--only=dcn", "--profile"])
+    whole, *kernels = table_rows(capsys.readouterr().out)
+    assert len(kernels) == tuning.LISTED_KERNELS and int(whole[1]) > sum(int(row[1]) for row in kernels) > 0
 
 
 @pytest.mark.slow

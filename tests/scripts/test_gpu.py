@@ -1,9 +1,11 @@
-"""`make gpu`. CI also runs its whole short form on the CPU; these tests make its checks fail."""
+"""`make gpu`. The notebook's test runs its whole short form on the CPU; these tests make its checks fail."""
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 import zipfile
 
@@ -15,7 +17,7 @@ from detector.training.replay import Replayer
 from scripts.gpu import environment, main_job, stages
 from scripts.gpu.__main__ import run
 from scripts.gpu.commands import Commands, Failed, Skipped
-from scripts.gpu.options import parse_options
+from scripts.gpu.options import PARTS, STAGE_NAMES, parse_options
 from scripts.gpu.stage import Stage, path_key, refuse_fallbacks
 
 
@@ -50,6 +52,33 @@ def test_a_failure_a_hang_and_a_crash_do_not_stop_what_follows(tmp_path, monkeyp
     assert text.startswith("# make gpu: 2 passed, 4 failed, 0 skipped\n\n- a card\n")
     assert r"exit status 1, not 0: Error: a \| b |" in text and "- doctor.log: Warning: slow" in text
     assert (tmp_path / "out/tests.log").read_text().endswith("fine\n")
+
+
+def test_the_parts_hold_every_stage_once():
+    assert sorted(name for part in PARTS.values() for name in part) == sorted(STAGE_NAMES) == sorted(stages.STAGES)
+
+
+def test_a_part_runs_its_stages_side_by_side_and_ctrl_c_stops_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("scripts.gpu.__main__._describe_machine", lambda commands: "a card")
+    monkeypatch.setattr(environment, "WHEELS", tmp_path / "no wheels")
+    all_begun = threading.Barrier(len(PARTS[1]), timeout=30)
+
+    def meet(stage):
+        return str(all_begun.wait())
+
+    def hang(stage):
+        if all_begun.wait() == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return stage.commands.run("sleep", "600")
+
+    options = parse_options(["--part=1", f"--data={tmp_path}", f"--output={tmp_path}", "--minutes=1"])
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run(options, {name: {"meet": meet, "hang": hang} for name in PARTS[1]}, tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (tmp_path / "report.md").read_text().startswith("# make gpu: Unfinished: 5 passed, 0 failed")
 
 
 def test_make_runs_every_stage_of_a_broken_install_and_fails(tmp_path):
@@ -91,9 +120,10 @@ def test_a_real_set_is_trained_on_and_held_to_its_ap(make_stage, shapes, hub_wei
 @pytest.mark.parametrize("change", [{"AP": 0.52}, {"AP": float("nan")}, {"precision": "fp32"}, {"replayed_steps": 0}])
 def test_a_run_must_reach_its_ap_in_fp16_and_replay(change, tmp_path):
     metrics = {"AP": 0.53, "step": 9, "precision": "fp16", "images_per_second": 2.0}
-    metrics |= {"skipped_steps": 1, "replayed_steps": 6}
+    metrics |= {"skipped_steps": 1, "replayed_steps": 6, "peak_memory_mib": 4096.0, "seconds": {"steps": 7, "data": 2}}
     (tmp_path / "metrics.json").write_text(json.dumps(metrics))
-    assert main_job.judge_run(tmp_path, 0.53, "cuda").startswith("AP 0.530")
+    finding = main_job.judge_run(tmp_path, 0.53, "cuda")
+    assert finding.startswith("AP 0.530") and finding.endswith("4,096 MiB; steps 7 s, data 2 s")
     (tmp_path / "metrics.json").write_text(json.dumps(metrics | change))
     with pytest.raises(Failed):
         main_job.judge_run(tmp_path, 0.53, "cuda")
@@ -165,7 +195,10 @@ def test_a_path_with_hydras_signs_reaches_the_command_whole(run, tmp_path):
     assert yaml.safe_load(run("train", path_key("output", path), "--cfg"))["output"] == str(path)
 
 
-@pytest.mark.parametrize("mistake", ["--stages=5", "--stages=,", "--data=absent", "--min-ap=0.5", "--device=gpu"])
+@pytest.mark.parametrize(
+    "mistake",
+    ["--stages=8", "--stages=,", "--data=absent", "--min-ap=0.5", "--device=gpu", "--part=1", "--stages=quick"],
+)
 def test_a_mistake_in_the_options_stops_at_once(mistake):
     with pytest.raises(SystemExit, match="2"):
         parse_options([mistake])
