@@ -141,10 +141,7 @@ CASES: dict[str, Callable[[Setting], Case]] = {
     "match": match,
     # Where our cost on the host, or a change of layout, weighs most.
     "nms_1000": partial(nms, count=1000),
-    "nms_300": partial(nms, count=300),
-    "nms_30": partial(nms, count=30),
     "roi_align_few": partial(roi_align, per_image=2),
-    "roi_align_few_nchw": partial(roi_align, per_image=2, layout=torch.contiguous_format),
     "roi_align_nchw": partial(roi_align, layout=torch.contiguous_format),
     "dcn_nchw": partial(deform_conv, stage=5, layout=torch.contiguous_format),
 }

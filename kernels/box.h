@@ -19,9 +19,6 @@ INLINE A iou(const Box& a, const Box& b) {
   return shared / (area(a) + area(b) - shared);
 }
 
-// Whether a box with this score comes first. NaN beats every number, as in PyTorch's sort.
-INLINE bool beats(A score, A other) { return score > other || (score != score && other == other); }
-
 // One array per coordinate, for the CPU's vector units.
 template <int N> struct BoxArray {
   A x1[N], y1[N], x2[N], y2[N];

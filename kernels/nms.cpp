@@ -1,7 +1,4 @@
 // A box is compared only with kept boxes: those of earlier batches a tile at a time, until one suppresses it.
-#include <memory>
-#include <numeric>
-
 #include "host.h"
 #include "nms.h"
 
@@ -60,21 +57,4 @@ KERNEL(nms_greedy, NmsArgs) {
       room -= suppress_group(a, list, begin, end, room, a.lists == 1 ? threads : 1);
     }
   });
-}
-
-// Sorts, suppresses and lists the indices in one call. For a few boxes, PyTorch's ops for that cost more than NMS.
-KERNEL(nms_unsorted, NmsArgs) {
-  std::vector<i64> order(a.length);
-  std::iota(order.begin(), order.end(), 0);
-  auto comes_first = [&](i64 i, i64 j) { return beats(widen(a.scores[i]), widen(a.scores[j])); };
-  std::stable_sort(order.begin(), order.end(), comes_first);
-  std::vector<T> boxes(4 * a.length);
-  for (i64 rank = 0; rank < a.length; ++rank) std::copy_n(a.boxes + 4 * order[rank], 4, &boxes[4 * rank]);
-
-  auto keep = std::make_unique<bool[]>(a.length);
-  NmsArgs sorted = a;
-  sorted.boxes = boxes.data(), sorted.keep = keep.get();
-  a.kept[a.length] = suppress_group(sorted, 0, 0, a.length, a.length, threads);
-  for (i64 rank = 0, count = 0; rank < a.length; ++rank)
-    if (keep[rank]) a.kept[count++] = order[rank];
 }

@@ -14,10 +14,6 @@ struct NmsArgs {
   i64 limit;  // keep at most this many in a list
   f64 threshold;  // exact in A
 
-  // For the CPU's nms_unsorted only, which takes one list in any order.
-  const T* scores;  // [N]
-  i64* kept;        // [N + 1]: the kept boxes by falling score, and in the last place their count
-
   // CUDA only. It settles a strip of at most 8,192 boxes at a time, so its memory grows with N and not with N^2.
   u64* overlaps;  // [S, ceil(strip / TILE), strip]: which earlier boxes of a tile of the strip would suppress a box
   bool* dropped;  // [S, N], zeroed: suppressed by an earlier strip. Null if there is only one

@@ -7,6 +7,9 @@ struct Candidate {
   i64 index;
 };
 
+// Whether a box with this score comes first. NaN beats every number, as in PyTorch's sort.
+INLINE bool beats(A score, A other) { return score > other || (score != score && other == other); }
+
 // The candidates keep their order, so the first of equal scores wins.
 KERNEL(soft_nms_greedy, SoftNmsArgs) {
   std::vector<Candidate> candidates;

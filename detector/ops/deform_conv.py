@@ -14,8 +14,16 @@ from detector.ops.arguments import Pair, check_floats, check_map, check_shape, p
 from detector.ops.backend.launch import launch_teams
 from detector.ops.backend.sources import DTYPES
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.sums import Sums, largest
-from detector.ops.tensors import cast, channels_last, compute_dtype, empty_channels_last, in_layout_of, wide_dtype
+from detector.ops.tensors import (
+    Sums,
+    cast,
+    channels_last,
+    compute_dtype,
+    empty_channels_last,
+    in_layout_of,
+    largest,
+    wide_dtype,
+)
 
 # Columns are K times the size of the input, so they exist one chunk at a time. The CPU's stays in its cache.
 _CPU_CHUNK_BYTES = 8 << 20

@@ -12,8 +12,7 @@ from detector.ops.arguments import Pair, check_floats, check_pyramid, check_shap
 from detector.ops.backend.launch import launch_teams
 from detector.ops.backend.sources import DTYPES
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.sums import Sums, largest
-from detector.ops.tensors import cast, channels_last, empty_channels_last, in_layout_of, wide_dtype
+from detector.ops.tensors import Sums, cast, channels_last, empty_channels_last, in_layout_of, largest, wide_dtype
 
 _OP = "deform_roi_pool"
 

@@ -60,10 +60,6 @@ class Operator:
             return self._fall_back(*args)
         return self.custom_op(*args)
 
-    def launches_directly(self, *args: Any) -> bool:
-        """Whether a call on these would go straight to the kernel, so that another of the op's kernels may stand in."""
-        return is_eager(_features(args)) and not _needs_dispatcher(args) and self._has_kernel(args)
-
     def _run(self, *args: Any) -> Any:
         return self.launcher(*args) if self._has_kernel(args) else self._fall_back(*args)
 

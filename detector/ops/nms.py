@@ -36,9 +36,6 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
     check_shape(op, "idxs", idxs, boxes.shape[0])
     check_floats(op, boxes=boxes, scores=scores)
     check_device(op, boxes=boxes, idxs=idxs)
-    can_sort_in_kernel = idxs is None and not boxes.is_cuda and boxes.dtype == scores.dtype
-    if can_sort_in_kernel and _operator.launches_directly(boxes, scores):
-        return _sort_and_suppress(boxes, scores, threshold)
     order = scores.argsort(descending=True, stable=True)
     count, boxes = order.shape[0], boxes.detach()
     if idxs is None:
@@ -49,20 +46,6 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
         groups = torch.searchsorted(groups, groups)  # an integer for each: where its class begins
     keep = _operator(boxes.index_select(0, order.take(by_group))[None], None, groups[None], threshold, count)[0]
     return order.masked_select(keep.scatter(0, by_group, keep))
-
-
-def _sort_and_suppress(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    length = boxes.shape[0]
-    kept = boxes.new_empty(length + 1, dtype=torch.int64)
-    fields = {
-        "boxes": boxes.contiguous(),
-        "scores": scores.contiguous(),
-        "kept": kept,
-        "length": length,
-        "threshold": exact_threshold(threshold, boxes.dtype),
-    }
-    launch("nms", "unsorted", boxes, fields)
-    return kept[: int(kept[-1])]
 
 
 @public_op

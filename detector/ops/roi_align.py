@@ -12,9 +12,8 @@ from detector.ops import reference
 from detector.ops.arguments import Pair, check_pyramid, checked_rois, pair
 from detector.ops.backend.cuda import BLOCK, TEAM
 from detector.ops.backend.launch import launch, widest_pack
-from detector.ops.cpu.transpose import to_layout
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.tensors import cast, empty_channels_last, has_channels_last, wide_dtype
+from detector.ops.tensors import cast, channels_last, empty_channels_last, in_layout_of, wide_dtype
 
 _PATCH_HEIGHT, _PATCH_WIDTH, _ROUNDS = 4, 8, 4  # as in roi_align.cu
 
@@ -44,8 +43,7 @@ def _pool(
     input: Tensor, boxes: Tensor | list[Tensor], bins: tuple[int, int], scale: float, sampling_ratio: int, aligned: bool
 ) -> Tensor:
     rois = checked_rois("roi_align", input, boxes, bins)
-    pooled = _operator([input], [scale], rois, None, bins, sampling_ratio, aligned)
-    return pooled if has_channels_last(input) else to_layout(pooled, torch.contiguous_format)
+    return in_layout_of(input, _operator([input], [scale], rois, None, bins, sampling_ratio, aligned))
 
 
 @torch.jit.ignore
@@ -67,7 +65,7 @@ def pyramid_roi_align(
 
 def _forward(maps: list[Tensor], scales: Any, rois: Tensor, levels: Any, bins: Sequence[int], *sampling: Any) -> Tensor:
     pooled = _empty_result(maps, scales, rois, levels, bins)
-    maps = [to_layout(level, torch.channels_last) for level in maps]
+    maps = [channels_last(level) for level in maps]
     _launch("forward", maps, pooled, scales, rois, levels, *sampling)
     return pooled
 
@@ -87,7 +85,7 @@ def _backward(
     aligned: bool,
 ) -> list[Tensor]:
     grad_maps = _empty_maps(grad, shapes)
-    _launch("backward", grad_maps, to_layout(grad, torch.channels_last), scales, rois, levels, sampling_ratio, aligned)
+    _launch("backward", grad_maps, channels_last(grad), scales, rois, levels, sampling_ratio, aligned)
     return grad_maps
 
 

@@ -11,8 +11,7 @@ from detector.ops import reference
 from detector.ops.arguments import Pair, checked_rois, pair
 from detector.ops.backend.launch import launch_teams
 from detector.ops.dispatch import Operator, public_op
-from detector.ops.sums import Sums, largest
-from detector.ops.tensors import channels_last, empty_channels_last, in_layout_of
+from detector.ops.tensors import Sums, channels_last, empty_channels_last, in_layout_of, largest
 
 
 @public_op

@@ -51,9 +51,9 @@ def test_every_op_case_gives_a_row(capsys, tmp_path):
 
 def test_the_ops_take_a_checkpoint_and_images(trained, shapes, capsys):
     images = map(str, sorted(shapes.glob("val/*.jpg"))[:3])
-    ops.main([*TOY, f"--checkpoint={trained}", "--only", "nms_30", "--images", *images])
+    ops.main([*TOY, f"--checkpoint={trained}", "--only", "nms_1000", "--images", *images])
     printed = capsys.readouterr().out
-    assert "best.pt, on 3 given images" in printed and table_rows(printed)[0][0] == "NMS, 30 boxes"
+    assert "best.pt, on 3 given images" in printed and table_rows(printed)[0][0] == "NMS, 1,000 boxes"
 
 
 def test_the_recording_holds_the_models_own_offsets_and_proposals(trained, shapes):

@@ -10,7 +10,6 @@ from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import fold_layers
 from detector.ops.backend.launch import launches
 from detector.ops.cpu.stem import stem
-from detector.ops.cpu.transpose import to_layout
 from detector.ops.fused.bias_act import bias_act
 from detector.ops.fused.fold import FrozenNorm, Layer, fold
 from detector.ops.fused.group_norm import group_norm
@@ -103,20 +102,6 @@ def test_stem(device, dtype):
         assert_close(stem(images, weight, bias), plain(images, weight, bias), dtype)
     images[0, 0, 4, 20] = torch.nan
     assert_equal(stem(images, weight, bias).isnan(), plain(images, weight, bias).isnan())
-
-
-@on("cpu", "sanitized")
-def test_to_layout(device, dtype):
-    torch.manual_seed(0)
-    for shape in [(3, 72, 17, 19), (90, 259, 1, 3), (1, 3, 150, 147)]:
-        maps, before = torch.randn(shape).to(dtype).requires_grad_(), launches["transpose_copy"]
-        there = to_layout(maps, torch.channels_last)
-        back = to_layout(there, torch.contiguous_format)
-        assert there.is_contiguous(memory_format=torch.channels_last) and back.is_contiguous()
-        assert launches["transpose_copy"] == before + 2
-        assert torch.equal(there, maps) and torch.equal(back, maps)
-        assert torch.equal(torch.autograd.grad(back, maps, gradient_for(back))[0], gradient_for(back))
-        assert torch.equal(to_layout(maps[..., 1:], torch.channels_last), maps[..., 1:])
 
 
 @on("emulated", "cuda")

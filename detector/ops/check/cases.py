@@ -11,13 +11,12 @@ from torch import Generator, Tensor
 from detector.ops import deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms
 from detector.ops.cpu import widened, winograd
 from detector.ops.cpu.stem import stem
-from detector.ops.cpu.transpose import to_layout
 from detector.ops.deform_roi_pool import pyramid_deform_roi_pool
 from detector.ops.fused.bias_act import bias_act, plain_bias_act
 from detector.ops.fused.fold import FrozenNorm, Layer, fold, plain_fold
 from detector.ops.fused.group_norm import group_norm
 from detector.ops.match import match_boxes
-from detector.ops.nms import keep_mask, nms
+from detector.ops.nms import keep_mask
 from detector.ops.roi_align import pyramid_roi_align
 from detector.ops.roi_pool import mmcv_roi_pool
 
@@ -106,15 +105,6 @@ def _nms(generator: Generator) -> Iterator[Problem]:
     ours, oracle = (partial(op, threshold=0.5, limit=600) for op in (keep_mask, reference.keep_mask))
     yield Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])  # CUDA sweeps each group by itself
 
-    def plain(boxes: Tensor, scores: Tensor) -> Tensor:
-        order = scores.argsort(descending=True, stable=True)
-        return order[reference.keep_mask(boxes[None, order], None, None, 0.5, len(boxes))[0]]
-
-    def unsorted(boxes: Tensor, scores: Tensor) -> Tensor:
-        return nms(boxes.detach(), scores.detach(), 0.5)
-
-    yield Problem(unsorted, plain, [_boxes(generator, 300), *_normal(generator, (300,))])
-
 
 def _soft_nms(generator: Generator) -> Iterator[Problem]:
     def ours(method: str, boxes: Tensor, scores: Tensor) -> Tensor:
@@ -194,13 +184,6 @@ def _group_norm(generator: Generator) -> Iterator[Problem]:
         yield Problem(partial(run, group_norm), partial(run, torch.group_norm), operands)
 
 
-def _transpose(generator: Generator) -> Iterator[Problem]:
-    def there_and_back(maps: Tensor) -> Tensor:
-        return to_layout(to_layout(maps, torch.channels_last).flip(1), torch.contiguous_format)
-
-    yield Problem(there_and_back, lambda maps: maps.flip(1), _normal(generator, (3, 72, 17, 19)))
-
-
 def _normal(generator: Generator, *shapes: Sequence[int]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator) for shape in shapes]
 
@@ -218,6 +201,5 @@ PROBLEMS = {
     "roi_pool": _roi_pool,
     "soft_nms": _soft_nms,
     "stem": _stem,
-    "transpose": _transpose,
     "winograd": _winograd,
 }
