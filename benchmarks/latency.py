@@ -1,6 +1,6 @@
-"""The latency of a checkpoint on the CPU, from decoded pixels to final boxes, beside an earlier release and YOLO11n.
+"""The latency of a checkpoint on the CPU, from decoded pixels to final boxes, beside YOLO11n.
 
-python -m benchmarks.latency RUN val.json --other CHECKOUT ITS_RUN --yolo ENVIRONMENT/bin/python
+python -m benchmarks.latency RUN val.json --yolo ENVIRONMENT/bin/python
 
 Each side is a process of its own, and they take turns. The images are those of the split's commonest size. YOLO11n has
 random weights, and an input of the size to which the checkpoint resizes and pads them.
@@ -8,6 +8,7 @@ random weights, and an input of the size to which the checkpoint resizes and pad
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
 import torch
 
@@ -24,13 +26,12 @@ import detector
 from benchmarks.command import Table, option_parser
 from benchmarks.latency_side import ANSWER
 from benchmarks.measure import milliseconds, speed_up
-from benchmarks.yolo_accuracy import peer_variables
 from detector.batch import resized_size, round_up
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
 
 THIS_TREE = Path(__file__).parents[1]
-OURS, PEER = "this tree", "YOLO11n"
+OURS, PEER = "detector", "YOLO11n"
 IMAGE_COUNT = 6
 Contender = tuple[str, str]  # a side, and one of its detectors
 
@@ -43,18 +44,27 @@ def common_images(val: Path, classes: list[str], count: int) -> np.ndarray:
     return np.stack([split.decode(index)[0] for index in indices])
 
 
-def exported(tree: Path, checkpoint: Path, folder: Path, *keys: str) -> str:
-    """Export with the code of `tree`, unless the folder has the file already."""
+def exported(checkpoint: Path, folder: Path, *keys: str) -> str:
+    """Export to ONNX, unless the folder has the file already."""
     if not (folder / "model.onnx").exists():
         command = ["export", f"checkpoint={checkpoint}", "format=onnx", f"output={folder}", *keys]
-        subprocess.run([sys.executable, "-m", "detector", *command], cwd=tree, stdout=sys.stderr, check=True)
+        subprocess.run([sys.executable, "-m", "detector", *command], cwd=THIS_TREE, stdout=sys.stderr, check=True)
     return str(folder / "model.onnx")
+
+
+def peer_variables(folder: Path) -> dict[str, str]:
+    """Return the variables with which Ultralytics sends, fetches and installs nothing, and has settings in `folder`."""
+    settings = folder / "Ultralytics"
+    settings.mkdir(parents=True, exist_ok=True)
+    # It would download this font even when it draws nothing.
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), settings / "Arial.ttf")
+    return {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(folder)}
 
 
 @contextmanager
 def started(python: str, module: str, job: dict[str, Any], cwd: Path, variables: dict[str, str]) -> Iterator[Any]:
-    """Start a side. It takes `detector` from `cwd`, and the benchmarks from this tree."""
-    variables = variables | {"PYTHONPATH": str(THIS_TREE), "OMP_NUM_THREADS": str(job["threads"])}
+    """Start a side. It takes the benchmarks, and `detector` if it needs that, from this tree."""
+    variables = os.environ | variables | {"PYTHONPATH": str(THIS_TREE), "OMP_NUM_THREADS": str(job["threads"])}
     command = [python, "-m", module, json.dumps(job)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=cwd, env=variables) as side:
         yield side
@@ -70,21 +80,21 @@ def ask(side: Any, request: str | None = None) -> Any:
     raise SystemExit("A side failed; its error is above.")
 
 
-def report(results: dict[Contender, list[list[float]]], other: str, table: Table) -> None:
-    """Give each of ours beside the others in its runtime, then our fastest file beside each of their fp32 files."""
+def report(results: dict[Contender, list[list[float]]], table: Table) -> None:
+    """Give each of ours beside the peer in its runtime, then our fastest file beside each of the peer's files."""
     seconds = {contender: [one[0] for one in rounds] for contender, rounds in results.items()}
 
-    def against(ours: Contender, runtime: str) -> list[str]:
-        rivals = [seconds.get((side, f"{runtime}, fp32")) for side in (other, PEER)]
-        return [speed_up(rival, seconds[ours]) if rival else "" for rival in rivals]
+    def against(ours: Contender, runtime: str) -> str:
+        rival = seconds.get((PEER, f"{runtime}, fp32"))
+        return speed_up(rival, seconds[ours]) if rival else ""
 
     for (side, name), times in seconds.items():
-        ratios = against((side, name), name.partition(",")[0]) if side == OURS else ["", ""]
-        table.row(f"{side}, {name}", milliseconds(times), f"{results[side, name][0][1]:.0f}", *ratios)
+        ratio = against((side, name), name.partition(",")[0]) if side == OURS else ""
+        table.row(f"{side}, {name}", milliseconds(times), f"{results[side, name][0][1]:.0f}", ratio)
     files = [(side, name) for side, name in seconds if side == OURS and not name.startswith("PyTorch")]
     fastest = min(files, key=lambda contender: statistics.median(seconds[contender]))
     for runtime in ("ONNX Runtime", "OpenVINO"):
-        table.row(f"our fastest ({fastest[1]}), against {runtime}", "", "", *against(fastest, runtime))
+        table.row(f"our fastest ({fastest[1]}), against {runtime}", "", "", against(fastest, runtime))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -92,7 +102,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.set_defaults(device="cpu")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("val", type=Path, help="as `data.val`: the images, and int8's calibration")
-    parser.add_argument("--other", nargs=2, type=Path, metavar=("CHECKOUT", "CHECKPOINT"), help="an earlier release")
     parser.add_argument(
         "--yolo", type=Path, help="the Python of an environment with ultralytics, ONNX and both runtimes"
     )
@@ -108,32 +117,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("the checkpoint has tiles, which its bare graph does not cut")
     images = common_images(val, model.classes, 1 if options.toy else IMAGE_COUNT)
     input_size = list(map(round_up, resized_size(*images.shape[1:3], model.config.min_size, model.config.max_size)))
-    other = options.other[0].resolve().name if options.other else "an earlier release"
 
     with ExitStack() as cleanup:
         folder = Path(options.keep or cleanup.enter_context(tempfile.TemporaryDirectory())).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / "images.npy", images)
         common = {"images": str(folder / "images.npy"), "threads": options.threads, "cpu_time": options.cpu_time}
-
-        def start_tree(tree: Path, checkpoint: Path, files: dict[str, str]) -> Any:
-            job = common | {"checkpoint": str(checkpoint), "files": files}
-            return cleanup.enter_context(
-                started(sys.executable, "benchmarks.latency_side", job, tree, dict(os.environ))
-            )
-
         files = {
-            "fp32": exported(THIS_TREE, checkpoint, folder / "fp32"),
-            "int8": exported(THIS_TREE, checkpoint, folder / "int8", "dtype=int8", f"data.val={val}"),
+            "fp32": exported(checkpoint, folder / "fp32"),
+            "int8": exported(checkpoint, folder / "int8", "dtype=int8", f"data.val={val}"),
         }
-        sides = {OURS: start_tree(THIS_TREE, checkpoint, files)}
-        if options.other:
-            tree, its_checkpoint = (path.resolve() for path in options.other)
-            sides[other] = start_tree(tree, its_checkpoint, {"fp32": exported(tree, its_checkpoint, folder / "other")})
+        job = common | {"checkpoint": str(checkpoint), "files": files}
+        sides = {OURS: cleanup.enter_context(started(sys.executable, "benchmarks.latency_side", job, folder, {}))}
         if options.yolo:
             job = common | {"input_size": input_size, "classes": len(model.classes)}
             python, variables = str(options.yolo.absolute()), peer_variables(folder)
-            sides[PEER] = cleanup.enter_context(started(python, "benchmarks.yolo.latency", job, folder, variables))
+            sides[PEER] = cleanup.enter_context(started(python, "benchmarks.latency_yolo", job, folder, variables))
         results: dict[Contender, list[list[float]]] = {(side, name): [] for side in sides for name in ask(sides[side])}
         for _ in range(options.rounds):
             for (side, name), rounds in results.items():
@@ -141,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     sizes = "{} images of {}x{}, run at {}x{}".format(len(images), *images.shape[2:0:-1], *input_size[::-1])
     setting = f"{sizes}; {'CPU' if options.cpu_time else 'wall'} time. The ratios are speed-ups over fp32."
-    report(results, other, Table(options, setting, ("", "an image", "boxes", f"against {other}", f"against {PEER}")))
+    report(results, Table(options, setting, ("", "an image", "boxes", f"against {PEER}")))
 
 
 if __name__ == "__main__":

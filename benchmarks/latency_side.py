@@ -1,6 +1,6 @@
 """One side of benchmarks/latency.py: a process that times its own detectors on request.
 
-It also runs with another checkout's `detector` and in the peer's environment, so it imports neither until asked.
+It also runs in the peer's environment, so it imports `detector` only when asked.
 """
 
 import json
