@@ -24,8 +24,11 @@ _OUTLINES = {  # in the unit square
 }
 
 
-def shapes_in(outputs: Outputs, masks: bool) -> tuple[Path, Path]:
-    """Generate the set as part of a command's result, whose names include `SHAPES_NAMES`."""
+def shapes_in(outputs: Outputs, masks: bool, reuse: bool = False) -> tuple[Path, Path]:
+    """Generate the set as part of a command's result, whose names include `SHAPES_NAMES`, or `reuse` a whole one."""
+    train, val = outputs.folder / "data/train.json", outputs.folder / "data/val.json"
+    if reuse and train.is_file() and val.is_file():  # the last to be written
+        return train, val
     return generate_shapes(lambda name: outputs.writing(f"data/{name}"), masks=masks)
 
 

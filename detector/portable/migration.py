@@ -19,7 +19,6 @@ Change = Callable[[Mapping[str, Any]], object]
 _MODEL_KEYS = {"tile": None, "tile_overlap": 0.25, "contrast": None, "agnostic_nms": False}
 _MODEL_KEYS |= {"masks": False, "aligned_masks": True}
 _DATA_KEYS = {"holdout": "seed"}
-_HISTORY = {"wall_seconds": {}, "val_digest": None}
 
 
 def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -73,7 +72,16 @@ def _renamed(weights: Mapping[Any, Any], has_masks: bool) -> dict[str, Any]:
 def _training_state(training: Mapping[str, Any], renamed: Change) -> dict[str, Any]:
     training = _changed(training, "config", _run_config)
     training = _changed(training, "stepper", lambda stepper: _changed(stepper, "raw_weights", renamed))
-    return _changed(training, "history", lambda history: {**_HISTORY, **history})
+    return _changed(training, "history", lambda history: _history(history, training.get("config")))
+
+
+def _history(history: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """Formats 1 and 2 timed only the steps, and format 1 knew its val split only by the path."""
+    data = config.get("data") if isinstance(config, Mapping) else None
+    return {key: value for key, value in history.items() if key != "seconds"} | {
+        "wall_seconds": history.get("wall_seconds") or {"steps": history.get("seconds", 0.0)},
+        "val_digest": history.get("val_digest") or str(data.get("val") if isinstance(data, Mapping) else None),
+    }
 
 
 def _run_config(keys: Mapping[str, Any]) -> dict[str, Any]:

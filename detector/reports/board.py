@@ -3,23 +3,26 @@
 import io
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from detector.runtime.files import write_error
+from detector.runtime.outputs import Outputs
 
+EVENTS = "events.out.tfevents."
 _PICTURE_SIDE = 640
 
 
 class Board:
     """One events file in a run's folder. Only rank 0 may write."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}"  # TensorBoard reads them in the order of names
+    def __init__(self, outputs: Outputs) -> None:
+        self._outputs, self._name = (
+            outputs,
+            f"{EVENTS}{time.time():.6f}",
+        )  # TensorBoard reads them in the order of names
 
     def start(self, steps_done: int) -> None:
         """Hide what a killed run logged after its last checkpoint."""
@@ -39,8 +42,5 @@ class Board:
         self._append(step=step, summary=summary)
 
     def _append(self, **event: object) -> None:
-        try:
-            with self._path.open("ab") as file:
-                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
-        except OSError as error:
-            raise write_error(f"TensorBoard events to {self._path.parent}", error) from error
+        with self._outputs.writing(self._name) as path, path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())

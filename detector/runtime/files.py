@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,9 @@ _RETRY_DELAYS = 0.1, 0.2, 0.5, 1, 2, 4, 8  # seconds
 
 
 def partial_path(path: Path) -> Path:
-    return path.with_name(f".partial-{path.name[-50:]}")  # the name itself may be as long as a name can be
+    """A name may be as long as a name can be, so a long one's start is replaced by a checksum."""
+    name = path.name if len(path.name) <= 50 else f"{zlib.crc32(os.fsencode(path.name)):08x}{path.name[-42:]}"
+    return path.with_name(f".partial-{name}")
 
 
 @contextmanager

@@ -41,9 +41,9 @@ class Outputs:
         self._inputs, self._resumes = inputs, resumes
         self._stale: set[str] = set()
         self._written: set[str] = set()
-        self._guard = threading.Lock()
 
     def __enter__(self) -> "Outputs":
+        self._guard = threading.Lock()
         with ExitStack() as cleanup:
             self._make_folder(cleanup)
             try:

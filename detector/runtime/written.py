@@ -59,11 +59,12 @@ class Record:
 
     def begin(self, name: str) -> None:
         path = self.folder / name
+        inode = path.stat().st_ino if path.exists() else None
         self._store(name, self._entries.get(name, _Entry()), is_open=True)
-        self.open[name] = path.stat().st_ino if path.exists() else None
+        self.open[name] = inode
 
     def end(self, name: str) -> None:
-        path, entry, inode = self.folder / name, _Entry(), self.open.pop(name, None)
+        path, entry, inode = self.folder / name, _Entry(), self.open.get(name)
         if path.is_file():
             status = path.stat()
             entry = self._entries[name]
@@ -72,6 +73,7 @@ class Record:
             elif (status.st_size, status.st_mtime_ns) != (entry.size, entry.time):
                 entry = _Entry(status.st_size, status.st_mtime_ns)
         self._store(name, entry, is_open=False)
+        self.open.pop(name, None)  # last, so that a file stays ours if this is cut short
         if entry.size == _UNKNOWN:
             self.forget(name)
 
@@ -102,7 +104,8 @@ class Record:
                 if entry.checksum == _UNKNOWN and self.is_unchanged(name):
                     self._entries[name] = entry._replace(checksum=_checksum(self.folder / name))
             if self._entries:
-                write_text(self._path, "".join(_line(*item, is_open=False) for item in self._entries.items()))
+                lines = (_line(name, entry, name in self.open) for name, entry in self._entries.items())
+                write_text(self._path, "".join(lines))
             else:
                 self._path.unlink()
 

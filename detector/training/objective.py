@@ -13,6 +13,7 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers.norms import BatchNorm, running_statistics
 from detector.ops.backend.launch import missing_reason
 from detector.runtime import ranks
+from detector.runtime.torch_private import dynamo_settings, mark_dynamic
 
 
 class _Objective(nn.Module):
@@ -25,11 +26,11 @@ class _Objective(nn.Module):
         if self.compiled is None:
             return self.model.losses(batch)
         for tensor, dim in ((batch.images, 2), (batch.images, 3), (batch.gt_boxes, 1), (batch.gt_labels, 1)):
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)  # one graph for all image sizes and box counts
+            mark_dynamic(tensor, dim)  # one graph for all image sizes and box counts
         for per_object in batch.columns.values():
-            torch._dynamo.maybe_mark_dynamic(per_object, 1)
+            mark_dynamic(per_object, 1)
         # optimize_ddp would split the graph. Tiny maps and uneven micro-batches may exceed the 8 default recompiles.
-        with torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=64):
+        with dynamo_settings(optimize_ddp=False, recompile_limit=64):
             return self.compiled(batch)
 
 

@@ -1,16 +1,16 @@
 """The optimisers. Each skips a step on the device when the scaler finds an overflow."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from detector.config.training import TrainConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers.norms import FrozenBatchNorm, MaskedBatchNorm
+from detector.runtime.torch_private import silence_uncaptured_warning
 from detector.training.muon import Muon
 
-_NORMS = (FrozenBatchNorm, MaskedBatchNorm, nn.modules.batchnorm._BatchNorm, nn.GroupNorm, nn.LayerNorm)
+_BATCH_NORMS = FrozenBatchNorm, MaskedBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_NORMS = *_BATCH_NORMS, nn.GroupNorm, nn.LayerNorm
 
 
 def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimizer:
@@ -31,8 +31,8 @@ def make_optimizer(model: FasterRCNN, config: TrainConfig) -> torch.optim.Optimi
     if config.optimizer != "sgd":
         optimizer_class = Muon if config.optimizer == "muon" else torch.optim.AdamW
         on_gpu = next(model.parameters()).is_cuda
-        adamw: Any = optimizer_class(groups, betas=(config.momentum, 0.999), fused=True, capturable=on_gpu)
-        adamw._warned_capturable_if_run_uncaptured = True  # that warning does not apply to fused AdamW
+        adamw = optimizer_class(groups, betas=(config.momentum, 0.999), fused=True, capturable=on_gpu)
+        silence_uncaptured_warning(adamw)
         return adamw
     optimizer = torch.optim.SGD(groups, momentum=config.momentum, fused=True)
     # Fused SGD would leave its momentum uninitialised if the first step is skipped.

@@ -9,7 +9,7 @@ from detector.config.layers import Keys, Layers, Resolved, model_layer, resolve
 from detector.config.model import DETECTION_KEYS, ModelConfig
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.training.folder import LAST, holds_run, quoted, read_run
+from detector.training.checkpoints import LAST, holds_run, quoted, read_run
 from detector.weights.checkpoint import Checkpoint
 from detector.weights.pretrained import with_local_weights
 
@@ -26,7 +26,6 @@ class Start:
     origin: Path = Path()  # the folder of the run that is resumed
     checkpoint: Checkpoint | None = None  # its last.pt, unless it was stopped before the first
     in_place: bool = False  # it goes on in the folder that it comes from
-    val_path_changed: bool = False  # data.val differs from the stored run's
 
 
 def find_start(layers: Layers) -> Start:
@@ -40,8 +39,7 @@ def find_start(layers: Layers) -> Start:
     resolved = resolved.with_layers(presets=_presets_on_resuming(layers.presets, stored))
     _refuse_changes(stored, resolved.config, origin)
     in_place = not output or Path(output).expanduser().resolve() == origin.resolve()
-    val_path_changed = with_absolute_paths(resolved.config).data.val != stored.data.val
-    return Start(resolved, origin, checkpoint, in_place, val_path_changed)
+    return Start(resolved, origin, checkpoint, in_place)
 
 
 def preview_config(layers: Layers) -> Resolved[RunConfig]:

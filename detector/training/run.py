@@ -1,4 +1,4 @@
-"""A training run: check everything that can be checked, then claim a folder and run the loop."""
+"""A training run: claim a folder, check everything that can be checked, and make the Trainer."""
 
 import warnings
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from detector.autofit.choices import anchor_warning, crowding_warning
 from detector.config.keys import flatten
 from detector.config.layers import Layers
 from detector.config.training import RunConfig
-from detector.datasets.shapes import generate_shapes
+from detector.datasets.shapes import SHAPES_NAMES, shapes_in
 from detector.datasets.splits import Splits, load_splits
 from detector.errors import UserError, advice_on_memory
 from detector.inference.sources.read_ahead import SplitSource
@@ -22,23 +22,21 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.ops.check.doctor import ensure_kernels_checked
 from detector.portable.images import read_options
 from detector.portable.tiles import Tiling, input_count
+from detector.reports.board import Board
 from detector.runtime import ranks
 from detector.runtime.devices import deterministic_algorithms, fastest_precision, require_precision, select_device
 from detector.runtime.log import log
-from detector.runtime.paths import output_folder
+from detector.runtime.outputs import Outputs
 from detector.runtime.stop import Stop
-from detector.training.budget import first_total
-from detector.training.folder import BEST, LAST, copy_run, locked, require_free, write_config
+from detector.training.checkpoints import BEST, LAST, Checkpointer, restore, run_outputs
 from detector.training.graphed_step import make_stepper
-from detector.training.loop import run_training
-from detector.training.pace import INFERENCE_COST
 from detector.training.resume import CUSTOM_WEIGHTS, Start, find_start, with_absolute_paths, with_custom_model
 from detector.training.schedule import Schedule
-from detector.training.starting_model import build_model, in_class_order, prepare_custom_model
-from detector.training.state import History, RunState, restore
+from detector.training.starting_model import build_model, in_class_order, prepare_custom_model, training_scale
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
-from detector.training.validation import reset_best_if_val_changed
+from detector.training.trainer import Trainer
+from detector.training.validation import History, Validator
 
 
 @dataclass(frozen=True)
@@ -60,65 +58,65 @@ def train(
     if custom_model is not None:
         layers = with_custom_model(layers, custom_model.config)
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
-        run = _set_up(layers, custom_model, stopwatch or Stopwatch(), cleanup)
-        run_training(run, stop or Stop())
-    return Run(run.folder, run.folder / BEST, run.history.metrics)
+        trainer = _set_up(layers, custom_model, stopwatch or Stopwatch(), stop or Stop(), cleanup)
+        trainer.train()
+    return Run(trainer.checkpointer.folder, trainer.checkpointer.folder / BEST, trainer.checkpointer.metrics)
 
 
-def _set_up(layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatch, cleanup: ExitStack) -> RunState:
-    """Check the keys, the data and the weights, and make all that the loop needs. `cleanup` ends with the run."""
+def _set_up(
+    layers: Layers, custom_model: FasterRCNN | None, stopwatch: Stopwatch, stop: Stop, cleanup: ExitStack
+) -> Trainer:
+    """Check the keys, the folder, the data and the weights. `cleanup` ends with the run."""
     start = ranks.on_first(lambda: find_start(layers))
     config = with_absolute_paths(start.resolved.config)
-    ranks.on_first(lambda: _refuse_early(config, start, custom_model))
+    outputs = _claim_folder(config, start, cleanup)
+    _refuse_early(config, custom_model)
     device = _set_up_device(config, cleanup)
     precision = ranks.on_first(lambda: fastest_precision(device))
     start = replace(start, resolved=start.resolved.with_layers(device={"precision": precision}))
 
-    def claim_folder() -> Path:
-        folder = start.origin if start.in_place else output_folder(config.output)
-        cleanup.enter_context(locked(folder))
-        if not start.in_place:
-            require_free(folder)
-        return folder
-
-    # Generated data lives in the folder. Otherwise it is claimed last, so that a mistake leaves nothing behind.
-    generate_in = ranks.on_first(claim_folder) if config.data.generate and not config.data.train else None
-    splits = _read_data(config, generate_in)
+    splits = ranks.on_first(lambda: _read_data(config, outputs, start.in_place))
     if custom_model is None:
         resolved, model = ranks.on_first(lambda: build_model(start, splits, device))
     else:
         resolved, model, splits = start.resolved, custom_model, in_class_order(splits, custom_model.classes)
         prepare_custom_model(custom_model, start, splits)
     config = with_absolute_paths(resolved.config)
+    model.training_scale = training_scale(splits.train.sizes, config.model)
     _warn_about_anchors_and_limits(splits, config)
     ensure_kernels_checked(device)
 
-    stepper, history = make_stepper(model, config, device), History()
-    cleanup.callback(stepper.close)
-    if start.checkpoint and start.checkpoint.training:
-        history = restore(stepper, start.checkpoint.training, start.checkpoint.weights, start.origin / LAST)
+    stepper = cleanup.enter_context(closing(make_stepper(model, config, device)))
+    history = restore(start.checkpoint, start.origin / LAST, stepper, stopwatch) if start.checkpoint else History()
     batches = _batches(splits, config)
-    stopwatch.add_earlier(history.wall_seconds or {"steps": history.seconds})
-    schedule = ranks.on_first(lambda: _schedule(stepper, batches, splits, stopwatch))
+    plan = config.train, batches.steps_per_epoch, input_count(splits.val.sizes, batches.tiling), stepper.steps
+    schedule = ranks.on_first(lambda: Schedule.of(*plan, stopwatch.total()))
+    checkpointer, board = Checkpointer(outputs, stepper, schedule, stopwatch), Board(outputs)
+    checkpointer.begin(history, start.checkpoint, start.origin)
+    val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
 
-    folder = generate_in or ranks.on_first(claim_folder)
-    if (last := start.checkpoint) and not start.in_place:
-        ranks.on_first(lambda: copy_run(last, start.origin, folder, config))
-    ranks.on_first(lambda: write_config(folder, config))
     log.info(f"Recipe  {resolved.layers.recipe_note}")
-    log.info(_describe(stepper, splits, folder, schedule.total))
+    log.info(_describe(stepper, splits, outputs.folder, schedule.total))
     if resolved.layers.recipe and device.type == "cpu" and not stepper.steps:
         log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
-    val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
-    run = RunState(stepper, history, batches, val, schedule, folder, stopwatch)
-    reset_best_if_val_changed(run, start.val_path_changed)
-    return run
+    validator = Validator(stepper, val, board, history)
+    return Trainer(stepper, batches, schedule, validator, checkpointer, board, stopwatch, stop)
 
 
-def _refuse_early(config: RunConfig, start: Start, custom_model: FasterRCNN | None) -> None:
+def _claim_folder(config: RunConfig, start: Start, cleanup: ExitStack) -> Outputs:
+    """Only rank 0 holds the folder. The others learn its name."""
+    generates = config.data.generate and not config.data.train and not start.in_place
+    paths = (config.data.train, config.data.val, config.data.images, config.data.val_images)
+    names = [name for value in paths for name in ([value] if isinstance(value, str) else value or [])]
+    inputs = [Path(config.data.root or "", name) for name in names]
+    output = start.origin if start.in_place else config.output
+    outputs = ranks.on_first(lambda: run_outputs(output, start.in_place, SHAPES_NAMES if generates else (), inputs))
+    outputs.folder = ranks.on_first(lambda: cleanup.enter_context(outputs).folder)
+    return outputs
+
+
+def _refuse_early(config: RunConfig, custom_model: FasterRCNN | None) -> None:
     """Raise for the mistakes that show before any data is read."""
-    if config.output and not start.in_place:
-        require_free(Path(config.output).expanduser())
     if config.train.batch_size % ranks.count():
         raise UserError(f"train.batch_size={config.train.batch_size} is not a multiple of the {ranks.count()} ranks.")
     if config.weights == CUSTOM_WEIGHTS and custom_model is None:
@@ -144,12 +142,12 @@ def _set_up_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
     return device
 
 
-def _read_data(config: RunConfig, generate_in: Path | None) -> Splits:
+def _read_data(config: RunConfig, outputs: Outputs, is_resumed: bool) -> Splits:
     data = config.data
-    if generate_in:
-        train, val = ranks.on_first(lambda: generate_shapes(generate_in / "data", masks=config.model.masks))
+    if data.generate and not data.train:
+        train, val = shapes_in(outputs, config.model.masks, reuse=is_resumed)
         data = replace(data, train=str(train), val=data.val or str(val))
-    splits = ranks.on_first(lambda: load_splits(data, config.seed, masks=config.model.masks))
+    splits = load_splits(data, config.seed, masks=config.model.masks)
     for problem in splits.problems:
         log.info(problem)
     return splits
@@ -177,19 +175,6 @@ def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
         tiling=Tiling.of(config.model),
         read_options=read_options(config.model),
     )
-
-
-def _schedule(stepper: Stepper, batches: TrainingBatches, splits: Splits, stopwatch: Stopwatch) -> Schedule:
-    config, steps = stepper.config.train, stepper.steps
-    total = config.steps or max(config.min_steps, config.epochs * batches.steps_per_epoch)
-    plans = [(until, planned) for until, planned in config.earlier_plans]
-    if config.minutes:
-        total = first_total(config.minutes, steps, total, stopwatch.total())
-        plans = plans if steps else []
-    if steps > total:
-        raise UserError(f"resume: the run is at step {steps}, past the {total} asked for. Raise train.steps.")
-    inputs = input_count(splits.val.sizes, batches.tiling)
-    return Schedule(config, total, batches.steps_per_epoch, inputs * INFERENCE_COST / config.batch_size, plans)
 
 
 def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str:

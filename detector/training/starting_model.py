@@ -2,24 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from time import monotonic
 
+import numpy as np
 import torch
 
 from detector.autofit.choices import with_autofit
+from detector.batch import Batch, round_up
 from detector.config.keys import as_overrides, to_dict
 from detector.config.layers import Resolved
+from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.annotations import clean_name
 from detector.datasets.splits import Splits
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.tiles import Tiling
 from detector.runtime import ranks
+from detector.runtime.devices import autocast
 from detector.runtime.log import log
-from detector.training.folder import LAST
+from detector.training.checkpoints import LAST
 from detector.training.resume import Start
-from detector.training.speed_probe import affordable_pixels
 from detector.weights.checkpoint import Checkpoint, load_weights
 from detector.weights.pretrained import with_weights
+
+_CPU_IMAGES, _MAX_CPU_SIDE = 2, 384  # a CPU is as fast on these as on more, while a GPU needs its real batch
+_SHARE_IN_PASSES = 0.75  # of a run's time; the rest is the optimiser, evaluations and the start
 
 
 def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Resolved[RunConfig], FasterRCNN]:
@@ -29,7 +37,7 @@ def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Res
         return start.resolved, start.checkpoint.to_model(start.origin / LAST, to_dict(start.resolved.config.model))
     resolved, weights = with_weights(start.resolved)
     fits_budget = resolved.config.autofit and resolved.config.train.minutes
-    pixels = affordable_pixels(resolved.config, splits.train.classes, device) if fits_budget else None
+    pixels = _affordable_pixels(resolved.config, splits.train.classes, device) if fits_budget else None
     resolved = with_autofit(resolved, splits, pixels)
     if resolved.config.autofit:
         log.info(f"Autofit {' '.join(as_overrides(resolved.layers.autofit)) or 'changes no anchors, tiles or caps'}")
@@ -63,9 +71,41 @@ def prepare_custom_model(model: FasterRCNN, start: Start, splits: Splits) -> Non
     model.zero_grad()
 
 
+def training_scale(image_sizes: np.ndarray, config: ModelConfig) -> float:
+    """Return the median factor by which images of these heights and widths [N, 2], or their tiles, are resized."""
+    if tiling := Tiling.of(config):
+        return tiling.resized_side / tiling.side
+    return float(np.median(np.minimum(config.min_size / image_sizes.min(1), config.max_size / image_sizes.max(1))))
+
+
 def _require_same_classes(checkpoint: Checkpoint, splits: Splits) -> None:
     if (classes := list(splits.train.classes)) != checkpoint.classes:
         raise UserError(
             f"resume: the run's classes are {checkpoint.classes}, but data.train has {classes}.\n"
             "To fine-tune on other classes, start a new run with weights= set to its last.pt."
         )
+
+
+def _affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torch.device) -> float:
+    """Return about how many pixels all ranks can train on in `train.minutes`, by timing forward and backward."""
+    count = config.train.micro_batch or config.train.batch_size // ranks.count()
+    side = round_up(min(config.model.min_size, config.model.max_size))
+    if device.type == "cpu":
+        count, side = min(count, _CPU_IMAGES), min(side, _MAX_CPU_SIDE)
+    model = FasterRCNN(config.model, classes).to(device)
+    batch = model.with_example_targets(_noise(count, side)).to(device)
+    for _ in range(2):  # the first pass also loads kernels
+        start = monotonic()
+        with autocast(device, config.precision):
+            loss = torch.stack(list(model.losses(batch).values())).sum()
+        loss.backward()
+        loss.item()  # waits for the device
+    pixels_per_second = ranks.count() * count * side**2 / (monotonic() - start)
+    return _SHARE_IN_PASSES * pixels_per_second * 60 * (config.train.minutes or 0)
+
+
+def _noise(count: int, side: int) -> Batch:
+    """Return a batch of random images, each with one object."""
+    images = torch.randint(256, (count, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    boxes, labels = torch.tensor([0.25, 0.25, 0.75, 0.75]).repeat(count, 1, 1) * side, torch.ones(count, 1).long()
+    return Batch(images, torch.full((count, 2), side), boxes, labels)

@@ -13,12 +13,10 @@ from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime import ranks
 from detector.runtime.devices import autocast
-from detector.training.ema import MovingAverage
-from detector.training.norm_backup import NormBackup
+from detector.runtime.torch_private import found_overflow
 from detector.training.objective import make_objective
 from detector.training.optimizer import make_optimizer
-from detector.training.step_log import StepLog, StepSummary
-from detector.weights.checkpoint import Checkpoint
+from detector.training.step_state import MovingAverage, NormBackup, StepLog, StepSummary
 
 _STEPS_TO_DOUBLE_SCALE = 500
 _SAMPLER_STREAM = 2  # the loader has the seed's other random streams
@@ -50,33 +48,39 @@ class Stepper:
     def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
         """Take one step. `batches` are this rank's share of it, one for each forward pass."""
         self._learning_rate.fill_(learning_rate)
+        self.seed_samplers(self.steps)
+        self.log.begin_step(self.steps)
         self.norm_backup.save()
+        image_count = sum(len(batch.images) for batch in batches)
+        no_sync = getattr(self.objective, "no_sync", nullcontext)  # DDP averages once, after the last batch
         try:
-            self._accumulate_gradients(batches)
+            for number, batch in enumerate(batches, 1):
+                with nullcontext() if number == len(batches) else no_sync():
+                    self.forward_backward(batch, len(batch.images) / image_count)
         except BaseException:
             self.norm_backup.restore()
             raise
         self.half_updated = True
-        self._apply_gradients()
+        self.update()
         self.log.end_step()
         self.steps += 1
         self.half_updated = False
 
-    def _forward_backward(self, batch: Batch, weight: float) -> None:
-        """Run forward and backward on one batch. `weight` is its share of the step's images."""
+    def forward_backward(self, batch: Batch, weight: float) -> None:
+        """Add one batch's gradients. `weight` is its share of the step's images."""
         with autocast(self.device, self.config.precision):
-            losses = self.objective(batch)
+            losses = self.objective(batch.to(self.device))  # `model.losses`
             with torch.autocast(self.device.type, enabled=False):  # the TF32 setting has to last through backward
                 terms = torch.stack(list(losses.values())) * weight
                 self.scaler.scale(terms.sum()).backward()
         self.log.add_losses(list(losses), terms.detach())
 
-    def _optimizer_step(self) -> None:
+    def update(self) -> None:
         """Update the weights, unless a gradient is not finite. Ranks share their gradients, so they skip together."""
         self.scaler.unscale_(self.optimizer)
         if self.config.train.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters, self.config.train.clip_norm)
-        skipped = self._found_overflow()
+        skipped = found_overflow(self.scaler, self.optimizer)
         self.scaler.step(self.optimizer)
         self.scaler.update(None if self.config.precision == "fp16" else 1.0)
         self.optimizer.zero_grad()
@@ -85,25 +89,6 @@ class Stepper:
         if self.ema:
             self.ema.update(self.log.updates(), skipped)
         self.log.add_outcome(skipped, self.scaler)
-
-    def _accumulate_gradients(self, batches: Sequence[Batch]) -> None:
-        self.seed_samplers(self.steps)
-        self.log.begin_step(self.steps)
-        image_count = sum(len(batch.images) for batch in batches)
-        no_sync = getattr(self.objective, "no_sync", nullcontext)  # DDP averages once, after the last batch
-        for number, batch in enumerate(batches, 1):
-            with nullcontext() if number == len(batches) else no_sync():
-                self._add_gradients(batch, len(batch.images) / image_count)
-
-    # `GraphedStepper` overrides these two.
-    def _add_gradients(self, batch: Batch, weight: float) -> None:
-        self._forward_backward(batch.to(self.device), weight)
-
-    def _apply_gradients(self) -> None:
-        self._optimizer_step()
-
-    def _found_overflow(self) -> Tensor:
-        return torch.stack([*self.scaler._found_inf_per_device(self.optimizer).values()]).any()
 
     def seed_samplers(self, step: int) -> None:
         """Derive the model's random state from the step's number, so that resuming and diagnosis meet it again."""
@@ -124,11 +109,8 @@ class Stepper:
     def scored_model(self) -> FasterRCNN:
         return self.ema.model if self.ema else self.model
 
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint.of(self.scored_model(), self.config.precision)
-
     def state_dict(self) -> dict[str, Any]:
-        """Return all that resuming needs besides `checkpoint`. Waits for the device."""
+        """Return all that resuming needs besides the weights of `scored_model`. Waits for the device."""
         return {
             "steps": self.steps,
             "raw_weights": _on_cpu(self.model.state_dict()) if self.ema else None,

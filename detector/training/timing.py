@@ -1,9 +1,14 @@
 """Where a run's wall time goes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
+from typing import TypeVar
 
+from detector.runtime.log import ANY_RANK, log
+
+Item = TypeVar("Item")
+_MIN_SECONDS, _MIN_SHARE = 10, 0.2  # of waiting, before it is worth a warning
 PHASES = {
     "start_up": "start-up",
     "steps": "steps",
@@ -39,14 +44,37 @@ class Stopwatch:
         finally:
             self.switch_to(outer)
 
-    def count_as_waiting(self, seconds: float) -> None:
-        """Move that much of the steps' time to the wait for data."""
-        self._seconds["steps"] -= seconds
-        self._seconds["data"] += seconds
+    def waiting_for(self, loader: Iterator[Item], is_idle: Callable[[], bool], workers: int) -> Iterator[Item]:
+        """Yield the loader's items, count the time that the device is idle for them, and warn once if that is much."""
+        with self.timing("start_up"):  # of the workers
+            first = next(loader)
+        yield first
+        began = asked = monotonic()
+        waited, warned = 0.0, False
+        for item in loader:
+            now = monotonic()
+            if is_idle():  # while a GPU still has work queued, the wait has cost nothing
+                waited += now - asked
+                self._seconds["steps"] -= now - asked
+                self._seconds["data"] += now - asked
+            if not warned and waited > max(_MIN_SECONDS, _MIN_SHARE * (now - began)):
+                warned = True
+                log.warning(
+                    f"Training waits for its images, up to {waited / (now - began):.0%} of the time, with data.workers="
+                    f"{workers}. Raise that if cores are free, or use smaller copies of the images or a faster disk.",
+                    extra=ANY_RANK,
+                )
+            yield item
+            asked = monotonic()
 
     def seconds(self) -> dict[str, float]:
         self.switch_to(self._phase)
         return dict(self._seconds)
+
+    def in_steps(self) -> float:
+        """Return the time of the steps with their wait for data, without evaluations and saves."""
+        seconds = self.seconds()
+        return seconds["steps"] + seconds["data"]
 
     def total(self) -> float:
         return sum(self.seconds().values())

@@ -1,10 +1,11 @@
-"""Scoring the validation split during training, and keeping the best weights."""
+"""Scoring the validation split during training, and following the best score."""
 
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,21 +27,18 @@ from detector.model.preprocess import make_batch
 from detector.portable.detections import Detections
 from detector.portable.pixels import ReadOptions
 from detector.portable.tiles import Tiling
+from detector.reports.board import Board
 from detector.reports.pictures import draw_boxes
 from detector.reports.score_tables import format_scores
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib, scoring_precision
-from detector.runtime.files import write_json
-from detector.runtime.log import log
 from detector.scoring.coco_metrics import score
 from detector.scoring.results import Results
 from detector.scoring.scores import Scores
-from detector.training.folder import BEST, METRICS, copy_best
-from detector.training.state import RunState
 from detector.training.step import Stepper, seed_device
 
 _PICTURES = 4
-_DRAWN_SCORE = 0.5
+_DRAWN_SCORE = 0.5  # where no threshold is best, since nothing was found
 
 
 @dataclass(frozen=True)
@@ -50,72 +48,77 @@ class Validation:
     pictures: list[Image.Image]  # on rank 0
 
 
-def evaluation_is_due(run: RunState) -> bool:
-    return run.schedule.evaluation_is_due(run.stepper.steps, run.history.evaluated_step)
+@dataclass(frozen=True)
+class History:
+    """What the evaluations so far have found."""
+
+    evaluated_step: int = 0
+    best_step: int = 0
+    best_ap: float = -1.0
+    evaluations_since_best: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)  # of the last one
+    val_digest: str | None = None  # names the split that was scored: by its content, or else by `data.val`
 
 
-def out_of_patience(run: RunState) -> bool:
-    return run.history.evaluations_since_best >= (run.stepper.config.train.patience or math.inf)
+class Validator:
+    """Scores the model on val, and follows the best score. All ranks call its methods together."""
 
+    def __init__(self, stepper: Stepper, source: SplitSource, board: Board, history: History) -> None:
+        self._stepper, self._source, self._board = stepper, source, board
+        digest = _digest(source.split)
+        self.val_has_changed = history.val_digest not in (digest, str(stepper.config.data.val))
+        self.history = replace(history, val_digest=digest)
+        self._set_threshold()
 
-def reset_best_if_val_changed(run: RunState, val_path_changed: bool) -> None:
-    """Start the best score and the patience afresh if they come from another split, whose AP means something else."""
-    history, val = run.history, run.val.split
-    names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
-    columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
-    outlines = (
-        [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
-    )
-    digest = hashlib.sha256(b"".join([*(column.tobytes() for column in columns), *outlines])).hexdigest()
-    differs = digest != history.val_digest if history.val_digest else val_path_changed
-    if differs and history.evaluated_step:
-        kept = run.folder / f"best-at-step-{history.best_step}.pt"
-        ranks.on_first(lambda: copy_best(run.folder, kept))
-        log.info(f"val has changed, so the best AP and the patience start afresh. The earlier best is kept as {kept}")
-        history.best_ap, history.evaluated_step, history.evaluations_since_best = -1.0, 0, 0
-    history.val_digest = digest
+    def out_of_patience(self) -> bool:
+        return self.history.evaluations_since_best >= (self._stepper.config.train.patience or math.inf)
 
+    def forget_best(self) -> None:
+        self.history = replace(self.history, best_ap=-1.0, evaluated_step=0, evaluations_since_best=0)
 
-def evaluate(run: RunState) -> None:
-    """Score the model, keep it if it is the best, and report the scores. All ranks call it together."""
-    stepper, history, step = run.stepper, replace(run.history), run.stepper.steps
-    validation = validate(stepper, run.val)
-    metrics, summary = dict(validation.scores.metrics), stepper.read()
-    if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
-        metrics["loss"] = loss
-    ap = metrics[validation.scores.main_metric] or 0.0
-    if improved := ap > history.best_ap:
-        history.best_ap, history.best_step = ap, step
-        with run.stopwatch.timing("saving"):
-            ranks.on_first(lambda: stepper.checkpoint().save(run.folder / BEST))
-    history.evaluated_step = step
-    history.evaluations_since_best = 0 if improved else history.evaluations_since_best + 1
-    history.metrics = metrics | {
-        "step": step,
-        f"best_{validation.scores.main_metric}": history.best_ap,
-        "best_step": history.best_step,
-        "precision": stepper.config.precision,
-        "skipped_steps": summary.skipped,
-        "replayed_steps": stepper.replayed_steps,
-        "lowest_loss_scale": summary.lowest_loss_scale,
-        "images_per_second": step * stepper.config.train.batch_size / history.seconds,
-        "peak_memory_mib": peak_memory_mib(stepper.device),
-        "seconds": run.stopwatch.seconds(),
-    }
-    scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
-    scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
-    scalars |= {f"val_class_mask_AP/{name}": value for name, value in metrics.get("mask_per_class", {}).items()}
-    ranks.on_first(lambda: write_json(run.folder / METRICS, history.metrics))
-    ranks.on_first(lambda: run.board.write(step, scalars, validation.pictures))
-    run.history = history  # only now, so that an evaluation that is cut short counts as not done
+    def evaluate(self, seconds_in_steps: float) -> Scores:
+        """Score the model. The history changes last, so that an evaluation that is cut short counts as not done."""
+        stepper, history, step = self._stepper, self.history, self._stepper.steps
+        validation = validate(stepper, self._source)
+        metrics, summary = dict(validation.scores.metrics), stepper.read()
+        if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
+            metrics["loss"] = loss
+        scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
+        scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
+        scalars |= {f"val_class_mask_AP/{name}": value for name, value in metrics.get("mask_per_class", {}).items()}
+        ranks.on_first(lambda: self._board.write(step, scalars, validation.pictures))
 
-    if step == run.schedule.total or out_of_patience(run):
-        run.bar.close()
-        log.info(format_scores(validation.scores, per_class=len(run.val.split.classes) <= 20))
-    else:
+        if (ap := metrics[validation.scores.main_metric] or 0.0) > history.best_ap:
+            history = replace(history, best_ap=ap, best_step=step, evaluations_since_best=0)
+        else:
+            history = replace(history, evaluations_since_best=history.evaluations_since_best + 1)
+        metrics |= {
+            "step": step,
+            f"best_{validation.scores.main_metric}": history.best_ap,
+            "best_step": history.best_step,
+            "precision": stepper.config.precision,
+            "skipped_steps": summary.skipped,
+            "replayed_steps": stepper.replayed_steps,
+            "lowest_loss_scale": summary.lowest_loss_scale,
+            "images_per_second": step * stepper.config.train.batch_size / seconds_in_steps,
+            "peak_memory_mib": peak_memory_mib(stepper.device),
+        }
+        self.history = replace(history, evaluated_step=step, metrics=metrics)
+        self._set_threshold()
+        return validation.scores
+
+    def describe(self, scores: Scores, in_full: bool) -> str:
+        if in_full:
+            return format_scores(scores, per_class=len(self._source.split.classes) <= 20)
+        metrics, mark = self.history.metrics, "" if self.history.evaluations_since_best else " (best)"
         names = [name for name in ("AP", "AP50", "mask_AP", "loss") if metrics.get(name) is not None]
-        shown = [f"{name} {metrics[name]:.3f}" for name in names]
-        log.info(f"val at step {step}: {', '.join(shown)}{' (best)' if improved else ''}")
+        return f"val at step {metrics['step']}: {', '.join(f'{name} {metrics[name]:.3f}' for name in names)}{mark}"
+
+    def _set_threshold(self) -> None:
+        threshold = self.history.metrics.get("best_f1_threshold")
+        for model in (self._stepper.model, self._stepper.scored_model()):
+            # A user's own head may score beyond the range that a checkpoint can store.
+            model.best_threshold = threshold if threshold is not None and 0 <= threshold <= 1 else None
 
 
 def validate(stepper: Stepper, source: SplitSource) -> Validation:
@@ -137,7 +140,9 @@ def validate(stepper: Stepper, source: SplitSource) -> Validation:
     all_losses = [row for part in ranks.gather(losses) for row in part]
     scores = ranks.on_first(lambda: score(val, Results.of(per_image, val), model.config.max_detections))
     mean_losses = ranks.on_first(lambda: _mean(all_losses))
-    return Validation(scores, mean_losses, _draw(val, per_image[:_PICTURES], source.options))
+    threshold = scores.metrics["best_f1_threshold"]
+    shown = [one.at_least(_DRAWN_SCORE if threshold is None else threshold) for one in per_image[:_PICTURES]]
+    return Validation(scores, mean_losses, _draw(val, shown, source.options))
 
 
 def _image_losses(model: FasterRCNN, sample: Sample, device: torch.device) -> dict[str, float]:
@@ -162,6 +167,16 @@ def _draw(val: Annotations, per_image: Sequence[Detections], options: ReadOption
     for index, detections in enumerate(per_image):
         with suppress(UserError):  # the file has just been lost, which is no reason to lose the scores too
             image = DecodedImage.of(*val.decode(index, options))
-            shown = detections.at_least(_DRAWN_SCORE).scaled(1 / image.reduction)
-            pictures.append(draw_boxes(image.pixels, classes=val.classes, **shown.columns()))
+            shown = detections.scaled(1 / image.reduction)
+            masks = shown.extra.get("masks")
+            pictures.append(draw_boxes(image.pixels, shown.boxes, shown.labels, val.classes, shown.scores, masks))
     return pictures
+
+
+def _digest(val: Annotations) -> str:
+    names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
+    columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
+    outlines = (
+        [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
+    )
+    return hashlib.sha256(b"".join([*(column.tobytes() for column in columns), *outlines])).hexdigest()

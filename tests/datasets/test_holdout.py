@@ -4,7 +4,7 @@ import pytest
 
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
-from detector.training.folder import read_run
+from detector.training.checkpoints import read_run
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 
-from detector.training.replay import Replayer
+from detector.runtime.replay import Replayer
 from scripts.gpu import environment, main_job, stages
 from scripts.gpu.__main__ import run
 from scripts.gpu.commands import Commands, Failed, Skipped
@@ -132,7 +132,7 @@ def test_a_run_must_reach_its_ap_in_fp16_and_replay(change, tmp_path):
 @pytest.mark.parametrize("fall_back", [lambda replayer: replayer._give_up("a reason"), Replayer._warn_of_shapes])
 def test_giving_up_graphs_counts_as_a_fallback(fall_back, monkeypatch):
     warnings = []
-    monkeypatch.setattr("detector.training.replay.log.warning", lambda message, **_: warnings.append(message))
+    monkeypatch.setattr("detector.runtime.replay.log.warning", lambda message, **_: warnings.append(message))
     fall_back(Replayer(None, torch.device("cpu")))
     with pytest.raises(Failed, match=r"a fallback ran: .*without CUDA graphs"):
         refuse_fallbacks(warnings[0])

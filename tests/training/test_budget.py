@@ -42,7 +42,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(Stepper, "step", step)
     monkeypatch.setattr(validation, "validate", validate)
-    for module in ("timing", "pace"):
+    for module in ("timing", "schedule"):
         monkeypatch.setattr(f"detector.training.{module}.monotonic", lambda: clock.now)
     return clock
 
@@ -156,7 +156,7 @@ def test_by_default_evaluations_are_few_and_follow_whole_epochs(steps_per_epoch,
 
 def test_autofit_measures_the_speed_and_a_queued_job_keeps_its_choice(clock, run, shapes, monkeypatch, tmp_path):
     times = iter([0, 9, 10, 11])  # the second pass takes a second
-    monkeypatch.setattr("detector.training.speed_probe.monotonic", lambda: next(times))
+    monkeypatch.setattr("detector.training.starting_model.monotonic", lambda: next(times))
     small = "weights=null model.stem_channels=4 model.fpn_channels=8 model.head_channels=8 data.workers=0 device=cpu"
     command = ["train", "experiment=quick", *small.split(), f"data.train={shapes / 'train.json'}"]
     command += ["train.minutes=0.03", "output=run", "resume=auto"]

@@ -72,6 +72,7 @@ def test_another_val_split_starts_the_best_score_afresh(run, arguments, data, st
     content["training"]["history"] |= {"best_ap": 0.9, "evaluations_since_best": 2}
     if from_0_1:
         del content["training"]["history"]["val_digest"]
+        content["format_version"] = 1
     torch.save(content, "run/last.pt")
     data.rename("moved")
     resume = ["train", "resume=run", "train.steps=2"]

@@ -173,7 +173,7 @@ def test_ranks_that_replay_graphs_take_the_steps_of_eager_ones(start_ranks, laun
     # One rank has to give its graphs up, and the other goes on with its own.
     faults = [
         "replay_graphs()",
-        "replay_graphs(); import detector.training.replay as r; r._relative_difference = lambda *_: 1",
+        "replay_graphs(); import detector.runtime.replay as r; r._relative_difference = lambda *_: 1",
     ]
     first, second = (job.finish() for job in start_ranks(launch, *arguments, "output=graphs", faults=faults))
     assert re.search("[2-9] proven", first) and "without CUDA graphs" not in first and "without CUDA graphs" in second

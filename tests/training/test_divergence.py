@@ -4,13 +4,14 @@ import json
 import math
 import shutil
 import signal
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
 
 from detector.cli import main
 from detector.errors import TrainingFailed
-from detector.training.divergence import DivergenceTest
+from detector.training.health import DivergenceTest
 from detector.training.run import train
 
 RECKLESS = ["train", "resume=run", "train.steps=40", "train.lr=1", "train.warmup_steps=0"]
@@ -76,7 +77,8 @@ def test_a_run_that_diverges_before_its_first_checkpoint_says_so(run, quick, tmp
     ],
 )
 def test_what_counts_as_diverged(losses, peak, diverged, monkeypatch):
-    monkeypatch.setattr("detector.training.divergence.trial_loss", Mock(side_effect=losses))
+    monkeypatch.setattr("detector.training.health.trial_loss", Mock(side_effect=losses))
     test = DivergenceTest(Mock(log=Mock(take_peak_loss=Mock(side_effect=[0, peak]))), None)
-    assert test.fault() is None
-    assert (test.fault() is not None) == diverged
+    test.check()
+    with pytest.raises(TrainingFailed, match="has diverged") if diverged else nullcontext():
+        test.check()

@@ -121,7 +121,7 @@ def test_a_closed_terminal_saves_although_nothing_can_be_printed(launch, quick, 
 def test_a_second_job_cannot_enter_a_running_one(launch, run, quick):
     job = launch(*quick, "output=run", fault="in_step(2, pause)")
     job.read_until("paused")
-    assert "Another process is training in run" in run(*quick, "output=run", "resume=auto", status=2)
+    assert "another job is writing to run" in run(*quick, "output=run", "resume=auto", status=2)
     os.kill(job.process.pid, signal.SIGUSR2)
     assert "Best AP" in job.finish()
 

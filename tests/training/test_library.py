@@ -15,8 +15,8 @@ import torch
 from detector import UserError
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.log import log
-from detector.training.ema import MovingAverage
 from detector.training.run import train
+from detector.training.step_state import MovingAverage
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_an_interrupt_saves_the_last_whole_step(keys, stored, assert_same_run, t
 
 def test_a_second_run_in_the_process_cannot_enter_a_running_one(keys, before_step):
     before_step([1], lambda: train({**keys("run"), "resume": "auto"}))
-    with pytest.raises(UserError, match="Another process is training in"):
+    with pytest.raises(UserError, match="another job is writing to"):
         train(keys("run"))
 
 

@@ -58,7 +58,7 @@ def test_a_pretrained_layer_moves_by_a_share_of_its_own_scale():
         assert (weight.detach() / scale - start).std().item() == pytest.approx(4e-3, rel=0.3)
 
 
-@pytest.mark.parametrize("shape", [(4, 6), (64, 64)], ids=["plain", "kernel"])
+@pytest.mark.parametrize("shape", [(4, 6), (64, 64)])
 def test_an_overflow_changes_neither_weights_nor_momentum(shape):
     weight, bias = torch.randn(shape, requires_grad=True), torch.randn(4, requires_grad=True)
     optimizer = Muon([{"params": [bias]}, {"params": [weight], "muon": "new"}], fused=True)
@@ -77,7 +77,7 @@ def test_an_overflow_changes_neither_weights_nor_momentum(shape):
     torch.testing.assert_close(step(torch.nan), [weight, bias, optimizer.state_dict()["state"]], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("shape", [(4, 6), (64, 64)], ids=["plain", "kernel"])
+@pytest.mark.parametrize("shape", [(4, 6), (64, 64)])
 def test_the_momentum_of_a_dead_channel_reaches_zero(shape):
     weight = torch.ones(shape, requires_grad=True)
     optimizer = Muon([{"params": [weight], "muon": "new"}], betas=(0.5, 0.999), fused=True)

@@ -11,8 +11,9 @@ import torch
 
 import detector
 from detector.config.training import RunConfig
-from detector.training import cuda_graphs, graphed_step, replay
-from detector.training.divergence import trial_loss
+from detector.runtime import replay
+from detector.training import graphed_step
+from detector.training.health import trial_loss
 from detector.training.step import Stepper
 from tests.ops.support import NEEDS_GPU
 from tests.training.recording import record, with_graphs
@@ -174,18 +175,18 @@ def test_shapes_beyond_the_bound_run_eagerly(monkeypatch, warnings):
 def test_what_stands_in_the_way_of_graphs_is_named(monkeypatch):
     def obstacle(device=GPU, norm="gn", **keys):
         model = detector.build("tiny", ["a"], norm=norm)
-        assert cuda_graphs.recorder_for(model, RunConfig(**keys), device) is None
+        assert graphed_step.recorder_for(model, RunConfig(**keys), device) is None
         with pytest.raises(detector.UserError, match="cuda_graph=true, but") as error:
-            cuda_graphs.recorder_for(model, RunConfig(cuda_graph=True, **keys), device)
+            graphed_step.recorder_for(model, RunConfig(cuda_graph=True, **keys), device)
         return str(error.value)
 
-    monkeypatch.setattr(cuda_graphs, "missing_reason", lambda *_: "NVRTC is missing")
-    monkeypatch.setattr(cuda_graphs.ranks, "count", lambda: 2)
-    monkeypatch.setattr(cuda_graphs.ranks, "highest", lambda own: own)
+    monkeypatch.setattr(graphed_step, "missing_reason", lambda *_: "NVRTC is missing")
+    monkeypatch.setattr(graphed_step.ranks, "count", lambda: 2)
+    monkeypatch.setattr(graphed_step.ranks, "highest", lambda own: own)
     assert "device is cpu" in obstacle(torch.device("cpu")) and "compile" in obstacle(compile=True)
     assert "BatchNorm" in obstacle(norm="bn") and "NVRTC" in obstacle()
-    monkeypatch.setattr(cuda_graphs, "missing_reason", lambda *_: None)
-    monkeypatch.setattr(cuda_graphs.ranks, "highest", lambda own: 1)
+    monkeypatch.setattr(graphed_step, "missing_reason", lambda *_: None)
+    monkeypatch.setattr(graphed_step.ranks, "highest", lambda own: 1)
     assert "another rank" in obstacle()
 
 
@@ -262,6 +263,6 @@ def test_a_recording_leaves_the_sync_debug_mode_alone():
     """Under "error", PyTorch 2.14's own first random draw in a capture raises."""
     with patch("torch.cuda") as cuda:
         function = Mock()
-        assert cuda_graphs._CudaRecorder(GPU)(function) is cuda.CUDAGraph().replay
+        assert replay.CudaRecorder(GPU)(function) is cuda.CUDAGraph().replay
     function.assert_called_once_with()
     cuda.set_sync_debug_mode.assert_not_called()

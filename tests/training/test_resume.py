@@ -1,4 +1,7 @@
+import errno
+import itertools
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -28,7 +31,9 @@ def folder(finished, tmp_path):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.startswith("events")}
+    return {
+        path.name: path.read_bytes() for path in folder.iterdir() if not path.name.startswith(("events", ".detector"))
+    }
 
 
 def test_a_longer_schedule_goes_on_without_replaying_the_loader(run, folder, board, monkeypatch):
@@ -172,12 +177,16 @@ def test_a_damaged_config_is_named(run, tmp_path, text):
     assert "config.yaml" in run("train", f"resume={tmp_path}", "train.steps=7", status=2)
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("name", ["last.pt", "config.yaml", "metrics.json"])
 @pytest.mark.slow
-def test_a_full_disk_keeps_the_earlier_file(run, folder, name):
-    before = (folder / name).read_bytes()
-    (folder / f".partial-{name}").symlink_to("/dev/full")
+def test_a_full_disk_keeps_the_earlier_file(run, folder, name, monkeypatch):
+    def filling_up(path, *arguments, **options):
+        if path.name == f".partial-{name}" and next(calls) == 1:  # as it is flushed
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return open_file(path, *arguments, **options)
+
+    before, open_file, calls = (folder / name).read_bytes(), Path.open, itertools.count()
+    monkeypatch.setattr(Path, "open", filling_up)
     printed = run("train", "resume=run", "train.steps=7", status=2)
     assert f"Cannot write run/{name}: No space left on device. The earlier file is unchanged.\nFree some" in printed
     assert (folder / name).read_bytes() == before
@@ -191,7 +200,7 @@ def test_a_disk_that_fills_up_under_tensorboard_gets_a_short_error(launch, folde
     before = (folder / "last.pt").read_bytes()
     fault = "as_tensorboard_opens(fill_disk)" if step is None else f"in_step({step}, fill_disk)"
     printed = launch("train", "resume=run", "train.steps=8", fault=fault).finish(2)
-    assert "Cannot write TensorBoard events to run" in printed and "Free some space" not in printed  # a limit on size
+    assert "Cannot write run/events" in printed and "Free some space" not in printed  # a limit on size
     assert (folder / "last.pt").read_bytes() == before
 
 

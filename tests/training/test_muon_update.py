@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from detector.ops.muon import Matrix, muon_update
+from detector.training.muon import Matrix, muon_update
 from tests.ops.support import LAYOUTS, assert_close, on
 
 BETA, DECAY = 0.9, 0.8

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from detector.runtime.prefetch import worker_count
-from detector.training import starvation, timing
+from detector.training import timing, trainer
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,12 @@ def test_waiting_for_images_is_said_once_if_the_device_was_idle(monkeypatch, wai
             clock[0] += 100 if item == 0 else wait
             yield item
 
-    monkeypatch.setattr(starvation, "monotonic", lambda: clock[0])
     monkeypatch.setattr(timing, "monotonic", lambda: clock[0])
     stopwatch = timing.Stopwatch()
     stopwatch.switch_to("steps")
-    with patch.object(starvation, "log") as log, patch("torch.cuda.current_stream") as stream:
+    with patch.object(timing, "log") as log, patch("torch.cuda.current_stream") as stream:
         stream().query.return_value = idle
-        items = starvation.measure_data_wait(loader(), torch.device(device), 3, stopwatch)
+        items = stopwatch.waiting_for(loader(), lambda: trainer._is_idle(torch.device(device)), 3)
         for expected, item in zip(range(200), items, strict=True):
             clock[0] += 1
             assert item == expected

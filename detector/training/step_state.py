@@ -1,13 +1,60 @@
-"""The losses and skipped steps since the last log line. They stay on the device, so that no step waits for it."""
+"""What a step keeps besides the weights and the optimiser. It stays on the device, so that no step waits for it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from detector.errors import UserError
+from detector.model.faster_rcnn import FasterRCNN
+from detector.model.layers.norms import running_statistics
 from detector.runtime import ranks
+from detector.runtime.torch_private import foreach_add_, foreach_copy_, foreach_mul_, foreach_sub, foreach_zero_
+
+
+class MovingAverage:
+    """An exponential moving average of a model's weights."""
+
+    def __init__(self, source: FasterRCNN, decay: float) -> None:
+        self.model, self.decay = copy.deepcopy(source).eval(), decay
+        self._current, self.average = _changing_tensors(source), _changing_tensors(self.model)
+
+    @torch.no_grad()
+    def update(self, updates: Tensor, skipped: Tensor) -> None:
+        """Move towards the current weights, unless the step was skipped. Both arguments are scalars on the device."""
+        # Early on the weight is larger, so that the average forgets the initial weights.
+        weight = (9 / (10 + updates)).clamp(min=1 - self.decay).where(~skipped, 0)
+        differences = foreach_sub(self._current, self.average)
+        foreach_mul_(differences, weight)
+        foreach_add_(self.average, differences)
+
+
+def _changing_tensors(model: FasterRCNN) -> list[Tensor]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [*trained, *(tensor for tensor in running_statistics(model) if tensor.is_floating_point())]
+
+
+class NormBackup:
+    """BatchNorm's running statistics from before a step, which come back if that step is skipped or cut short."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.statistics = running_statistics(model)
+        self._saved = [tensor.clone() for tensor in self.statistics]
+
+    def save(self) -> None:
+        if self.statistics:
+            foreach_copy_(self._saved, self.statistics)
+
+    def restore(self) -> None:
+        if self.statistics:
+            foreach_copy_(self.statistics, self._saved)
+
+    def restore_where(self, condition: Tensor) -> None:
+        """Restore if a scalar on the device is true, without waiting for it."""
+        for tensor, saved in zip(self.statistics, self._saved):
+            torch.where(condition, saved, tensor, out=tensor)
 
 
 @dataclass(frozen=True)
@@ -21,7 +68,7 @@ class StepSummary:
 
 
 class StepLog:
-    """`add_losses` and `add_outcome` change tensors in place only, so that a CUDA graph can replay them."""
+    """The losses and skips since the last log line. The `add_` methods work in place, so graphs can replay them."""
 
     def __init__(self, loss_scale: float, device: torch.device) -> None:
         self._one = torch.ones((), device=device)
@@ -37,7 +84,7 @@ class StepLog:
     def begin_step(self, step: int) -> None:
         self._step.fill_(step)
         if self._losses:
-            torch._foreach_zero_(list(self._losses.values()))
+            foreach_zero_(list(self._losses.values()))
 
     def add_losses(self, names: Sequence[str], terms: Tensor) -> None:
         if terms.dim() != 1:
@@ -45,7 +92,7 @@ class StepLog:
         for name in names:
             if name not in self._losses:
                 self._losses[name] = torch.zeros_like(self._one)
-        torch._foreach_add_([self._losses[name] for name in names], terms.float().unbind())
+        foreach_add_([self._losses[name] for name in names], terms.float().unbind())
 
     def add_outcome(self, skipped: Tensor, scaler: torch.amp.GradScaler) -> None:
         self._skipped.copy_(skipped)

@@ -1,5 +1,6 @@
 """Running parts of the step as recorded graphs. Each graph is checked against an eager run before it is relied on."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from detector.runtime.log import ANY_RANK, log
+from detector.runtime.torch_private import abandon_capture
 
 StepFn = Callable[[], None]
 Recorder = Callable[[StepFn], StepFn]  # returns the replay. It may or may not run the function itself
@@ -165,3 +167,25 @@ def _relative_difference(before: _Snapshot, expected: _Snapshot) -> float | None
     if not math.isfinite(changes.sum()):
         return None
     return float((differences / changes).where(differences != 0, 0).max())
+
+
+class CudaRecorder:
+    """Its graphs share one pool of memory. They may replay in any order, since none leaves a result in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        gc.collect()  # an earlier graph that is freed during a capture would void it
+        self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, function: StepFn) -> StepFn:
+        graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[self.device.index]
+        spare_state = generator.clone_state()
+        try:
+            # thread_local leaves the loader free to pin memory meanwhile.
+            with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+                function()
+        except RuntimeError:
+            # A capture that CUDA has voided leaves PyTorch's generator and allocator believing that it goes on.
+            generator.graphsafe_set_state(spare_state)
+            abandon_capture(self.device, self.pool)
+            raise
+        return graph.replay
