@@ -27,8 +27,10 @@ class DataConfig:
     rename: Annotated[dict[Name, Name] | None, means("like {old: new}; classes given one name are merged")] = None
     classes: Annotated[tuple[Name, ...] | None, means("the classes to keep, after renaming; null: all")] = None
     crowds: Annotated[Literal["ignore", "objects"], means("ignore: iscrowd=1 is not trained on or scored")] = "ignore"
-    holdout: Annotated[Literal["name", "seed"], means("how a val split is drawn; 0.1's runs use seed")] = "name"
-    encoding: Annotated[str | None, means("of text files that are neither Unicode nor Windows-1252, like gbk")] = None
+    holdout: Annotated[
+        Literal["groups", "name", "seed"], means("groups: copies and a clip's frames stay on one side of the split")
+    ] = "groups"
+    encoding: Annotated[str | None, means("of the label files, like cp1252 or gbk; null: UTF-8")] = None
     exif: Annotated[Literal["auto", "apply", "ignore"], means("whether to turn images by their EXIF tag")] = "auto"
     skip_unreadable: Annotated[bool, means("leave out missing or damaged images instead of stopping")] = False
     workers: Annotated[Annotated[int, Meta(ge=0)] | None, means("loader processes per rank; null: by the cores")] = None

@@ -14,16 +14,19 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from detector.datasets.objects import Objects, box_areas, corners
+from detector.datasets.parsing import Id
 from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
 from detector.portable.images import decode_array
-from detector.portable.masks import Masks, polygons_to_rle
+from detector.portable.masks import Masks, Size
 from detector.portable.pixels import ReadOptions
+
+MAX_CLASSES = 10_000  # LVIS has 1,203. A box head for this many has 50 million weights
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _IN_FULL = ReadOptions()
-
-Id = int | str
+_SCORING_COLUMNS = ("boxes", "categories", "areas", "crowds")
 
 
 class Category(NamedTuple):
@@ -46,16 +49,35 @@ class Annotations:
     upright: np.ndarray  # [N] whether the EXIF rotation is applied
     starts: np.ndarray  # [N + 1] image i owns the boxes starts[i]:starts[i + 1]
 
-    boxes: np.ndarray  # [B, 4] float64 x, y, width, height, as written: scoring needs them unclipped
-    box_categories: np.ndarray  # [B] index into categories
-    areas: np.ndarray  # [B]
-    crowds: np.ndarray  # [B]
-    segmentations: Segmentations | None = None  # [B], if masks were asked for
+    objects: Objects  # [B] the columns that the properties below name, and any others
 
     left_out: tuple[Category, ...] = ()  # by data.classes
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """[B, 4] float64 x, y, width, height, as written: scoring needs them unclipped."""
+        return self.objects["boxes"]
+
+    @property
+    def box_categories(self) -> np.ndarray:
+        """[B] indices into `categories`."""
+        return self.objects["categories"]
+
+    @property
+    def areas(self) -> np.ndarray:
+        return self.objects["areas"]
+
+    @property
+    def crowds(self) -> np.ndarray:
+        return self.objects["crowds"]
+
+    @property
+    def segmentations(self) -> Segmentations | None:
+        """The outlines, if they were asked for."""
+        return self.objects.get("segmentations")
 
     @property
     def labelled(self) -> bool:
@@ -81,6 +103,10 @@ class Annotations:
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(self.paths[index]))
 
+    def size(self, index: int) -> Size:
+        height, width = self.sizes[index].tolist()
+        return height, width
+
     def decode(self, index: int, options: ReadOptions = _IN_FULL) -> tuple[np.ndarray, int]:
         """Read an image as `decode_array` does, turned as its boxes need. Raises if it no longer has their size."""
         options = replace(options, exif="apply" if self.upright[index] else "ignore")
@@ -91,25 +117,28 @@ class Annotations:
             raise UserError(f"{self.path(index)} is now {width}x{height}, but its boxes are for {before}.")
         return pixels, reduction
 
-    def target_masks(self, index: int) -> Masks:
-        """The masks of one image's `targets`. That of an object with only a box is empty."""
-        usable = self._clip(slice(self.starts[index], self.starts[index + 1]), self.sizes[index])[2]
-        rles = [self.rle(box) for box in self.starts[index] + np.flatnonzero(usable)]
-        masks = Masks.from_rle([rle for rle in rles if rle], tuple(self.sizes[index].tolist()))
-        return masks.merge(np.flatnonzero([rle is not None for rle in rles]), len(rles))
+    def target_objects(self, index: int) -> Objects:
+        """Return an image's objects for training, without crowds or empty boxes.
 
-    def rle(self, box: int) -> dict[str, Any] | None:
-        """One object's mask as the compressed RLE that pycocotools makes of it, or None if it has only a box."""
-        segmentation = self.segmentations.get(box) if self.segmentations else None
-        if not isinstance(segmentation, list):
-            return segmentation
-        height, width = self.sizes[self.starts.searchsorted(box, "right") - 1].tolist()
-        return polygons_to_rle(segmentation, (height, width))
+        They have `boxes`, as clipped float32 xyxy, `labels`, and every column that is not for scoring alone.
+        """
+        rows = slice(self.starts[index], self.starts[index + 1])
+        boxes, labels, usable = self._clip(rows, self.sizes[index])
+        others = {name: column[rows] for name, column in self.objects.items() if name not in _SCORING_COLUMNS}
+        return Objects(others, boxes=boxes, labels=labels).select(usable)
 
     def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return an image's xyxy boxes and labels for training: clipped, without crowds or empty boxes."""
-        boxes, labels, usable = self._clip(slice(self.starts[index], self.starts[index + 1]), self.sizes[index])
-        return torch.from_numpy(boxes[usable]), torch.from_numpy(labels[usable])
+        """Return the boxes and labels of `target_objects`."""
+        objects = self.target_objects(index)
+        return torch.from_numpy(objects["boxes"]), torch.from_numpy(objects["labels"])
+
+    def target_masks(self, index: int) -> Masks:
+        return self.target_objects(index)["segmentations"].filled(self.size(index))
+
+    def rle(self, box: int) -> dict[str, Any] | None:
+        """One object's mask as compressed RLE, or None if it has only a box."""
+        image = int(self.starts.searchsorted(box, "right")) - 1
+        return self.segmentations.rle(box, self.size(image)) if self.segmentations else None
 
     def all_targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return every box clipped [B, 4], its label [B], and whether `targets` keeps it [B]."""
@@ -131,9 +160,11 @@ class Annotations:
 
     def select_boxes(self, keep: np.ndarray) -> "Annotations":
         """Keep all images, and the boxes where the mask `keep` is true."""
-        per_box = {name: getattr(self, name)[keep] for name in ("boxes", "box_categories", "areas", "crowds")}
-        segmentations = self.segmentations and self.segmentations.select(keep)
-        return replace(self, starts=np.append(0, keep.cumsum())[self.starts], segmentations=segmentations, **per_box)
+        return replace(self, starts=np.append(0, keep.cumsum())[self.starts], objects=self.objects.select(keep))
+
+    def with_columns(self, **columns: Any) -> "Annotations":
+        """Add columns to the objects, or replace them."""
+        return replace(self, objects=Objects(self.objects, **columns))
 
     def _clip(self, rows: slice, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes = corners(self.boxes[rows]).clip(0, np.tile(sizes[..., ::-1], 2)).astype(np.float32)
@@ -151,21 +182,22 @@ def collect(
     box_images: ArrayLike,
     boxes: ArrayLike,
     box_categories: ArrayLike,
-    areas: np.ndarray | None = None,
-    crowds: np.ndarray | None = None,
-    segmentations: Segmentations | None = None,
+    **columns: Any,
 ) -> Annotations:
-    """Pack a reader's columns, whose boxes may come in any order of images."""
+    """Pack a reader's columns, whose boxes may come in any order of images. One that is None is left out."""
     if not paths:
         raise UserError(f"{source} lists no images.")
+    check_class_count(len(categories), source)
     box_images = np.asarray(box_images, np.int64)
     counts = np.bincount(box_images, minlength=len(paths))
     if all(type(value) is int and abs(value) < 2**63 for value in image_ids):
         ids = np.array(image_ids, np.int64)
     else:
         ids = pack_names([json.dumps(value) for value in image_ids], source)
-    order = np.argsort(box_images, kind="stable")
-    boxes = np.asarray(boxes, np.float64).reshape(-1, 4)[order]
+    boxes = np.asarray(boxes, np.float64).reshape(-1, 4)
+    objects = Objects(boxes=boxes, categories=np.asarray(box_categories, np.int64))
+    objects.update(areas=box_areas(boxes), crowds=np.zeros(len(boxes), bool))
+    objects.update({name: column for name, column in columns.items() if column is not None})
     return Annotations(
         source=source,
         categories=tuple(categories),
@@ -175,12 +207,13 @@ def collect(
         sizes=np.asarray(sizes, np.float64).clip(0, 2**31).round().astype(np.int64),
         upright=np.ones(len(paths), bool),
         starts=np.append(0, counts.cumsum()),
-        boxes=boxes,
-        box_categories=np.asarray(box_categories, np.int64)[order],
-        areas=box_areas(boxes) if areas is None else areas[order],
-        crowds=np.zeros(len(boxes), bool) if crowds is None else crowds[order],
-        segmentations=segmentations and segmentations.select(order),
+        objects=objects.select(np.argsort(box_images, kind="stable")),
     )
+
+
+def check_class_count(count: int, source: object) -> None:
+    if count > MAX_CLASSES:
+        raise UserError(f"{source} has {count:,} classes, and the limit is {MAX_CLASSES:,}.")
 
 
 def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
@@ -193,11 +226,3 @@ def pack_names(names: Sequence[str], source: Path) -> np.ndarray:
 def clean_name(name: str) -> str:
     """Give names that look the same one printable spelling. macOS, for one, stores accents apart from letters."""
     return unicodedata.normalize("NFC", _UNPRINTABLE.sub("\ufffd", " ".join(name.replace("\ufeff", "").split())))
-
-
-def corners(xywh: np.ndarray) -> np.ndarray:
-    return np.concatenate([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], axis=1)
-
-
-def box_areas(xywh: np.ndarray) -> np.ndarray:
-    return xywh[:, 2:].clip(min=0).prod(1)

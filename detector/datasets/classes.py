@@ -1,55 +1,15 @@
-"""Classes by name: merging sets, renaming and choosing classes, and matching a split to a model."""
+"""Classes by name: renaming and choosing them, and matching a split to a model."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations, Category, clean_name, collect
-from detector.datasets.parsing import distinct_ids
+from detector.datasets.annotations import Annotations, Category, clean_name
 from detector.datasets.problems import Problems, some
-from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
-
-
-def merge(sets: Sequence[Annotations], problems: Problems) -> Annotations:
-    """Join several sets. Classes and images keep their ids if the sets agree on them, or else count from 1."""
-    if len(sets) == 1:
-        return sets[0]
-    names = list(dict.fromkeys(name for part in sets for name in part.classes))
-    categories = sets[0].categories
-    if any(part.categories != categories for part in sets):
-        categories = tuple(Category(number, name) for number, name in enumerate(names, 1))
-
-    def joined(field: str) -> np.ndarray:
-        return np.concatenate([getattr(part, field) for part in sets])
-
-    paths = [os.path.normpath(os.fsdecode(path)) for path in joined("paths")]
-    positions: dict[str, int] = {}
-    images = np.array([positions.setdefault(path, len(positions)) for path in paths])
-    firsts = np.unique(images, return_index=True)[1]
-    repeated = firsts[images] != np.arange(len(paths))
-    problems.add_where("images in several sets, given the boxes of all", repeated, paths.__getitem__)
-    ids = [part.image_id(index) for part in sets for index in range(len(part))]
-    segmentations = [part.segmentations for part in sets if part.segmentations]
-    merged = collect(
-        Path(os.path.commonpath([part.source for part in sets])),
-        categories,
-        image_ids=distinct_ids([ids[index] for index in firsts]),
-        paths=list(positions),
-        sizes=joined("sizes")[firsts],
-        box_images=np.repeat(images, np.concatenate([np.diff(part.starts) for part in sets])),
-        boxes=joined("boxes"),
-        box_categories=np.concatenate([_positions(part.classes, names)[part.box_categories] for part in sets]),
-        areas=joined("areas"),
-        crowds=joined("crowds"),
-        segmentations=Segmentations.concatenate(segmentations) if segmentations else None,
-    )
-    return replace(merged, upright=joined("upright")[firsts])
 
 
 def choose_classes(annotations: Annotations, config: DataConfig, problems: Problems, strict: bool) -> Annotations:
@@ -58,7 +18,7 @@ def choose_classes(annotations: Annotations, config: DataConfig, problems: Probl
     names = [new_names.get(name, name) for name in annotations.classes]
     wanted = list(dict.fromkeys(clean_name(str(name)) for name in config.classes or names))
     for key, given, known in (("rename", new_names, annotations.classes), ("classes", wanted, names)):
-        if strict and (unknown := [name for name in given if name not in known]):
+        if strict and (unknown := [name for name, place in zip(given, positions_of([*given], known)) if place < 0]):
             raise UserError(f"data.{key}: {annotations.source} has no class {some(unknown)}. It has {some(known)}.")
 
     renamed: dict[str, Category] = {}
@@ -66,15 +26,14 @@ def choose_classes(annotations: Annotations, config: DataConfig, problems: Probl
         if first := renamed.get(name):
             category = first._replace(merged_ids=(*first.merged_ids, category.id, *category.merged_ids))
         renamed[name] = category._replace(name=name)
-    kept = [name for name in wanted if name in renamed]
-    box_categories = _positions(names, kept)[annotations.box_categories]
+    kept = {name: renamed[name] for name in wanted if name in renamed}
+    box_categories = positions_of(names, [*kept])[annotations.box_categories]
     dropped = box_categories < 0
     problems.add_where("boxes left out by data.classes", dropped, lambda box: names[annotations.box_categories[box]])
     chosen = replace(
-        annotations,
-        categories=tuple(renamed[name] for name in kept),
+        annotations.with_columns(categories=box_categories),
+        categories=tuple(kept.values()),
         classes=tuple(kept),
-        box_categories=box_categories,
         left_out=tuple(category for name, category in renamed.items() if name not in kept),
     )
     _note_suspicious_names(chosen.classes, problems)
@@ -108,7 +67,7 @@ def match_classes(val: Annotations, classes: Sequence[str], problems: list[str])
     return val
 
 
-def _positions(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
+def positions_of(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
     """Return each name's index in `among`, or -1."""
     positions = {name: index for index, name in enumerate(among)}
     return np.array([positions.get(name, -1) for name in names], np.int64)

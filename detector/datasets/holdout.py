@@ -1,44 +1,183 @@
 """Holding out a tenth of a set that has no validation split."""
 
 import hashlib
+import math
 import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import PurePath
 
 import numpy as np
 
 from detector.datasets.annotations import Annotations
-from detector.datasets.readers.entries import stem_of
+from detector.datasets.locate import stem_of
+from detector.datasets.merging import first_copies
+from detector.errors import UserError
+from detector.portable.images import opened_image
+
+_SHARE = 0.1
+_FEWEST_CLIPS = 5  # with fewer, a whole one is too much to lose for training, and too little to judge by
+# `predict` saves clip.mp4/clip_000005.jpg. Label Studio puts eight hex digits before that, and Roboflow _jpg after it.
+_SAVED_FRAME = re.compile(r"(?:[0-9a-f]{8}-)?(.+)_([0-9]{6,7})(?:_jpe?g|_png)?")
+_ROBOFLOW_FRAME = re.compile(r"(.+)_(?:mp4|mov|avi|mkv|webm)-([0-9]{1,7})_jpg", re.IGNORECASE)  # of an uploaded video
+
+Clip = dict[int, int]  # each image's frame number, in the order of those numbers
 
 
 def hold_out(annotations: Annotations, rule: str, seed: int) -> tuple[Annotations, Annotations, str]:
-    """Split a set into train and val, and return them with a note.
+    """Split a set into train and val by a rule of `data.holdout`, and return them with a note.
 
-    Each side gets boxes, and Roboflow's copies of a picture (NAME.rf.HASH.jpg) stay on one side.
+    Each side gets boxes, and Roboflow's variants of a picture (NAME.rf.HASH.jpg) stay on one side.
     """
     boxed_images = annotations.box_images()[annotations.all_targets()[2]]
-    if len(set(boxed_images)) < 2:
+    copies = first_copies(annotations) if rule == "groups" else np.arange(len(annotations))
+    if len(set(copies[boxed_images])) < 2:
         return annotations, annotations, "val: too few images to hold any out, so the score is of the training images"
-    held = _by_name(annotations, boxed_images) if rule == "name" else _by_seed(annotations, boxed_images, seed)
-    chooser = "a hash of the names" if rule == "name" else f"seed {seed}"
-    note = f"val: no validation split was found, so a tenth of train is held out by {chooser}: {held.sum():,} images"
+    if rule == "seed":
+        held, how = _by_seed(annotations, boxed_images, seed), f"seed {seed}"
+    else:
+        held, how = _by_name(annotations, boxed_images, copies, _find_clips(annotations) if rule == "groups" else {})
+    note = f"val: no validation split was found, so a tenth of train is held out by {how}: {held.sum():,} images"
     return annotations.select(~held), annotations.select(held), note
 
 
-def _by_name(annotations: Annotations, boxed_images: np.ndarray) -> np.ndarray:
-    """Pick the held-out images by a hash of their names, so that they stay when the set grows or moves."""
-    paths = list(map(os.fsdecode, annotations.paths))
-    stems = list(map(stem_of, paths))
+def _by_name(
+    annotations: Annotations, boxed_images: np.ndarray, copies: np.ndarray, clips: dict[str, Clip]
+) -> tuple[np.ndarray, str]:
+    """Pick photos by a hash of their names, so that they stay when the set grows or moves, and frames by their clip."""
+    stems = [stem_of(os.fsdecode(path)) for path in annotations.paths]
+    pictures = [stem.partition(".rf.")[0] for stem in stems]
+    for name, clip in clips.items():
+        for image, number in clip.items():
+            pictures[image] = f"{name}/{number}"
     # Finer names are for sets whose images all share one: frames of one upload, or a folder for each image.
-    for names in ([stem.partition(".rf.")[0] for stem in stems], stems, list(map(str, range(len(paths))))):
-        if len({names[index] for index in boxed_images}) > 1:
+    for names in (pictures, stems, list(map(str, range(len(stems))))):
+        leaders = _leaders(names, copies)
+        if len(set(leaders[boxed_images])) > 1:
             break
-    digests = [hashlib.sha256(name.encode(errors="surrogateescape")).digest() for name in names]
-    hashes = np.array([int.from_bytes(digest[:6], "big") / 2**48 for digest in digests])
+    hashes, how = np.array(list(map(_hash, names))), "a hash of the names"
+
+    leading = {name: [image for image in clip if leaders[image] == image] for name, clip in clips.items()}
+    if frames := [image for clip in leading.values() for image in clip]:
+        boxes = np.bincount(leaders[boxed_images], minlength=len(names))
+        whole = _whole_clips(annotations, leading)
+        # A frame's hash is moved to the side that it belongs on.
+        hashes[frames] = (hashes[frames] + 1) / 2
+        hashes[whole or [image for clip in leading.values() for image in _stretch(clip, boxes[clip])]] = 0
+        photos = f", and photos by {how}" if len(frames) < len(set(leaders)) else ""
+        how = ("whole clips" if whole else "a stretch of each clip") + photos
+
+    hashes = hashes[leaders]
     lowest, highest = hashes[boxed_images].min(), hashes[boxed_images].max()
-    return ((hashes < 0.1) | (hashes == lowest)) & (hashes != highest)
+    if highest == 0:  # all boxes lie in clips of one labelled frame each
+        return _by_name(annotations, boxed_images, copies, {})
+    return ((hashes < _SHARE) | (hashes == lowest)) & (hashes != highest), how
+
+
+def _hash(name: str) -> float:
+    return int.from_bytes(hashlib.sha256(name.encode(errors="surrogateescape")).digest()[:6], "big") / 2**48
+
+
+def _leaders(names: Sequence[str], copies: np.ndarray) -> np.ndarray:
+    """Link the images that share a name or their content. Return for each the one of its group with the first name."""
+    order = np.array(sorted(range(len(names)), key=names.__getitem__))
+    ranks, previous = order.argsort(), None
+    namesakes = dict(zip(names, range(len(names))))
+    links = np.array([namesakes[name] for name in names]), copies
+    while not np.array_equal(ranks, previous):
+        previous = ranks
+        for groups in links:
+            least = np.full(len(names), len(names))
+            np.minimum.at(least, groups, ranks)
+            ranks = least[groups]
+        ranks = ranks[order[ranks]]
+    return order[ranks]
+
+
+def _whole_clips(annotations: Annotations, clips: dict[str, list[int]]) -> list[int]:
+    """Return the frames of about a tenth of the clips, or none if no whole clips would make a fair val split."""
+    if sum(map(bool, clips.values())) < _FEWEST_CLIPS:
+        return []
+    _, labels, usable = annotations.all_targets()
+    labels, left = labels * usable, np.bincount(labels[usable], minlength=len(annotations.classes) + 1)
+    total, held = sum(map(len, clips.values())), list[int]()
+    for name, frames in sorted(clips.items(), key=lambda clip: _hash(clip[0])):
+        if _hash(name) >= _SHARE and len(held) >= total * _SHARE / 2:
+            break
+        own = [label for image in frames for label in labels[slice(*annotations.starts[image : image + 2])] if label]
+        classes, counts = np.unique(np.array(own, int), return_counts=True)
+        # Training keeps most of the frames, and most boxes of every class.
+        if own and len(held) + len(frames) <= total / 3 and (2 * counts <= left[classes]).all():
+            left[classes] -= counts
+            held += frames
+    return held if len(held) >= total * _SHARE / 2 else []
+
+
+def _stretch(frames: list[int], boxes: np.ndarray) -> list[int]:
+    """Return a tenth of a clip in one piece: its end, or else the last piece with half its share of the boxes."""
+    if len(frames) < 2:
+        return []
+    length, sums = max(1, round(len(frames) * _SHARE)), np.append(0, boxes.cumsum())
+    in_piece = sums[length:] - sums[:-length]
+    start = np.flatnonzero(in_piece >= min(sums[-1] * _SHARE / 2, in_piece.max()))[-1]
+    return frames[start : start + length]
+
+
+def _find_clips(annotations: Annotations) -> dict[str, Clip]:
+    """Find the images that are frames of videos, by each video's name."""
+    known: dict[tuple[str, str], Clip] = defaultdict(dict)
+    series: dict[tuple[str, int, int], Clip] = defaultdict(dict)
+    for image, path in enumerate(map(os.fsdecode, annotations.paths)):
+        picture = stem_of(path).partition(".rf.")[0]
+        if match := _ROBOFLOW_FRAME.fullmatch(picture):
+            known[match[1], ""][image] = int(match[2])
+        elif match := _SAVED_FRAME.fullmatch(picture):
+            folder = PurePath(path).parent
+            if folder.suffix and picture == f"{folder.stem[:50]}_{match[2]}":
+                known[match[1], f"{folder.parent.name}/{folder.name}"][image] = int(match[2])
+            else:
+                height, width = annotations.sizes[image].tolist()
+                series[match[1], height, width][image] = int(match[2])
+    for (name, _, _), frames in series.items():
+        if _is_footage(annotations, _in_order(frames)):
+            known[name, ""] |= frames
+    clips: dict[str, Clip] = defaultdict(dict)
+    for (name, folder), frames in known.items():  # frames without a folder may be of any video of their name
+        clips[name if (name, "") in known else folder] |= frames
+    return {name: _in_order(frames) for name, frames in clips.items() if len(set(frames.values())) > 1}
+
+
+def _in_order(frames: Clip) -> Clip:
+    return dict(sorted(frames.items(), key=lambda frame: frame[1]))
+
+
+def _is_footage(annotations: Annotations, series: Clip) -> bool:
+    """Tell frames that have lost their folder from numbered photos: they come at a stride, or look like the next."""
+    images = list({number: image for image, number in series.items()}.values())
+    if len(images) >= 8 and math.gcd(*series.values()) > 1:
+        return True
+    if len(images) < 3:
+        return False
+    pairs = list(pairwise(images))[:: len(images) // 8 + 1]
+    with suppress(UserError):  # a damaged image is reported where it is used
+        thumbnails = ([_thumbnail(annotations, image) for image in pair] for pair in pairs)
+        # Two unrelated pictures differ by more than either differs from its own mean.
+        alike = [np.abs(one - other).mean() <= 0.7 * np.abs(one - one.mean()).mean() + 1 for one, other in thumbnails]
+        return 2 * sum(alike) >= len(alike)
+    return False
+
+
+def _thumbnail(annotations: Annotations, index: int) -> np.ndarray:
+    with opened_image(annotations.path(index)) as image:
+        image.draft("L", (32, 32))
+        return np.asarray(image.convert("F").resize((32, 32)))
 
 
 def _by_seed(annotations: Annotations, boxed_images: np.ndarray, seed: int) -> np.ndarray:
-    """Pick the held-out images at random, as release 0.1 did."""
+    """Pick the held-out images at random."""
     groups = np.unique(np.char.partition(annotations.paths, b".rf.")[:, 0], return_inverse=True)[1]
     if len(set(groups[boxed_images])) < 2:
         groups = np.arange(len(annotations))

@@ -6,14 +6,20 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
+
+from detector.errors import UserError
+from detector.portable.images import IMAGE_SUFFIXES
 
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 SPLIT_WORD = re.compile(
     r"(?<![a-z])(trainval|train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?![a-z])\d*", re.IGNORECASE
 )
+MAX_FOLDER_DEPTH = 32
+MAX_WAYS_TO_FOLDER = 16  # folders that link to each other have exponentially many
 _OUTPUT_FILES = ("last.pt", "check.json", "detections.json", "pr_curves.png")
 
 
@@ -74,13 +80,23 @@ class FileFinder:
 def files_in(folder: Path, suffixes: tuple[str, ...], recursive: bool = False) -> list[Path]:
     """List the folder's files with these suffixes, in order. A subfolder may be named like a file."""
     files = []
-    for entry in _entries_in(folder):
-        # DirEntry.is_dir() needs no call to the system, but raises at a link that loops.
-        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-            if entry.name.lower().endswith(suffixes):
-                files.append(folder / entry.name)
-        elif recursive and _may_hold_data(folder / entry.name):
-            files += files_in(folder / entry.name, suffixes, recursive)
+    visits: Counter[str] = Counter()
+
+    def visit(home: Path, depth: int) -> None:
+        if depth > MAX_FOLDER_DEPTH:
+            raise UserError(f"{folder} has folders more than {MAX_FOLDER_DEPTH} levels deep, which is the limit.")
+        for entry in _entries_in(home):
+            # DirEntry.is_dir() needs no call to the system, but raises at a link that loops.
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
+                if entry.name.lower().endswith(suffixes):
+                    files.append(home / entry.name)
+            elif recursive and _may_hold_data(home / entry.name):
+                visits[real := os.path.realpath(entry)] += 1
+                if visits[real] > MAX_WAYS_TO_FOLDER:
+                    raise UserError(f"{folder}: links lead to {real} in over {MAX_WAYS_TO_FOLDER} ways, the limit.")
+                visit(home / entry.name, depth + 1)
+
+    visit(folder, 0)
     return files
 
 
@@ -100,6 +116,12 @@ def split_of(name: str) -> str | None:
     words = SPLIT_WORD.findall(name.lower())
     synonyms = {word: split for split, names in SPLIT_NAMES.items() for word in names}
     return synonyms.get(words[-1], words[-1]) if words else None
+
+
+def stem_of(image: str) -> str:
+    """Return an image's name without its folders and its suffix."""
+    name = image.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
 
 
 def path_parts(name: str) -> list[str]:

@@ -1,5 +1,6 @@
-"""The outlines of a whole split's objects, each as the JSON of a COCO `segmentation`."""
+"""Objects' outlines as a set stores them: each the JSON of a COCO `segmentation`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +8,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from detector.datasets.parsing import to_number
+from detector.portable.masks import Masks, Size, polygons_to_rle
+
 Segmentation = list[list[float]] | dict[str, Any]  # polygons, or RLE
+
+BROKEN_NOTE = "broken polygons and masks, whose objects keep only their box"
+_ELLIPSE_POINTS = 96
 
 
 @dataclass(frozen=True, eq=False)
 class Segmentations:
-    """One text holds them all, which forked workers share. An outline is filled only when it is used."""
+    """A column of `Objects`. One text holds all, which forked workers share. An outline is filled when it is used."""
 
     text: bytes
     spans: np.ndarray  # [B, 2] where each object's JSON begins and ends; no length if it has only a box
@@ -32,6 +39,9 @@ class Segmentations:
         spans = np.concatenate([part.spans + offset for part, offset in zip(parts, offsets)])
         return Segmentations(b"".join(part.text for part in parts), spans)
 
+    def __getitem__(self, rows: np.ndarray | slice) -> "Segmentations":
+        return replace(self, spans=self.spans[rows])
+
     @property
     def present(self) -> np.ndarray:
         """Which objects have an outline [B]."""
@@ -41,5 +51,29 @@ class Segmentations:
         begin, end = self.spans[index].tolist()
         return msgspec.json.decode(self.text[begin:end]) if end > begin else None
 
-    def select(self, rows: np.ndarray) -> "Segmentations":
-        return replace(self, spans=self.spans[rows])
+    def rle(self, index: int, size: Size) -> dict[str, Any] | None:
+        """One object's mask in an image of that size, as the compressed RLE that pycocotools makes of it."""
+        segmentation = self.get(index)
+        return polygons_to_rle(segmentation, size) if isinstance(segmentation, list) else segmentation
+
+    def filled(self, size: Size) -> Masks:
+        """All masks in an image of that size. That of an object with only a box is empty."""
+        rows = np.flatnonzero(self.present)
+        return Masks.from_rle([rle for row in rows if (rle := self.rle(row, size))], size).merge(rows, len(self.spans))
+
+
+def polygon(points: Iterable[Sequence[object]]) -> list[list[float]]:
+    """Return the outline through these pairs of x and y."""
+    return [[to_number(value) for x, y in points for value in (x, y)]]
+
+
+def ellipse(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> list[list[float]]:
+    """Return the outline of an ellipse around x and y, turned clockwise."""
+    angles = np.linspace(0, 2 * math.pi, _ELLIPSE_POINTS, endpoint=False)
+    points = (rx * np.cos(angles) + 1j * ry * np.sin(angles)) * np.exp(1j * math.radians(degrees))
+    return [np.stack([x + points.real, y + points.imag], axis=1).round(3).ravel().tolist()]
+
+
+def patch(bitmap: np.ndarray, left: float, top: float) -> Segmentation:
+    """Return the outline of a bitmap [h, w] whose top left lies there: its own RLE, with that `corner`."""
+    return {**Masks.from_dense(bitmap[None]).rle()[0], "corner": [round(left), round(top)]}

@@ -9,19 +9,21 @@ from pathlib import Path
 
 from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations
-from detector.datasets.classes import choose_classes, match_classes, merge
+from detector.datasets.classes import choose_classes, match_classes
 from detector.datasets.discover.formats import READERS
 from detector.datasets.discover.layouts import find_own_split, find_sources, image_folders, sibling_splits
 from detector.datasets.holdout import hold_out
-from detector.datasets.locate import files_in
+from detector.datasets.locate import files_in, stem_of
+from detector.datasets.merging import have_copies_in, merge
 from detector.datasets.parsing import naming_unreadable_paths
 from detector.datasets.problems import Problems, some
-from detector.datasets.readers.entries import stem_of
 from detector.datasets.readers.sniff import LABEL_SUFFIXES, format_of
 from detector.datasets.readers.source import Reading, Source
 from detector.datasets.verify import ImageCheck, verify
 from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
+
+_FLATTERED = "val: images that are in train too, which flatters the score"
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,10 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
         fix = "Name a set with polygons or masks, as docs/data.md lists them, or set model.masks=false."
         raise UserError("\n".join([f"data.train: {train.source} has no masks to train on.", *problems, fix]))
 
-    train_paths = {source.path for source in sources}
-    if val_sources:
-        val, val_problems = reader.read(val_sources, "val")
-        if not val.labelled:
-            raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
-        problems += val_problems
-        own = [source.path for source in val_sources if source.path not in train_paths]
-        if own and not config.val:
-            problems.append(f"val: data.val is not set, so the dataset's own split is used: {some(own)}")
-        if shared := len(set(map(os.path.normpath, train.paths)) & set(map(os.path.normpath, val.paths))):
-            problems.append(f"val: images that are in train too, which flatters the score: {shared:,}")
-        val = match_classes(val, train.classes, problems)
-    else:
-        train, val, note = hold_out(train, config.holdout, seed)
-        problems.append(note)
+    train, val = _with_val(train, sources, val_sources, reader, seed, problems)
+    if not val.labelled:
+        raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
+    val = match_classes(val, train.classes, problems)
     tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
     problems += [note for test in tests for note in reader.describe_test(test, val)]
     return Splits(train, val, problems + reader.notes_on_unused())
@@ -77,27 +68,132 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
 
 @naming_unreadable_paths()
 def load_val(
-    config: DataConfig, classes: Sequence[str] | None, seed: int = 0, masks: bool = False
+    config: DataConfig,
+    classes: Sequence[str] | None,
+    seed: int = 0,
+    masks: bool = False,
+    trained_on: DataConfig | None = None,
 ) -> tuple[Annotations, list[str]]:
     """Read `data.val`, or else the val split of `data.train`, for a model with these classes.
 
-    None means that a results file is scored, which needs no images.
+    None means that a results file is scored, which needs no images. `trained_on` and `seed` are those of the model's
+    run. Of a set that the run split itself, only the held-out part is returned, unless both keys name that set.
     """
+    names_other_data = trained_on and config.train != trained_on.train and not (config.train and config.val)
+    if trained_on and trained_on.train and names_other_data:
+        val, problems = _unseen_by_run(config, trained_on, seed, masks)
+    else:
+        val, problems = _read_val(config, "unused" if classes is None else "probed", seed, masks)
+    return val if classes is None else match_classes(val, classes, problems), problems
+
+
+def _read_val(config: DataConfig, check: ImageCheck, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
     if config.val or not config.train:
         config = replace(config, val_images=config.val_images or config.images)
-        sources = _sources(config, "val")[1]
+        val_sources = _sources(config, "val")[1]
     else:
-        train_sources = _sources(config, "train")[1]
-        sources = _bundled_split(train_sources, "val", config)
-    if sources:
-        reader = _SplitReader(config, "unused" if classes is None and len(sources) == 1 else "probed", masks)
-        val, problems = reader.read(sources, "val")
-        problems += reader.notes_on_unused()
-    else:
-        train, problems = _SplitReader(config, "probed", masks).read(train_sources, "train")
-        _, val, note = hold_out(train, config.holdout, seed)
+        sources = _sources(config, "train")[1]
+        val_sources = _bundled_split(sources, "val", config)
+        if not val_sources or (len(sources) > 1 and config.holdout == "groups"):  # then val depends on train
+            reader = _SplitReader(config, "probed", masks)
+            train, problems = reader.read(sources, "train")
+            return _with_val(train, sources, val_sources, reader, seed, problems)[1], problems
+    reader = _SplitReader(config, check if len(val_sources) == 1 else "probed", masks)
+    val, problems = reader.read(val_sources, "val")
+    return val, problems + reader.notes_on_unused()
+
+
+def _with_val(
+    train: Annotations,
+    sources: Sequence[Source],
+    val_sources: Sequence[Source],
+    reader: "_SplitReader",
+    seed: int,
+    problems: list[str],
+) -> tuple[Annotations, Annotations]:
+    """Read val, or hold it out. Return it with the rest of train: what is in val is not trained on."""
+    config = reader.config
+    if not val_sources:
+        train, val, note = hold_out(train, config.holdout, seed)
         problems.append(note)
-    return val if classes is None else match_classes(val, classes, problems), problems
+        return train, val
+    val, val_problems = reader.read(val_sources, "val")
+    copies = have_copies_in(train, val)
+    rest, is_merged = train.select(~copies), len(sources) > 1 and not config.val
+    separates = copies.any() and config.holdout == "groups"
+    if separates and not rest.all_targets()[2].any():
+        if is_merged:  # the sets' own val splits cover all of them
+            return _with_val(merge([train, val], Problems(), by_content=True), sources, [], reader, seed, problems)
+        if not have_copies_in(val, train).all():
+            raise UserError(
+                f"data.val: {val.source} holds every labelled image of train too, so none is left to train on.\n"
+                "Name a val split of other images, or leave data.val out to hold out a tenth of train."
+            )
+        separates = False  # one set under two names
+
+    problems += val_problems
+    train_paths = {source.path for source in sources}
+    if not config.val and (own := [source.path for source in val_sources if source.path not in train_paths]):
+        problems.append(f"val: data.val is not set, so the dataset's own split is used: {some(own)}")
+    if not separates or (config.val and _trains_on(val_sources, sources, config)):
+        problems += [f"{_FLATTERED}: {copies.sum():,}"] if copies.any() else []
+        return train, val
+
+    notes = Problems()
+    notes.add_where("images that are in val too, by their content, left out", copies, train.path)
+    completed = merge([val, train.select(copies)], Problems(), by_content=True)
+    if (extra := len(completed.boxes) - len(val.boxes)) > 0:
+        # A val split that the user or the set's authors chose stays as it is, so that scores can be compared.
+        fate = "added to val" if is_merged else "not used, since val is scored as it is"
+        notes.add(f"boxes that only those copies have, {fate}", train.source, extra)
+        val = replace(completed, source=val.source, left_out=val.left_out) if is_merged else val
+    problems += notes.lines("train")
+    return rest, val
+
+
+def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
+    """Read val. If the run held out its own val split, leave out the images that it trained on, under any name."""
+    try:
+        sources = _sources(run, "train")[1]
+        has_val = bool(run.val or _bundled_split(sources, "val", run))
+        run_splits = None if has_val else load_splits(run, seed, masks=masks)
+    except UserError as error:
+        val, problems = _read_val(config, "probed", seed, masks)
+        cause, fix = str(error).splitlines()[0], "If this is that set, name it as data.train to score the held-out part"
+        note = f"val: the run's training set cannot be read, so its images would be scored too ({cause}) {fix}."
+        return val, problems + [note] * bool(config.val and not run.val)
+
+    try:
+        val, problems = _read_val(config, "probed", seed, masks)
+    except UserError:
+        # The run's own set may have only train/, or images that only the run's keys find.
+        named: list[Source] = []
+        with suppress(UserError):
+            named = find_sources(_resolve(config, config.val), "train", config) if config.val else []
+        if has_val or not named or not _trains_on(named, sources, run):
+            raise
+        images = _folder(run, "images")
+        reader = _SplitReader(replace(config, val_images=str(images) if images else None), "probed", masks)
+        val, problems = reader.read(named, "val")
+    if run_splits is None:
+        is_train = config.val and _trains_on(_sources(config, "val")[1], sources, run)
+        return val, problems + ["val: the run trained on this set, which flatters the score"] * bool(is_train)
+
+    trained = have_copies_in(val, run_splits.train)
+    if trained.any():  # under data.holdout=name or seed, a held-out image may have a copy in train
+        held = set(map(os.path.realpath, run_splits.val.paths))
+        trained[trained] = [os.path.realpath(path) not in held for path in val.paths[trained]]
+    unseen = val.select(~trained)
+    if trained.any() and unseen.labelled:
+        counts = f"{trained.sum():,} of these {len(val):,} images, so only the {len(unseen):,} held out are scored"
+        return unseen, [*problems, f"val: the run trained on {counts}. Name the set as data.train too to score all"]
+    return val, problems + [f"{_FLATTERED}: {trained.sum():,}"] * bool(trained.any())
+
+
+def _trains_on(named: Sequence[Source], train: Sequence[Source], config: DataConfig) -> bool:
+    """Tell whether all of these are among the training sources, and not a val split within the same file."""
+    whole = [one for one in train if all(own.path != one.path for own in find_own_split(one, "val", config))]
+    return {source.path.resolve() for source in named} <= {source.path.resolve() for source in whole}
 
 
 @dataclass
@@ -114,8 +210,9 @@ class _SplitReader:
     def read(self, sources: Sequence[Source], split: str) -> tuple[Annotations, list[str]]:
         """Read the sources as one split, and return it with its notes."""
         problems = Problems()
-        annotations = merge([self._read_one(source, split, problems) for source in sources], problems)
-        self.image_stems.update(stem_of(os.fsdecode(path)) for path in annotations.paths)
+        sets = [self._read_one(source, split, problems) for source in sources]
+        self.image_stems.update(stem_of(os.fsdecode(path)) for part in sets for path in part.paths)
+        annotations = merge(sets, problems, by_content=self.config.holdout == "groups")
         return choose_classes(annotations, self.config, problems, strict=split == "train"), problems.lines(split)
 
     def describe_test(self, source: Source, val: Annotations) -> list[str]:
@@ -133,9 +230,10 @@ class _SplitReader:
     def notes_on_unused(self) -> list[str]:
         """Return notes on the label files and images in `folders` that no split uses."""
         roots = [folder for folder in self.folders if not self.folders.intersection(folder.parents)]
-        files = [
-            file for root in sorted(roots) for file in files_in(root, LABEL_SUFFIXES + IMAGE_SUFFIXES, recursive=True)
-        ]
+        try:
+            files = [file for root in sorted(roots) for file in files_in(root, LABEL_SUFFIXES + IMAGE_SUFFIXES, True)]
+        except UserError as error:  # of a folder that no split needs
+            return [f"unused: not looked for, since {error}"]
         read, labelled, problems = set(map(os.path.normpath, self.files_read)), set(self.image_stems), Problems()
         for file in files:
             is_unread = file.name.lower().endswith(LABEL_SUFFIXES) and os.path.normpath(file) not in read

@@ -10,8 +10,9 @@ from typing import Literal
 import numpy as np
 from tqdm import tqdm
 
-from detector.datasets.annotations import Annotations, box_areas, corners, pack_names
+from detector.datasets.annotations import Annotations, pack_names
 from detector.datasets.locate import FileFinder, path_parts
+from detector.datasets.objects import box_areas, corners
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.source import Parsed, Reading
 from detector.datasets.verify_masks import verify_masks
@@ -48,7 +49,7 @@ def _verify_boxes(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annota
     annotations = _verify_images(annotations, reading, decode=check == "decoded")
     if parsed.normalised:
         boxes = annotations.boxes * np.tile(annotations.sizes[annotations.box_images(), ::-1], 2)
-        annotations = replace(annotations, boxes=boxes, areas=box_areas(boxes))
+        annotations = annotations.with_columns(boxes=boxes, areas=box_areas(boxes))
     _note_box_faults(annotations, reading.problems, parsed.normalised)
     return annotations
 
@@ -62,7 +63,7 @@ def _with_ordered_corners(annotations: Annotations, problems: Problems) -> Annot
     images = annotations.box_images()
     problems.add_where("boxes with swapped corners, put in order", swapped, lambda i: annotations.path(images[i]).name)
     boxes = np.concatenate([starts + sides.clip(max=0), np.abs(sides)], axis=1)
-    return replace(annotations, boxes=boxes, areas=np.where(swapped, box_areas(boxes), annotations.areas))
+    return annotations.with_columns(boxes=boxes, areas=np.where(swapped, box_areas(boxes), annotations.areas))
 
 
 def _find_images(annotations: Annotations, reading: Reading, other_names: Sequence[str]) -> Annotations:

@@ -1,7 +1,6 @@
 """Checking the objects' outlines before any work, and bringing them into the two forms that pycocotools takes."""
 
 from contextlib import suppress
-from dataclasses import replace
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -9,11 +8,11 @@ import msgspec
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from detector.datasets.annotations import Annotations, corners
+from detector.datasets.annotations import Annotations
+from detector.datasets.objects import corners
 from detector.datasets.parsing import to_number
 from detector.datasets.problems import Problems
-from detector.datasets.readers.outlines import BROKEN_NOTE
-from detector.datasets.segmentations import Segmentation, Segmentations
+from detector.datasets.segmentations import BROKEN_NOTE, Segmentation, Segmentations
 from detector.portable.masks import Masks, Size, polygons_to_rle
 from detector.portable.rle import decode_counts, encode_counts
 
@@ -64,7 +63,7 @@ def verify_masks(annotations: Annotations, problems: Problems, normalised: bool)
     distances = np.abs(mask_boxes.clip(0, limits) - boxes.clip(0, limits))
     apart = (distances > np.tile(annotations.boxes[:, 2:], 2) * _BOX_TOLERANCE + 2).any(1)
     problems.add_where("masks that do not fit their box, trained on only inside it", apart & usable, name)
-    return replace(annotations, segmentations=segmentations)
+    return annotations.with_columns(segmentations=segmentations)
 
 
 class _WrongSizeError(ValueError):

@@ -3,8 +3,11 @@
 What is opened passes through here first, as plain dicts. Whatever is malformed is left for its reader to name.
 """
 
+import codecs
+import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +88,30 @@ def _history(history: Mapping[str, Any], config: Any) -> dict[str, Any]:
 
 
 def _run_config(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return _changed({"data": {}, **keys}, "data", lambda data: {**_DATA_KEYS, **data})
+    return _changed({"data": {}, **keys}, "data", _data_keys)
+
+
+def _data_keys(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Up to format 3 each file's encoding was chosen apart. The run goes on with a codec that does the same."""
+    encoding = f"marked_or_{data['encoding']}" if data.get("encoding") else "unicode_or_cp1252"
+    return {**_DATA_KEYS, **data, "encoding": encoding}
+
+
+def _codec(name: str) -> codecs.CodecInfo | None:
+    first, _, named = name.partition("_or_")
+
+    def decode(view: Any, errors: str = "strict") -> tuple[str, int]:
+        data = bytes(view)
+        if first == "unicode" or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            with suppress(UnicodeError):
+                return data.decode(json.detect_encoding(data)), len(data)
+        declared = first == "unicode" and re.match(rb"""\s*<\?.*encoding=["'](.*?)["']""", data[:1024])
+        return data.decode(declared[1].decode() if declared else named, errors), len(data)
+
+    return codecs.CodecInfo(codecs.lookup(named).encode, decode) if first in ("marked", "unicode") and named else None
+
+
+codecs.register(_codec)
 
 
 def _changed(values: Mapping[str, Any], key: str, change: Change) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from detector.datasets.splits import load_splits
 
 @pytest.fixture
 def write_image(tmp_path):
-    """Write noise, 100 wide and 60 high unless told otherwise, under tmp_path."""
+    """Write noise, 100 wide and 60 high unless told otherwise, under tmp_path. The name is its seed."""
 
     def write(name, size=(100, 60), orientation=None):
         path = tmp_path / name
@@ -18,7 +18,8 @@ def write_image(tmp_path):
         exif = Image.Exif()
         if orientation:
             exif[0x0112] = orientation
-        Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)).save(path, exif=exif)
+        random = np.random.default_rng(list(str(name).encode(errors="surrogateescape")))
+        Image.fromarray(random.integers(0, 256, (*size[::-1], 3), np.uint8)).save(path, exif=exif)
         return path
 
     return write

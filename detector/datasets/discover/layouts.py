@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from detector.config.data import DataConfig
-from detector.datasets.discover.formats import READERS
-from detector.datasets.discover.refusal import refusal
+from detector.datasets.discover.formats import READERS, refusal
 from detector.datasets.locate import SPLIT_NAMES, SPLIT_WORD, files_in, folders_at, folders_in, split_of
 from detector.datasets.parsing import first_bytes
 from detector.datasets.problems import some
@@ -36,7 +35,7 @@ class Layout(NamedTuple):
     holds: str  # a format, or one of the cases of `_match_layout`
     places: tuple[str, ...]  # folders within the export, in any letter case
     named: Literal["split", "fallback", "any"] = "any"  # the split that the file or folder's name must say
-    in_old_runs: bool = True  # False: under data.holdout=seed such a split is passed over, as those runs did
+    with_seed: bool = True  # False: data.holdout=seed passes over such a split
 
 
 _USUAL = (".", "annotations", "images")
@@ -46,13 +45,13 @@ _IMAGE_SETS = ("ImageSets/Main", "ImageSets")
 LAYOUTS = (
     Layout("index", (".",)),  # labels that predict wrote
     Layout("data.yaml", (".",)),
-    Layout("obj.data", (".",), in_old_runs=False),  # darknet
+    Layout("obj.data", (".",), with_seed=False),  # darknet
     Layout("split list", _IMAGE_SETS, "split"),
     Layout("split list", _IMAGE_SETS, "fallback"),
-    Layout("other split list", _IMAGE_SETS, "split", in_old_runs=False),  # Train.txt; cat_train.txt names every image
+    Layout("other split list", _IMAGE_SETS, "split", with_seed=False),  # Train.txt; cat_train.txt names every image
     Layout("COCO", (".", "annotations"), "split"),  # annotations/instances_train2017.json
     Layout("folder", _USUAL, "split"),  # train/, which is looked up in this table in turn
-    Layout("list", (".",), "split", in_old_runs=False),  # train.txt, beside XML files or YOLO labels
+    Layout("list", (".",), "split", with_seed=False),  # train.txt, beside XML files or YOLO labels
     Layout("Pascal VOC", _USUAL),
     Layout("COCO", _USUAL),
     Layout("YOLO", (".",)),
@@ -157,8 +156,10 @@ def _sources_at(
         return _file_source(path, split, config)
     if depth > _MAX_DEPTH:
         return []
+    if depth > 1 and path.is_symlink():
+        files_in(path, (), recursive=True)  # which refuses a maze of links, before each way through it is tried
     layouts = [row for row in LAYOUTS if allow_unlabelled or row.holds != "unlabelled YOLO"]
-    layouts = [row for row in layouts if row.in_old_runs or config.holdout != "seed"]
+    layouts = [row for row in layouts if row.with_seed or config.holdout != "seed"]
     return next(filter(None, (_match_layout(path, layout, split, config, depth) for layout in layouts)), [])
 
 
@@ -179,7 +180,7 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             index = read_index(folder)
             return [Source(index.format, folder)] if index and labelled_images(folder, index, Reading(config)) else []
         case "data.yaml":
-            return [Source("YOLO", file, split) for file in yaml_files_in(folder, config.encoding)[:1]]
+            return [Source("YOLO", file, split) for file in yaml_files_in(folder)[:1]]
         case "obj.data":
             return [Source("YOLO", file, split) for file in darknet_files_in(folder, config.encoding)[:1]]
         case "split list":
@@ -218,9 +219,7 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             apart = (config.images or config.val_images) and (folder / "classes.txt").is_file()
             return [Source("YOLO", folder)] if apart and not files(".json", ".xml", *TABLE_SUFFIXES) else []
         case "unlabelled YOLO":
-            return (
-                [Source("YOLO", folder)] if yolo.holds_images(folder) and class_files(folder, config.encoding) else []
-            )
+            return [Source("YOLO", folder)] if yolo.holds_images(folder) and class_files(folder) else []
         case "any file":
             candidates, formats = files(*TEXT_SUFFIXES), set(READERS) - set(_FILE_PER_IMAGE)
         case _:

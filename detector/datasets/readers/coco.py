@@ -14,8 +14,9 @@ import numpy as np
 from pycocotools import mask as masks
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations, Category, Id, box_areas, clean_name, collect
-from detector.datasets.parsing import MAX_NUMBER, id_key, id_order, paused_collector, read_json, to_number
+from detector.datasets.annotations import Annotations, Category, check_class_count, clean_name, collect
+from detector.datasets.objects import box_areas
+from detector.datasets.parsing import MAX_NUMBER, Id, id_key, id_order, paused_collector, read_json, to_number
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.entries import box_around_rotated, rotation_degrees
 from detector.datasets.readers.source import Parsed, Reading, Source
@@ -184,6 +185,7 @@ def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.nda
         if key in entries:
             categories.problems.add("repeated category entries, read once", name)
         entries.setdefault(key, Category(row["id"], name))
+    check_class_count(len(entries), categories.path)
     keys = sorted(entries, key=id_order)
     box_entries = rows.lookup("category_id", {key: index for index, key in enumerate(keys)}, "the categories")
     counts = np.bincount(box_entries, minlength=len(keys))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from detector.datasets.locate import stem_of
 from detector.datasets.parsing import read_json
 from detector.datasets.readers.entries import (
     Entry,
@@ -10,7 +11,6 @@ from detector.datasets.readers.entries import (
     from_entries,
     numbers_at,
     record_errors,
-    stem_of,
 )
 from detector.datasets.readers.sniff import files_holding
 from detector.datasets.readers.source import Parsed, Reading, Source

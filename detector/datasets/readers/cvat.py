@@ -19,9 +19,8 @@ from detector.datasets.readers.entries import (
     polygon_object,
     record_errors,
 )
-from detector.datasets.readers.outlines import BROKEN_NOTE, patch, polygon
 from detector.datasets.readers.source import Parsed, Reading, Source
-from detector.datasets.segmentations import Segmentation
+from detector.datasets.segmentations import BROKEN_NOTE, Segmentation, patch, polygon
 from detector.errors import UserError
 from detector.portable.images import MAX_PIXELS
 
@@ -51,7 +50,7 @@ def cvat_entries(path: Path, reading: Reading) -> list[Entry]:
 
 
 def _objects(image: Element, name: str, reading: Reading) -> list[Instance]:
-    objects: dict[object, Instance] = {}
+    objects: dict[object, list[Instance]] = {}
     for index, shape in enumerate(image):
         if shape.tag not in ("box", "ellipse", "polygon", "mask"):
             reading.problems.add(f"<{shape.tag}> annotations, which have no box, left out", name)
@@ -61,9 +60,8 @@ def _objects(image: Element, name: str, reading: Reading) -> list[Instance]:
         key = (one.name, shape.get("group_id")) if is_piece else index
         if key in objects:
             reading.problems.add("polygons of one class and group, joined as the pieces of one object", name)
-            one = joined_pieces(objects[key], one)
-        objects[key] = one
-    return list(objects.values())
+        objects.setdefault(key, []).append(one)
+    return list(map(joined_pieces, objects.values()))
 
 
 def _object(shape: Element, image: str, reading: Reading) -> Instance:

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detector.datasets.annotations import Annotations, Category, clean_name, collect
-from detector.datasets.locate import split_of
+from detector.datasets.locate import split_of, stem_of
 from detector.datasets.parsing import distinct_ids, to_number
 from detector.datasets.problems import Problems
-from detector.datasets.readers.outlines import ellipse
 from detector.datasets.readers.source import Parsed, Reading, Source
-from detector.datasets.segmentations import Segmentation, Segmentations
+from detector.datasets.segmentations import Segmentation, Segmentations, ellipse
 from detector.errors import UserError
-from detector.portable.images import IMAGE_SUFFIXES
 
 Box = Sequence[float]  # x, y, width, height
 
@@ -77,12 +75,6 @@ def to_annotations(
     )
 
 
-def stem_of(image: str) -> str:
-    """Return an image's name without its folders and its suffix."""
-    name = image.replace("\\", "/").rpartition("/")[2]
-    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_SUFFIXES) else name
-
-
 @contextmanager
 def record_errors(where: object) -> Iterator[None]:
     """Report a missing or malformed field of a record as the user's error."""
@@ -118,8 +110,10 @@ def polygon_object(name: str, parts: list[list[float]]) -> Instance:
     return Instance(name, (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)), outline=parts)
 
 
-def joined_pieces(*pieces: Instance) -> Instance:
+def joined_pieces(pieces: Sequence[Instance]) -> Instance:
     """Return one object with the polygons of all."""
+    if len(pieces) == 1:
+        return pieces[0]
     parts = [part for piece in pieces if isinstance(piece.outline, list) for part in piece.outline]
     return polygon_object(pieces[0].name, parts)
 

@@ -3,17 +3,20 @@
 import re
 from pathlib import Path
 
+from detector.datasets.annotations import check_class_count
 from detector.datasets.locate import FileFinder, files_in, folders_at
 from detector.datasets.parsing import read_lines, to_number
 from detector.datasets.readers.entries import Entry, Instance, from_entries, record_errors
 from detector.datasets.readers.sniff import format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.readers.split_lists import listed_files
+from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
 
 LABEL_FOLDERS = ("label_2", "training/label_2", "labels")
 
 _NUMBERS = 14  # after the class; a result has a score too
+_MAX_CROWDS = 2_000_000  # KITTI itself makes 90,000
 _IS_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE).fullmatch
 
 
@@ -25,7 +28,7 @@ def read_kitti(source: Source, reading: Reading) -> Parsed:
         files = listed_files(source.path, label_folder(source.path) or source.path.parent, ".txt", reading)
     reading.files_read.update(files)
     entries = [Entry(file.stem, objects=_objects(file, reading.config.encoding)) for file in files]
-    _dont_care_as_crowds(entries, reading)
+    _dont_care_as_crowds(entries, source.path, reading)
     return from_entries(source, entries, reading)
 
 
@@ -62,9 +65,13 @@ def _objects(file: Path, encoding: str | None) -> list[Instance]:
     return objects
 
 
-def _dont_care_as_crowds(entries: list[Entry], reading: Reading) -> None:
+def _dont_care_as_crowds(entries: list[Entry], source: Path, reading: Reading) -> None:
     """Replace each DontCare region by a crowd of every class, since no detection in it counts as false."""
     names = sorted({one.name for entry in entries for one in entry.objects if one.name.lower() != "dontcare"})
+    check_class_count(len(names), source)
+    crowds = len(names) * sum(one.name.lower() == "dontcare" for entry in entries for one in entry.objects)
+    if crowds > _MAX_CROWDS:
+        raise UserError(f"{source}: DontCare regions times classes are {crowds:,}, and the limit is {_MAX_CROWDS:,}.")
     for entry in entries:
         regions = [one.box for one in entry.objects if one.name.lower() == "dontcare"]
         if regions:

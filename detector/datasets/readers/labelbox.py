@@ -12,8 +12,8 @@ from detector.datasets.readers.entries import (
     polygon_object,
     record_errors,
 )
-from detector.datasets.readers.outlines import polygon
 from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.segmentations import polygon
 from detector.errors import UserError
 
 

@@ -21,9 +21,9 @@ from detector.datasets.readers.entries import (
     polygon_object,
     record_errors,
 )
-from detector.datasets.readers.outlines import BROKEN_NOTE, patch, polygon
 from detector.datasets.readers.sniff import files_holding
 from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.segmentations import BROKEN_NOTE, patch, polygon
 
 
 def read_labelme(source: Source, reading: Reading) -> Parsed:
@@ -43,7 +43,7 @@ def label_files(folder: Path) -> list[Path]:
 
 
 def _entry(file: Path, content: dict, reading: Reading) -> Entry:
-    objects: dict[object, Instance] = {}
+    objects: dict[object, list[Instance]] = {}
     for index, shape in enumerate(content["shapes"] or []):
         kind = shape.get("shape_type") or "polygon"
         if kind in ("point", "points", "line", "linestrip"):
@@ -55,9 +55,10 @@ def _entry(file: Path, content: dict, reading: Reading) -> Entry:
         # Polygons of one class and group are the visible pieces of one object.
         is_piece = kind == "polygon" and shape.get("group_id") is not None
         key = (one.name, str(shape["group_id"])) if is_piece else index
-        objects[key] = joined_pieces(objects[key], one) if key in objects else one
+        objects.setdefault(key, []).append(one)
     size = [to_number(content.get(side) or 0) for side in ("imageHeight", "imageWidth")]
-    return Entry(file.stem, size, list(objects.values()), other_name=str(content.get("imagePath") or ""))
+    joined = list(map(joined_pieces, objects.values()))
+    return Entry(file.stem, size, joined, other_name=str(content.get("imagePath") or ""))
 
 
 def _object(kind: str, shape: dict, file: Path, reading: Reading) -> Instance:

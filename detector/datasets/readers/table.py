@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from detector.datasets.locate import FileFinder, files_in, split_of
+from detector.datasets.locate import FileFinder, files_in, split_of, stem_of
 from detector.datasets.parsing import first_bytes, read_text, stand_in_for_data, to_number
-from detector.datasets.readers.entries import Box, Entry, Instance, from_entries, record_errors, stem_of
+from detector.datasets.readers.entries import Box, Entry, Instance, from_entries, record_errors
 from detector.datasets.readers.sniff import TABLE_SUFFIXES
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.errors import UserError
@@ -94,7 +94,7 @@ def find_table(
 
     `header_of` gets a row, as column names and as cells, and returns the table's header if the table starts there.
     """
-    text = read_text(path, encoding).replace("\ufeff", "").rstrip("\x1a\0")
+    text = read_text(path, encoding).replace("\ufeff", "")
     for separator in ",;\t| ":
         rows = _rows(text, separator, path)
         for _, (number, cells) in zip(range(20), rows):

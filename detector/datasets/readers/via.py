@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detector.datasets.parsing import first_bytes, read_json, to_number
+from detector.datasets.parsing import check_json_nesting, first_bytes, read_json, to_number
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.entries import (
     Entry,
@@ -19,9 +19,9 @@ from detector.datasets.readers.entries import (
     polygon_object,
     record_errors,
 )
-from detector.datasets.readers.outlines import polygon
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.readers.table import find_table
+from detector.datasets.segmentations import polygon
 from detector.errors import UserError
 
 # Attributes that may hold the class, the likeliest first.
@@ -98,11 +98,12 @@ def _csv_records(path: Path, encoding: str | None) -> list[_Record]:
             name, shape, attributes = (row.get(column, "") for column in _COLUMNS)
             if not (name and shape):
                 raise ValueError("it needs a filename and region_shape_attributes")
-            records.append(_Record(name, where, _json_cell(shape), _json_cell(attributes)))
+            records.append(_Record(name, where, _json_cell(shape, where), _json_cell(attributes, where)))
     return records
 
 
-def _json_cell(cell: str) -> Any:
+def _json_cell(cell: str, where: str) -> Any:
+    check_json_nesting(cell.encode(), where)
     try:
         return json.loads(cell or "{}")
     except ValueError as error:

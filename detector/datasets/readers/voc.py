@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detector.datasets.locate import files_in, folders_at, split_of
+import numpy as np
+
+from detector.datasets.locate import FileFinder, files_in, folders_at, split_of
+from detector.datasets.objects import best_overlaps
 from detector.datasets.parsing import read_xml, to_number
 from detector.datasets.problems import Problems
 from detector.datasets.readers.entries import (
@@ -17,12 +20,14 @@ from detector.datasets.readers.entries import (
     from_entries,
     rotation_degrees,
 )
+from detector.datasets.readers.label_images import read_mask_file
 from detector.datasets.readers.label_index import labelled_images, read_index
 from detector.datasets.readers.sniff import files_holding, format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.readers.split_lists import listed_files
-from detector.datasets.readers.voc_masks import add_voc_masks
 from detector.errors import UserError
+
+_MIN_IOU = 0.25  # of a region's box with its object's. Boxes often include hidden parts
 
 
 def read_voc(source: Source, reading: Reading) -> Parsed:
@@ -44,7 +49,7 @@ def read_voc(source: Source, reading: Reading) -> Parsed:
     reading.files_read.update(files)
     entries = [_entry(file, folder, reading) for file in files]
     if reading.keeps_outlines:
-        add_voc_masks(entries, folder, reading)
+        _add_segmentation_objects(entries, folder, reading)
     return from_entries(source, entries, reading)
 
 
@@ -105,3 +110,35 @@ def _number(element: Element, tag: str, where: str, default: str = "") -> float:
         return to_number(text)
     except ValueError as error:
         raise UserError(f"{where} has a bad <{tag}>: {error}.") from error
+
+
+def _add_segmentation_objects(entries: list[Entry], label_folder: Path, reading: Reading) -> None:
+    """Give the objects their masks, if SegmentationObject/ has a PNG with a value for each."""
+    homes = (label_folder, label_folder.parent)
+    folder = next((found for home in homes for found in folders_at(home, ["SegmentationObject"])), None)
+    finder = FileFinder((".png",))
+    for entry in entries:
+        if folder and (file := finder.find(folder, f"{entry.image}.png")):
+            reading.files_read.add(Path(file))
+            try:
+                _add_masks(entry, Path(file), reading)
+            except UserError as error:
+                reading.mask_problems.add("mask files that cannot be read, whose objects keep only their box", error)
+
+
+def _add_masks(entry: Entry, file: Path, reading: Reading) -> None:
+    """Pair regions with objects by their boxes, the best first, since tools do not all keep the objects' order."""
+    masks = read_mask_file(file, reading).masks
+    regions, boxes = masks.boxes().astype(np.float64), np.array([one.box for one in entry.objects]).reshape(-1, 4)
+    regions[:, 2:] -= regions[:, :2]
+    unpaired, rows, free = dict(enumerate(masks.rle())), np.arange(len(regions)), np.arange(len(boxes))
+    while len(rows):  # each round pairs those that are each other's best
+        best = best_overlaps(regions[rows], boxes[free], _MIN_IOU)
+        rows, wanted = rows[best >= 0], free[best[best >= 0]]
+        mutual = best_overlaps(boxes[wanted], regions[rows], _MIN_IOU) == np.arange(len(rows))
+        for region, index in zip(rows[mutual], wanted[mutual]):
+            entry.objects[index] = entry.objects[index]._replace(outline=unpaired.pop(region))
+        rows, free = rows[~mutual & mutual.any()], np.setdiff1d(free, wanted[mutual])
+    if unpaired:
+        kind = "regions in SegmentationObject that fit no object's box, left out"
+        reading.mask_problems.add(kind, "{} of {}x{}".format(file, *masks.size[::-1]), len(unpaired))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detector.datasets.annotations import Category, clean_name
+from detector.datasets.annotations import MAX_CLASSES, Category, clean_name
 from detector.datasets.locate import FileFinder, files_in, folders_at
 from detector.datasets.parsing import first_bytes, read_lines, to_number
 from detector.datasets.problems import Problems
@@ -149,10 +149,13 @@ def _class_settings(
     """Return the file that names the classes, and its keys. Without one, the classes are named by number."""
     encoding, folder = reading.config.encoding, source.path if source.path.is_dir() else source.path.parent
     given = source.path if source.subset else source.settings
-    if files := [given] if given else yolo_settings.class_files(folder, encoding, label_folders):
+    if files := [given] if given else yolo_settings.class_files(folder, label_folders):
         return files[0], read_settings(files[0], encoding)
     reading.problems.add("sets without a classes.txt, named by number (data.rename names them)", source.path)
-    count = min(int(max((row.label for row in rows), default=0)) + 1, yolo_settings.MAX_CLASSES)
+    last = max(rows, key=lambda row: row.label, default=None)
+    if last and last.label >= MAX_CLASSES:
+        raise UserError(f"{last.where}: class {last.label:.0f} is past the limit of {MAX_CLASSES:,} classes, from 0.")
+    count = int(max(last.label, 0)) + 1 if last else 1
     return source.path, {"names": list(map(str, range(count)))}
 
 

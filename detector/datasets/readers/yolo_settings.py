@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detector.datasets.annotations import clean_name
+from detector.datasets.annotations import check_class_count, clean_name
 from detector.datasets.locate import SPLIT_NAMES, files_in, path_parts, split_of
-from detector.datasets.parsing import first_bytes, id_key, read_lines, read_text, read_yaml
+from detector.datasets.parsing import first_bytes, id_key, read_lines, read_yaml
 from detector.datasets.problems import Problems
 from detector.datasets.readers.label_index import read_index
 from detector.errors import UserError
 
-MAX_CLASSES = 100_000
-
+_NAMES_KEY = re.compile(rb"(?m)^[\xef\xbb\xbf\xff\xfe]*names\s*:")  # other programs' files may have any encoding
 _CLASS_LISTS = ("classes.txt", ".names", "_darknet.labels", "labels.txt")
 
 
@@ -22,11 +21,11 @@ def is_class_list(path: Path) -> bool:
     return name in _CLASS_LISTS or name.endswith(".names") or name == "_classes.txt"
 
 
-def yaml_files_in(folder: Path, encoding: str | None) -> list[Path]:
+def yaml_files_in(folder: Path) -> list[Path]:
     """Find the folder's data.yaml, or else its YAML files that name classes."""
     files = files_in(folder, (".yaml", ".yml"))
     usual = [file for file in files if file.stem in ("data", "dataset")]
-    return usual or [file for file in files if re.search(r"^names\s*:", read_text(file, encoding), re.MULTILINE)]
+    return usual or [file for file in files if _NAMES_KEY.search(file.read_bytes().replace(b"\0", b""))]
 
 
 def darknet_files_in(folder: Path, encoding: str | None) -> list[Path]:
@@ -36,11 +35,11 @@ def darknet_files_in(folder: Path, encoding: str | None) -> list[Path]:
     return [file for file in named if split_place(file, "train", encoding)]
 
 
-def class_files(folder: Path, encoding: str | None, label_folders: Sequence[Path] = ()) -> list[Path]:
+def class_files(folder: Path, label_folders: Sequence[Path] = ()) -> list[Path]:
     """List the files that may name the classes of a folder of images, the likeliest first."""
     files = []
     for home in (folder, folder / "labels", *folder.parents[:2], *label_folders):
-        files += [*yaml_files_in(home, encoding), *class_lists_in(home)]
+        files += [*yaml_files_in(home), *class_lists_in(home)]
     return sorted(files, key=lambda file: file.name == "labels.txt")  # a name that other files have too
 
 
@@ -80,7 +79,7 @@ def split_entries(path: Path, settings: dict[str, Any], split: str) -> tuple[lis
     if not all(isinstance(text, str) for text in texts):
         raise UserError(f"{path}: 'path' must be a folder, and '{split}' a folder, an image list or a list of those.")
     root, *entries = (text.strip().replace("\\", "/") for text in texts)
-    return [path.parent / root, path.parent], entries
+    return [path.parent / root, path.parent], list(dict.fromkeys(entries))
 
 
 def find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None:
@@ -102,11 +101,13 @@ def find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None
 def numbered_names(path: Path, settings: dict[str, Any]) -> dict[int, str]:
     """Map each class number to its name, which may be empty."""
     names, count = settings.get("names"), id_key(settings.get("nc"))
-    if names is None and isinstance(count, int) and 0 < count <= MAX_CLASSES:
+    if names is None and isinstance(count, int) and count > 0:
+        check_class_count(count, path)
         names = [""] * count
     if isinstance(names, list):
         names = dict(enumerate(names))
     pairs = names.items() if isinstance(names, dict) else []
+    check_class_count(len(pairs), path)
     numbered = {key: name for number, name in pairs if isinstance(key := id_key(number), int) and isinstance(name, str)}
     if not pairs or len(numbered) != len(pairs):
         raise UserError(f"{path}: 'names' must list the classes, like [cat, dog] or {{0: cat, 1: dog}}.")
@@ -119,5 +120,6 @@ def _read_class_list(path: Path, encoding: str | None) -> dict[str, Any]:
     """Read a name from each line. A class may be called # or #1, so only a # and a space start a comment."""
     lines = [line for _, line in read_lines(path, encoding, comment=None)]
     is_ours = read_index(path.parent) is not None  # we write no comments
-    comments = [] if is_ours else [line for line in lines if re.match(r"#+\s", line)]
-    return {"names": [line for line in lines if line not in comments], "comment lines": comments}
+    comments = {} if is_ours else {index: line for index, line in enumerate(lines) if re.match(r"#+\s", line)}
+    names = [line for index, line in enumerate(lines) if index not in comments]
+    return {"names": names, "comment lines": list(comments.values())}

@@ -20,9 +20,10 @@ def test_annotations_are_flat_and_survive_pickling(coco, load_coco, seen, clean)
     coco["images"][0]["id"] = coco["annotations"][0]["image_id"] = coco["annotations"][2]["image_id"] = "é"
     train = pickle.loads(pickle.dumps(load_coco(coco)[0]))
     assert (seen(train), train.image_id(0), train.image_id(1)) == (clean, "é", 2)
-    containers = {name for name, value in vars(train).items() if isinstance(value, list | tuple | dict)}
-    assert containers <= {"classes", "categories", "category_ids", "left_out"}
-    assert not any(value.dtype.hasobject for value in vars(train).values() if isinstance(value, np.ndarray))
+    fields = vars(train) | {f"objects.{name}": column for name, column in train.objects.items()}
+    containers = {name for name, value in fields.items() if isinstance(value, list | tuple | dict)}
+    assert containers <= {"classes", "categories", "category_ids", "left_out", "objects"}
+    assert not any(value.dtype.hasobject for value in fields.values() if isinstance(value, np.ndarray))
 
 
 @pytest.mark.parametrize("ids", [(0, 1), (7, 900), ("0", "1"), ("9", "10"), (-1, 2**70), ("n01", "n02")])
@@ -122,7 +123,7 @@ def test_what_is_ambiguous_is_refused_with_file_and_record(coco, load_coco, part
         ("[]", "not a COCO annotation file"),
         ('{"images": []}', "lists no images"),
         ('{"images": [3]}', r"images\[0\] must be a record"),
-        ('{"images": ' + "[" * 200_000, "not valid JSON"),
+        ('{"images": ' + "[" * 200_000, "nested more than 100 levels"),
     ],
     ids=range(6),
 )
@@ -131,7 +132,7 @@ def test_other_files_are_refused(load_coco, text, message):
         load_coco(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings(coco, load_coco, encoding):
     coco["categories"][0]["name"] = "chèvre"
     text = json.dumps(coco, indent=1, ensure_ascii=False).replace("\n", "\r\n")

@@ -32,7 +32,7 @@ def test_a_folder(voc, load, seen, clean, path):
 @pytest.mark.parametrize("path", ["voc", "voc/ImageSets/Main/train.txt"])
 @pytest.mark.parametrize("text", ["\r\na \r\n\r\n", "a  1\na -1\n", "C:\\old\\JPEGImages\\A.JPG"])
 def test_split_lists(voc, write, load, seen, clean, path, text):
-    write("voc/ImageSets/Main/train.txt", text, "utf-16")
+    write("voc/ImageSets/Main/train.txt", text, "utf-8-sig")
     write("voc/ImageSets/Main/val.txt", "b")
     splits = load(path)
     assert seen(splits.train) + seen(splits.val) == clean

@@ -109,7 +109,7 @@ def test_images_without_labels_and_labels_without_images(export, write, write_im
         ("data.yaml", "train: train\n", "data.yaml: 'names' must list"),
         ("data.yaml", "train: gone\n" + NAMES, "data.yaml: 'train: gone' is not found"),
         ("data.yaml", "train: {a: b}\n" + NAMES, "data.yaml: 'path' must be"),
-        ("data.yaml", "names: " + "[" * 500, "data.yaml is not valid YAML"),
+        ("data.yaml", "names: " + "[" * 50, "data.yaml is not valid YAML"),
     ],
     ids=range(11),
 )
