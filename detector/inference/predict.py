@@ -1,86 +1,92 @@
 """`detector predict`: detections, counts, pictures and labels for images and videos."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from detector.config.inference import PredictConfig
 from detector.config.layers import Resolved
 from detector.errors import Interrupted, UserError
-from detector.inference.onnx_detector import Detector
-from detector.inference.predictor import Predictor
-from detector.inference.sources.image_files import SourceFile, list_files
+from detector.inference.predictor import Prediction, Predictor
+from detector.inference.sources.image_files import Skipped, SourceFile, list_files
+from detector.inference.sources.inputs import Input
 from detector.inference.sources.read_ahead import read_files
 from detector.inference.sources.video import is_video
-from detector.inference.writers.counts import CountsWriter
-from detector.inference.writers.label_writer import LabelWriter
-from detector.inference.writers.writer import PictureWriter, ResultsWriter, Tally, Writer
+from detector.inference.writers.results import Results
+from detector.portable.images import read_options
 from detector.runtime.log import log
-from detector.runtime.paths import output_folder
 from detector.runtime.stop import Stop
-
-_DRAWN_SCORE = 0.5
+from detector.runtime.threads import Threads
 
 
 def predict_files(resolved: Resolved[PredictConfig], stop: Stop) -> None:
-    """Run the command. Whatever ends it early, the files hold the images and frames that were finished."""
-    config = resolved.config
+    """Run the command. Whatever ends it early, the files hold the images and frames that were finished.
+
+    If anything was skipped, it raises a `UserError` once the rest is written.
+    """
+    config, skipped = resolved.config, Skipped()
     if not config.source:
         raise UserError(
             "source is not set. Name an image, a video, a folder, or a quoted glob like source='photos/*.jpg'."
         )
-    files = list_files(Path(config.source), Path(config.output, "pictures") if config.output else None)
+    files = list_files(Path(config.source), skipped)
     predictor = Predictor.open(resolved)
-    folder, tally = output_folder(config.output), Tally(predictor.model.config.max_detections)
-    writers = [tally, *_writers(resolved, predictor.model, [file.name for file in files], folder)]
-    source = read_files(files, predictor.model.config, config, predictor.device)
+    threads = Threads.beside(predictor.device, predictor.batch_size, config.data.workers)
+    options = read_options(predictor.model.config, config.data.exif)
 
-    try:
-        with ExitStack() as cleanup:
-            for writer in reversed(writers):
-                cleanup.callback(writer.close)
-            for prediction in predictor.stream(cleanup.enter_context(closing(source)), skip_too_large=True):
-                stop.deferred = True  # so that all files end at the same image
-                for writer in writers:
-                    writer.add(prediction)
-                if stop.signal:
-                    raise Interrupted(stop.signal)
-                stop.deferred = False
-            stop.deferred = True  # the files are being closed
-    except BaseException:
-        log.info(f"Stopped after {_amount(tally, files, with_total=True)}. What was found is in {folder}")
-        raise
-    unreadable = len(files) - tally.images - tally.videos
-    if unreadable == len(files):
+    def skip(source: Input, reason: str) -> None:
+        assert source.path
+        skipped.report(source.path, f"{source.path}{source.frame_suffix}: {reason}")
+
+    with Results(config, files, predictor, skipped) as results:
+        folder = results.outputs.folder
+        try:
+            with (
+                closing(read_files(files, options, config.frame_step, threads, skipped)) as inputs,
+                closing(predictor.stream(predictor.batches(inputs), skip)) as predictions,
+            ):
+                results.write(_interruptible(predictions, stop), threads)
+        except BaseException:
+            log.info(f"Stopped after {_amount(results, files, with_total=True)}. What was found is in {folder}")
+            raise
+    if not results.images + results.frames:
         kind = "image or video" if any(is_video(file.path) for file in files) else "image"
-        raise UserError(f"source: no {kind} in {config.source} can be used.")
-    skipped = f", {unreadable:,} unreadable" if unreadable else ""
-    log.info(f"{tally.detections:,} detections in {_amount(tally, files)}{skipped}. Wrote {folder}")
+        raise UserError("\n".join([f"source: no {kind} in {config.source} can be used.", *skipped.lines()]))
+    for line in skipped.lines():
+        log.info(line)
+    log.info(
+        f"{_several(results.objects, 'object')} with a score of {predictor.counted_score:g} or more "
+        f"in {_amount(results, files)}. Wrote {folder}"
+    )
     if stop.signal:
         raise Interrupted(stop.signal)
+    if skipped:
+        raise UserError(f"skipped {_several(len(skipped), 'file')}, wholly or in part. The rest is written.")
 
 
-def _amount(tally: Tally, files: list[SourceFile], with_total: bool = False) -> str:
-    """Say how much has been predicted, as in "3 images and 250 frames of 1 video"."""
+def _interruptible(predictions: Iterable[Prediction], stop: Stop) -> Iterator[Prediction]:
+    """Let a signal end the reading and the model at once, but never the writing."""
+    try:
+        for prediction in predictions:
+            stop.deferred = True
+            yield prediction
+            stop.deferred = False
+            if stop.signal:
+                raise Interrupted(stop.signal)
+    finally:
+        stop.deferred = True
+
+
+def _amount(results: Results, files: list[SourceFile], with_total: bool = False) -> str:
+    """Say how much has been written, as in "3 images and 250 frames of 1 video"."""
     images = sum(not is_video(file.path) for file in files)
     parts = []
     if images:
-        parts.append(f"{tally.images:,} of {images:,} images" if with_total else f"{tally.images:,} images")
+        parts.append(f"{results.images:,} of {images:,} images" if with_total else _several(results.images, "image"))
     if images < len(files):
-        parts.append(f"{tally.frames:,} frames of {tally.videos:,} video{'s' * (tally.videos != 1)}")
+        parts.append(f"{_several(results.frames, 'frame')} of {_several(len(results.videos), 'video')}")
     return " and ".join(parts)
 
 
-def _writers(resolved: Resolved[PredictConfig], model: Detector, names: list[str], folder: Path) -> list[Writer]:
-    config, threshold = resolved.config, resolved.config.draw_threshold
-    if threshold is None:
-        threshold = resolved.given_model_keys().get("score_threshold", _DRAWN_SCORE)
-    has_videos = any(is_video(Path(name)) for name in names)
-    writers: list[Writer] = [
-        ResultsWriter(folder / "detections.json", model),
-        CountsWriter(folder / "counts.csv", model.classes, threshold, has_videos),
-    ]
-    if config.labels:
-        writers.append(LabelWriter(folder, config.labels, names, model, threshold))
-    if config.pictures:
-        writers.append(PictureWriter(folder / "pictures", names, model.classes, threshold))
-    return writers
+def _several(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -40,3 +40,8 @@ def read_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> tor
 def to_tensor(image: Image.Image, options: ReadOptions = _DEFAULT_OPTIONS) -> torch.Tensor:
     """Return the pixels as uint8 RGB [3, H, W]."""
     return DecodedImage.of(to_array(image, options)).pixels
+
+
+def to_picture(pixels: torch.Tensor) -> Image.Image:
+    """Return a copy of uint8 RGB [3, H, W] as an image of Pillow's."""
+    return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())

@@ -12,6 +12,7 @@ from matplotlib.ft2font import FT2Font
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
+from detector.loading.decoding import to_picture
 from detector.portable.masks import Masks
 from detector.reports.mask_pictures import draw_masks
 
@@ -21,15 +22,19 @@ _MAX_HIDDEN = 0.15  # of a name, by better ones
 
 
 def draw_boxes(
-    image: torch.Tensor,
+    image: torch.Tensor | Image.Image,
     boxes: ArrayLike | torch.Tensor,
     labels: ArrayLike | torch.Tensor,
     classes: Sequence[str],
     scores: ArrayLike | torch.Tensor | None = None,
     masks: Masks | None = None,
+    **other_columns: object,
 ) -> Image.Image:
-    """Draw xyxy boxes, with labels from 1, on a copy of a uint8 [3, H, W] image. Lines and text grow with it."""
-    picture = Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())
+    """Draw xyxy boxes, with labels from 1, on an RGB picture itself or on a copy of a uint8 [3, H, W] tensor.
+
+    Lines and text grow with the image. It takes any columns of `Detections`, and passes over those that it cannot draw.
+    """
+    picture = image if isinstance(image, Image.Image) else to_picture(image)
     draw = ImageDraw.Draw(picture)
     scale = (picture.width * picture.height) ** 0.5
     line, largest_font = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))

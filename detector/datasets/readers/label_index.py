@@ -4,7 +4,7 @@ Neither format records that a tree of label files is one set, or which images we
 subfolder named test/ would be taken for a split, and an image that `predict` never saw for background.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from detector.datasets.locate import files_in
 from detector.datasets.parsing import read_json
 from detector.datasets.readers.entries import record_errors
 from detector.datasets.readers.source import Reading
-from detector.runtime.files import write_json_lazily
 
 INDEX_NAME = "detector.index"
 CLASS_LIST = "classes.txt"
@@ -22,17 +21,12 @@ SUFFIXES = {"YOLO": ".txt", "Pascal VOC": ".xml"}
 class LabelIndex(NamedTuple):
     format: str
     classes: Sequence[str]
-    images: Iterable[str]  # their paths within the image folder
+    images: Sequence[str]  # their paths within the image folder
 
 
 def label_name(image: str, format: str) -> str:
     """Return the path of an image's label file within the label folder."""
     return str(PurePosixPath(image).with_suffix(SUFFIXES[format]))
-
-
-def write_index(folder: Path, index: LabelIndex) -> None:
-    about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
-    write_json_lazily(folder / INDEX_NAME, {"about": about, **index._asdict()})
 
 
 def read_index(folder: Path) -> LabelIndex | None:

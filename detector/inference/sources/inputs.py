@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from detector.errors import UserError
-from detector.inference.sources.image_files import find_files
+from detector.inference.sources.image_files import Skipped, find_files
 from detector.inference.sources.video import Frame, VideoReader, is_video
 from detector.loading.decoding import DecodedImage, decode_image, to_tensor
 from detector.portable.pixels import ReadOptions, array_to_rgb
@@ -27,7 +27,6 @@ class Input(NamedTuple):
     path: Path | None = None
     id: int = 0  # its index in a split, or the image_id that `predict` writes
     name: str = ""  # its path within `predict`'s source
-    full_size: Tensor | None = None  # for a picture, if `image` was decoded at a reduced size
     frame: Frame | None = None  # if `path` is a video
 
     @property
@@ -56,8 +55,11 @@ def inputs_of(images: Any, options: ReadOptions, frame_step: int = 1) -> Iterato
 
 
 def frames_of(video: VideoReader, options: ReadOptions, frame_step: int) -> Iterator[Input]:
-    for frame, image in video.frames(frame_step):
-        yield Input(DecodedImage(to_tensor(image, options)), video.path, frame=frame)
+    try:
+        for frame, image in video.frames(frame_step):
+            yield Input(DecodedImage(to_tensor(image, options)), video.path, frame=frame)
+    except MemoryError as error:
+        raise UserError(f"{video.path} has a frame that does not fit in memory.") from error
 
 
 def one_image(image: Any, frame: int = 0) -> Tensor:
@@ -77,7 +79,10 @@ def as_bytes(pixels: Tensor) -> Tensor:
 
 def _read_path(source: Path, options: ReadOptions, frame_step: int) -> Iterator[Input]:
     """Read a file, or those of a folder or a glob. Among several, a video that cannot be read is skipped."""
-    paths = find_files(source)
+    skipped = Skipped()
+    paths = find_files(source, skipped)
+    for line in skipped.lines():
+        log.warning(line)
     for path in paths:
         if not is_video(path):
             yield Input(decode_image(path, options), path)

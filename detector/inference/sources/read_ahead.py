@@ -1,8 +1,8 @@
-"""The sources that worker processes read ahead: a list of files, and a labelled split. They yield batches of inputs."""
+"""The sources that are read ahead of the model: a list of files, and a labelled split."""
 
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -10,39 +10,40 @@ from itertools import count
 import torch
 
 from detector.config.data import DataConfig
-from detector.config.inference import PredictConfig
 from detector.config.model import ModelConfig
 from detector.datasets.annotations import Annotations
 from detector.errors import UserError
-from detector.inference.sources.image_files import SourceFile
+from detector.inference.sources.image_files import Skipped, SourceFile
 from detector.inference.sources.inputs import Input, frames_of
 from detector.inference.sources.video import VideoReader, is_video
-from detector.loading.decoding import DecodedImage, decode_image, read_image
+from detector.loading.decoding import DecodedImage, decode_image
 from detector.loading.loader import same_shape_groups
-from detector.portable.images import read_options
+from detector.portable.images import opened_image, read_options
 from detector.portable.pixels import ReadOptions
 from detector.reports.progress import track
 from detector.runtime import ranks
 from detector.runtime.log import ANY_RANK, log
-from detector.runtime.prefetch import Prefetcher, prefetch
+from detector.runtime.prefetch import Prefetcher
+from detector.runtime.threads import Threads
 
 
 def read_files(
-    files: Sequence[SourceFile], model: ModelConfig, config: PredictConfig, device: torch.device
-) -> Generator[list[Input], None, None]:
-    """Yield one image or frame at a time. A file that cannot be read is reported and skipped."""
-    options = read_options(model, config.data.exif)
+    files: Sequence[SourceFile], options: ReadOptions, frame_step: int, threads: Threads, skipped: Skipped
+) -> Generator[Input, None, None]:
+    """Yield each image and frame. A file that cannot be read is reported and skipped."""
     images = [file for file in files if not is_video(file.path)]
     frame_ids = count(max(file.id for file in files) + 1)
-    read, workers = partial(_read_file, options, config.pictures), config.data.workers if len(images) > 1 else 0
-    with prefetch(read, images, workers, pin=device.type == "cuda") as results:
+    with closing(threads.map(partial(_read_image, options), images, _pixel_count)) as results:
         for file in track(files, "image" if len(images) == len(files) else "file", visible=len(files) > 1):
             if is_video(file.path):
-                yield from _read_video(file, options, config.frame_step, frame_ids)
+                try:
+                    yield from _read_video(file, options, frame_step, frame_ids, threads)
+                except UserError as error:
+                    skipped.report(file.path, error)
             elif isinstance(result := next(results), Input):
-                yield [result]
+                yield result
             else:
-                log.info(f"Skipped: {result}")
+                skipped.report(file.path, result)
 
 
 class SplitSource:
@@ -67,27 +68,30 @@ class SplitSource:
         self._prefetcher.close()
 
 
-def _read_file(options: ReadOptions, for_pictures: bool, file: SourceFile) -> Input | str:
+def _read_image(options: ReadOptions, file: SourceFile) -> Input | str:
     """Return the input, or why it cannot be read."""
     try:
-        image, full_size = decode_image(file.path, options), None
-        if for_pictures and image.reduction > 1:
-            full_size = read_image(file.path, replace(options, size_limits=None))
+        return Input(decode_image(file.path, options), file.path, file.id, file.name)
     except UserError as error:
-        return str(error).partition("\n")[0]
-    return Input(image, file.path, file.id, file.name, full_size)
+        return str(error)
 
 
-def _read_video(file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int]) -> Iterator[list[Input]]:
-    """Yield a video's frames. The decoder has threads of its own, so this needs no worker."""
-    try:
-        with closing(VideoReader(file.path)) as video:
-            progress = track(range(math.ceil(video.estimated_frames() / frame_step)), f"{file.path.name[-40:]}: frame")
-            for frame in frames_of(video, options, frame_step):
+def _pixel_count(file: SourceFile) -> int:
+    with suppress(UserError), opened_image(file.path) as image:
+        return image.width * image.height
+    return 0
+
+
+def _read_video(
+    file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int], threads: Threads
+) -> Iterator[Input]:
+    with closing(VideoReader(file.path)) as video:
+        progress = track(range(math.ceil(video.estimated_frames() / frame_step)), f"{file.path.name[-40:]}: frame")
+        frames, one_thread = frames_of(video, options, frame_step), replace(threads, count=min(1, threads.count))
+        with closing(one_thread.map(lambda _: next(frames, None), count(), lambda _: video.pixel_count)) as ahead:
+            while frame := next(ahead):
                 next(progress, None)  # the estimate may be too low
-                yield [frame._replace(id=next(ids), name=file.name)]
-    except UserError as error:
-        log.info(f"Skipped: {error}")
+                yield frame._replace(id=next(ids), name=file.name)
 
 
 def _read_group(

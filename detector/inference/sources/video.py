@@ -64,6 +64,7 @@ class VideoReader:
             raise UserError(f"{path} has {'a codec that PyAV cannot decode' if streams else 'no video track'}.")
         self._stream = streams[0]
         self._crop = _stated_crop(self._container, self._stream.index)
+        self.pixel_count = self._stream.width * self._stream.height
         self._stream.thread_type = "AUTO"
         self._rate = float(self._stream.guessed_rate or self._stream.average_rate or _DEFAULT_RATE)
         self._reformatter = av.video.reformatter.VideoReformatter()

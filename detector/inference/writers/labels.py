@@ -1,35 +1,111 @@
-"""Detections as annotations, which a labelling tool can open for correction."""
+"""`predict labels=`: detections as annotations, which a labelling tool can open for correction."""
 
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from detector.datasets.annotations import Id, clean_name
-from detector.datasets.readers.label_index import CLASS_LIST, INDEX_NAME, LabelIndex, label_name, write_index
+from detector.datasets.readers.label_index import CLASS_LIST, INDEX_NAME, label_name
 from detector.errors import UserError
+from detector.inference.predictor import Prediction
+from detector.inference.sources.inputs import Input
+from detector.inference.sources.video import is_video
+from detector.inference.writers.growing_file import GrowingList, adding_file, as_json, encode, object_up_to
+from detector.loading.decoding import to_picture
 from detector.portable.contours import joined
-from detector.portable.masks import Masks
-from detector.runtime.files import write_json_lazily, write_text
+from detector.runtime.files import write_text
+from detector.runtime.outputs import Outputs
 
+LABELS, IMAGES = "labels/", "images/"
 _FILE_PER_IMAGE = {"yolo": "YOLO", "voc": "Pascal VOC"}
 
 
-class Labelled(NamedTuple):
-    id: int
-    name: str  # the image's path within the source
-    width: int
-    height: int
-    objects: list[tuple[int, list[float]]]  # a label from 1, and x, y, width and height
-    masks: Masks | None = None  # one for each object
+class CocoLabels:
+    """Writes annotations.json, in which two lists grow: the annotations at its end, and the images into blank room.
+
+    The room is a share of the file's length, so the copies that make more take linear time in all.
+    """
+
+    def __init__(self, outputs: Outputs, classes: Sequence[str], ids: Sequence[Id]) -> None:
+        info = {"description": "Model-labelled: these boxes are a detector's."}
+        categories = [{"id": id, "name": name} for id, name in zip(ids, classes)]
+        head = object_up_to("images", {"info": info, "categories": categories})
+        self._file = GrowingList(outputs, f"{LABELS}annotations.json", head + '\n],\n"annotations": [', "\n]\n}\n")
+        self._room_start = self._room_end = len(encode(head))
+        self._ids, self._count, self._separator = ids, 0, "\n"
+
+    def add(self, prediction: Prediction) -> None:
+        source, found = prediction
+        height, width = source.image.original_size
+        image = {"id": source.id, "file_name": _image_name(source), "width": width, "height": height}
+        line, annotations = encode(self._separator + as_json(image)), []
+        for label, box, fields in zip(found.labels.tolist(), found.coco_boxes().tolist(), found.json_fields()):
+            self._count += 1
+            row = {"id": self._count, "image_id": source.id, "category_id": self._ids[label - 1], "bbox": box}
+            if fields.get("area") == 0:  # an empty outline leaves the box
+                fields |= {"area": box[2] * box[3], "segmentation": []}
+            annotations.append(row | {"area": box[2] * box[3], "iscrowd": 0} | fields | row)
+        if self._room_start + len(line) > self._room_end:
+            self._leave_room(len(line) + max(4096, self._file.length // 4))
+        with self._file.adding_items(annotations):  # first, or a crash could leave the image as background
+            self._file.replace(self._room_start, self._room_start + len(line), line)
+        self._room_start, self._separator = self._room_start + len(line), ",\n"
+
+    def close(self) -> None:
+        if self._file.length:
+            with suppress(UserError):  # on a full disk the room stays, and does no harm
+                self._leave_room(0)
+
+    def _leave_room(self, size: int) -> None:
+        self._file.replace(self._room_start, self._room_end, b" " * size)
+        self._room_end = self._room_start + size
 
 
-def require_room(format: str, names: Sequence[str], folder: Path) -> None:
-    """Check before any work that no label file would replace another, which someone may have corrected."""
-    if folder.is_dir() and any(folder.iterdir()):
-        raise UserError(f"{folder} already holds labels, which would be lost. Choose another output=.")
+class LabelFiles:
+    """Writes a YOLO or Pascal VOC file for each image, and the index that makes them one set."""
+
+    def __init__(self, outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id]) -> None:
+        self._outputs, self._format = outputs, _FILE_PER_IMAGE[format]
+        # One line each, never an empty one, and only letters that XML can hold.
+        self._classes = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
+        about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
+        head = object_up_to("images", {"about": about, "format": self._format, "classes": self._classes})
+        self._index = GrowingList(outputs, LABELS + INDEX_NAME, head, "\n]\n}\n")
+
+    def add(self, prediction: Prediction) -> None:
+        if self._format == "YOLO" and not self._index.length:
+            with self._outputs.writing(LABELS + CLASS_LIST) as path:
+                write_text(path, "".join(f"{name}\n" for name in self._classes))
+        self._index.create()
+        name = _image_name(prediction.input)
+        text = encode(_yolo(prediction) if self._format == "YOLO" else _voc(prediction, self._classes))
+        file = LABELS + label_name(name, self._format)
+        with adding_file(self._outputs, file, lambda path: path.write_bytes(text)), self._index.adding_items([name]):
+            pass
+
+    def close(self) -> None:
+        pass
+
+
+def label_writer(outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id]) -> CocoLabels | LabelFiles:
+    return LabelFiles(outputs, format, classes, ids) if format in _FILE_PER_IMAGE else CocoLabels(outputs, classes, ids)
+
+
+def adding_image(outputs: Outputs, source: Input) -> AbstractContextManager[None]:
+    """Save a frame in images/. A photo among videos is copied there, since a set has one folder of images."""
+    if source.path and not source.frame:
+        return adding_file(outputs, IMAGES + source.name, partial(shutil.copyfile, source.path))
+    return adding_file(outputs, IMAGES + _image_name(source), partial(to_picture(source.image.pixels).save, quality=95))
+
+
+def require_own_files(format: str, names: Sequence[str]) -> None:
+    """Check before any work that each of these images and videos gets label files of its own."""
     if format not in _FILE_PER_IMAGE:
         return
+    names = [_frame_name(name, 0) if is_video(Path(name)) else name for name in names]
     subfolders = {str(parent).casefold(): f"{parent}/" for name in names for parent in PurePosixPath(name).parents}
     own_files = {INDEX_NAME: "the index"} | ({CLASS_LIST: "the list of classes"} if format == "yolo" else {})
     if taken := own_files.keys() & subfolders.keys():
@@ -43,64 +119,41 @@ def require_room(format: str, names: Sequence[str], folder: Path) -> None:
             raise UserError(f"labels={format}: {name} and {owner} would share a file. Rename one, or set labels=coco.")
 
 
-def write_labels(format: str, images: Iterable[Labelled], classes: list[str], ids: list[Id], folder: Path) -> None:
-    """Write the label files. `images` is read twice, an image at a time, since a video's may not fit in memory."""
-    if format == "coco":
-        write_json_lazily(folder / "annotations.json", _coco(images, classes, ids))
-        return
-    # One line each, never an empty one, and only letters that XML can hold.
-    names = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
-    index = LabelIndex(_FILE_PER_IMAGE[format], names, (image.name for image in images))
-    write_index(folder, index)
-    if format == "yolo":
-        write_text(folder / CLASS_LIST, "".join(f"{name}\n" for name in names))
-    for image in images:
-        text = _yolo(image) if format == "yolo" else _voc(image, names)
-        write_text(folder / label_name(image.name, index.format), text)
+def _image_name(source: Input) -> str:
+    return _frame_name(source.name, source.frame.number) if source.frame else source.name
 
 
-def _coco(images: Iterable[Labelled], classes: list[str], ids: list[Id]) -> dict[str, Any]:
-    boxes = (box for image in images for box in _coco_annotations(image, ids))
-    return {
-        "info": {"description": "Model-labelled: these boxes are a detector's."},
-        "images": ({"id": one.id, "file_name": one.name, "width": one.width, "height": one.height} for one in images),
-        "categories": [{"id": id, "name": name} for id, name in zip(ids, classes)],
-        "annotations": ({"id": number, **box} for number, box in enumerate(boxes, 1)),
-    }
+def _frame_name(video: str, number: int) -> str:
+    """Return a frame's path among the images. It repeats the video's name, since some tools drop the folders.
+
+    Training knows the frames of one clip by these names, and holds them out together.
+    """
+    return f"{video}/{PurePosixPath(video).stem[:50]}_{number:06d}.jpg"
 
 
-def _coco_annotations(image: Labelled, ids: list[Id]) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = [
-        {"image_id": image.id, "category_id": ids[label - 1], "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
-        for label, box in image.objects
-    ]
-    if image.masks is not None:
-        for row, rle, area in zip(rows, image.masks.rle(), image.masks.areas().tolist(), strict=True):
-            row.update({"segmentation": rle, "area": area} if area else {"segmentation": []})
-    return rows
-
-
-def _yolo(image: Labelled) -> str:
+def _yolo(prediction: Prediction) -> str:
     """Return a row for each object: the polygon of its mask, or its box if the mask is missing or empty."""
-    polygons = [[]] * len(image.objects) if image.masks is None else image.masks.polygons()
+    (image_height, image_width), found = prediction.input.image.original_size, prediction.detections
+    polygons = [[]] * len(found) if found.masks is None else found.masks.polygons()
     lines = []
-    for (label, (x, y, width, height)), parts in zip(image.objects, polygons, strict=True):
+    for label, (x, y, width, height), parts in zip(found.labels.tolist(), found.coco_boxes().tolist(), polygons):
         pairs = joined(parts).tolist() if parts else [(x + width / 2, y + height / 2), (width, height)]
-        fractions = (f"{across / image.width:.8f} {down / image.height:.8f}" for across, down in pairs)
+        fractions = (f"{across / image_width:.8f} {down / image_height:.8f}" for across, down in pairs)
         lines.append(f"{label - 1} {' '.join(fractions)}\n")
     return "".join(lines)
 
 
-def _voc(image: Labelled, classes: list[str]) -> str:
+def _voc(prediction: Prediction, classes: list[str]) -> str:
     def add(parent: ElementTree.Element, tag: str, **children: object) -> ElementTree.Element:
         element = ElementTree.SubElement(parent, tag)
         for name, value in children.items():
             ElementTree.SubElement(element, name).text = f"{value:.10g}" if isinstance(value, float) else str(value)
         return element
 
-    root = add(ElementTree.Element(""), "annotation", filename=clean_name(PurePosixPath(image.name).name))
-    add(root, "size", width=image.width, height=image.height, depth=3)
-    for label, (x, y, width, height) in image.objects:
+    source, found = prediction
+    root = add(ElementTree.Element(""), "annotation", filename=clean_name(PurePosixPath(_image_name(source)).name))
+    add(root, "size", width=source.image.original_size[1], height=source.image.original_size[0], depth=3)
+    for label, (x, y, width, height) in zip(found.labels.tolist(), found.coco_boxes().tolist()):
         item = add(root, "object", name=classes[label - 1], truncated=0, difficult=0)
         add(item, "bndbox", xmin=x, ymin=y, xmax=x + width, ymax=y + height)
     ElementTree.indent(root)
