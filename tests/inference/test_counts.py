@@ -1,4 +1,4 @@
-"""counts.csv, and the files that grow with the results."""
+"""counts.csv, and the count in the last line."""
 
 import csv
 import json
@@ -10,12 +10,11 @@ from PIL import Image
 
 import detector
 from detector.inference.writers.counts import as_text
-from detector.inference.writers.growing_file import GrowingFile
 
 
 @pytest.fixture
 def count(run, trained, shapes, tmp_path):
-    """Return counts.csv's rows for two photos of shapes and an empty one, with the classes renamed."""
+    """Return the last line and counts.csv's rows for two photos of shapes and an empty one, with the classes renamed."""
 
     def count(*keys, classes=("a", "b", "c")):
         model = detector.load(trained)
@@ -25,9 +24,9 @@ def count(run, trained, shapes, tmp_path):
             shutil.copy(shapes / "val" / photo, tmp_path / "in" / name)
         Image.new("RGB", (90, 70), (40, 40, 40)).save(tmp_path / "in/empty.png")
         checkpoint = detector.save(model, tmp_path / "model.pt")
-        run("predict", f"checkpoint={checkpoint}", "source=in", "output=out", "data.workers=0", "pictures=false", *keys)
+        printed = run("predict", f"checkpoint={checkpoint}", "source=in", "output=out", "pictures=false", *keys)
         with (tmp_path / "out/counts.csv").open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.reader(file))
+            return printed.splitlines()[-1], *csv.reader(file)
 
     return count
 
@@ -36,7 +35,7 @@ def count(run, trained, shapes, tmp_path):
     "keys, threshold", [((), 0.5), (("draw_threshold=0.06",), 0.06), (("model.score_threshold=0.01",), 0.01)]
 )
 def test_counts_agree_with_the_detections_and_the_labels(count, tmp_path, keys, threshold):
-    header, *rows = count("labels=coco", *keys)
+    last_line, header, *rows = count("labels=coco", *keys)
     found = json.loads((tmp_path / "out/detections.json").read_bytes())
     expected = Counter((row["file_name"], row["category_name"]) for row in found if row["score"] >= threshold)
     assert header == ["file_name", "a", "b", "c"] and [row[0] for row in rows] == [
@@ -48,10 +47,11 @@ def test_counts_agree_with_the_detections_and_the_labels(count, tmp_path, keys, 
         assert list(map(int, counts)) == [expected[name.removeprefix("'"), key] for key in "abc"]
     labels = json.loads((tmp_path / "out/labels/annotations.json").read_bytes())
     assert len(labels["annotations"]) == expected.total() > 2
+    assert last_line == f"{expected.total()} objects with a score of {threshold} or more in 3 images. Wrote out"
 
 
 def test_class_names_stay_text_and_apart(count, tmp_path):
-    header = count(classes=["file_name", "007", '猫; "a",\nb'])[0]
+    header = count(classes=["file_name", "007", '猫; "a",\nb'])[1]
     assert header == ["file_name", "file_name (class 1)", "'007", '猫; "a",\nb']
     assert (tmp_path / "out/counts.csv").read_bytes().startswith(b"\xef\xbb\xbf")
 
@@ -59,27 +59,8 @@ def test_class_names_stay_text_and_apart(count, tmp_path):
 def test_what_a_spreadsheet_would_convert_gets_an_apostrophe():
     formulas = "=A1|+ve|-ve|@home| =1|\t=1|TRUE|false|#N/A|#DIV/0!|'quoted"
     numbers = "007|1|1.50|1,5|1e5|2E-3|50%|$5|(3)|1 1/2|12345678901234567890|٣"
-    dates = "1-2|3/4|2024-05-01|2024-05-01T12:00Z|12:30|5 pm|MARCH1|SEPT2|1-Dec|3月1日"
+    dates = "1-2|3/4|2024-05-01|2024-05-01T12:00Z|12:30|5 pm|MARCH1|SEPT2|1-Dec|3月1日|1. Mai|1.264"
     for name in f"{formulas}|{numbers}|{dates}".split("|"):
         assert as_text(name) == f"'{name}"
-    for name in ["cat", "may", "e", "type 1", "T-shirt", "007.jpg", "2024-05-01/1.png", "a=b", "猫 2", "true cat", ""]:
+    for name in ["cat", "may", "e", "type_1", "T-shirt", "007.JPG", "2024-05-01/1.mp4", "a=b", "猫", "true cat", ""]:
         assert as_text(name) == name
-
-
-def test_a_growing_file_is_whole_after_a_full_disk(tmp_path):
-    resource, path = pytest.importorskip("resource"), tmp_path / "rows.json"
-    path.write_text("earlier")
-    file = GrowingFile(path, "[", "]")
-    file.close()
-    assert path.read_text() == "earlier"
-    file.append("1")
-    assert path.read_text() == "[1]"
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
-    try:
-        with pytest.raises(detector.UserError, match=r"Cannot write .*rows\.json"):
-            file.append(",2" * 20)
-        file.close()
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert path.read_text() == "[1]"

@@ -1,10 +1,13 @@
 """Whatever the folders, files and classes are called, the labels that we write read back as they were."""
 
 import random
+from contextlib import closing
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from detector import Masks
@@ -12,7 +15,12 @@ from detector.config.data import DataConfig
 from detector.datasets.annotations import clean_name
 from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
-from detector.inference.writers.labels import Labelled, require_room, write_labels
+from detector.inference.predictor import Prediction
+from detector.inference.sources.inputs import Input
+from detector.inference.writers.labels import label_writer, require_own_files
+from detector.loading.decoding import DecodedImage
+from detector.portable.detections import Detections
+from detector.runtime.outputs import Outputs
 
 FORMATS = ["coco", "yolo", "voc"]
 FOLDERS = (
@@ -27,9 +35,30 @@ CLASSES = (
 )
 
 
+class Labelled(NamedTuple):
+    id: int
+    name: str
+    width: int
+    height: int
+    objects: list  # of a label, and x, y, width and height
+    masks: Masks | None = None
+
+
+def write_labels(format, images, classes, folder):
+    with (
+        Outputs(folder, "predict", ["labels/"]) as outputs,
+        closing(label_writer(outputs, format, classes, range(1, len(classes) + 1))) as writer,
+    ):
+        for image in images:
+            labels = np.array([label for label, _ in image.objects], int)
+            boxes = np.reshape([box for _, box in image.objects], (-1, 2, 2)).cumsum(1).reshape(-1, 4)
+            source = Input(DecodedImage(torch.empty(3, image.height, image.width)), None, image.id, image.name)
+            writer.add(Prediction(source, Detections(boxes, np.ones(len(labels)), labels, masks=image.masks)))
+
+
 def write_set(format, names, classes, folder, rng):
     """Write images and their labels. Return each image's class names and boxes."""
-    require_room(format, names, folder / "labels")
+    require_own_files(format, names)
     images = []
     for number, name in enumerate(names, 1):
         width, height = rng.randint(20, 40), rng.randint(20, 40)
@@ -38,7 +67,7 @@ def write_set(format, names, classes, folder, rng):
         count = rng.randint(1 if number == 1 else 0, 3)
         boxes = [[round(rng.uniform(2, 10), 2) for _ in range(4)] for _ in range(count)]
         images.append(Labelled(number, name, width, height, [(rng.randint(1, len(classes)), box) for box in boxes]))
-    write_labels(format, images, classes, list(range(1, len(classes) + 1)), folder / "labels")
+    write_labels(format, images, classes, folder)
     shown = printable(classes)
     return {
         image.name: [(shown[label - 1], pytest.approx(box, abs=1e-4)) for label, box in image.objects]
@@ -107,7 +136,7 @@ def test_random_masks(format, tmp_path):
         masks = Masks.from_dense(rng.random((len(shares), height, width)) < shares)
         boxes = [[x1, y1, max(1, x2 - x1), max(1, y2 - y1)] for x1, y1, x2, y2 in masks.boxes().tolist()]
         images.append(Labelled(number, f"{number:02}.png", width, height, [(1, box) for box in boxes], masks))
-    write_labels(format, images, ["cell"], [1], tmp_path / "labels")
+    write_labels(format, images, ["cell"], tmp_path)
     val, notes = load_val(DataConfig(root=str(tmp_path), val="labels", images="photos"), ["cell"], masks=True)
     assert len(val) == 40 and all("only a box" in note or "background" in note for note in notes)
     for index, image in enumerate(images):
@@ -117,7 +146,7 @@ def test_random_masks(format, tmp_path):
 
 def test_a_polygon_along_the_edges_is_not_taken_for_keypoints(tmp_path):
     (tmp_path / "photos").mkdir(), Image.new("RGB", (4, 4)).save(tmp_path / "photos/a.png")
-    write_labels("yolo", [Labelled(1, "a.png", 4, 4, [])], ["cell"], [1], tmp_path / "labels")
+    write_labels("yolo", [Labelled(1, "a.png", 4, 4, [])], ["cell"], tmp_path)
     (tmp_path / "labels/a.txt").write_text("0 0 0 0.5 0 1 0 1 1 0 1")
     assert read_back(tmp_path).train.boxes.tolist() == [[0, 0, 4, 4]]
 
@@ -137,6 +166,6 @@ def test_label_files_may_be_added_and_removed(format, suffix, tmp_path):
 
 
 @pytest.mark.parametrize("names", [["a.png", "a.txt/b.png"], ["classes.txt/a.png"], ["detector.index/a.png"]])
-def test_a_folder_with_the_name_of_a_label_file_is_refused(names, tmp_path):
+def test_a_folder_with_the_name_of_a_label_file_is_refused(names):
     with pytest.raises(UserError, match="labels=coco"):
-        require_room("yolo", names, tmp_path)
+        require_own_files("yolo", names)

@@ -47,9 +47,11 @@ def test_our_readers_get_the_same_boxes_back(predict, tmp_path, format):
 
 
 def test_labels_that_may_have_been_corrected_are_not_replaced(predict, tmp_path):
+    predict("labels=voc")
     predict("labels=yolo")
+    assert not list(tmp_path.glob("out/**/*.xml"))
     (tmp_path / "out/labels/large.txt").write_text("corrected")
-    assert "already holds labels" in predict("labels=yolo", status=2)
+    assert "large.txt was changed" in predict("labels=yolo", status=2)
     assert (tmp_path / "out/labels/large.txt").read_text() == "corrected"
 
 

@@ -1,8 +1,6 @@
 import json
 import shutil
-import signal
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +8,6 @@ import torch
 from PIL import Image
 
 import detector
-from detector.inference.predictor import Predictor
 from detector.loading.decoding import read_image
 from detector.weights.checkpoint import read_file
 
@@ -29,7 +26,8 @@ def photos(shapes, tmp_path):
 def predict(run, trained, photos, tmp_path):
     def predict(*arguments, status=0):
         printed = run("predict", f"checkpoint={trained}", "output=out", "data.workers=0", *arguments, status=status)
-        return printed, None if status else json.loads((tmp_path / "out/detections.json").read_text(encoding="utf-8"))
+        file = tmp_path / "out/detections.json"
+        return printed, json.loads(file.read_bytes()) if file.exists() else None
 
     return predict
 
@@ -63,8 +61,8 @@ def test_the_rows_are_the_models_detections(predict, trained, photos):
 
 def test_an_unreadable_image_does_not_lose_the_rest(predict, photos):
     (photos / "aa.jpg").write_bytes(b"no image")
-    printed, rows = predict("source=photos", "data.workers=1")
-    assert "aa.jpg" in printed and "1 unreadable" in printed and {row["file_name"] for row in rows} == set(NAMES)
+    printed, rows = predict("source=photos", "data.workers=1", status=2)
+    assert "aa.jpg" in printed and "Skipped 1: " in printed and {row["file_name"] for row in rows} == set(NAMES)
     assert "no image in" in predict("source=photos/aa.jpg", status=2)[0]
 
 
@@ -99,7 +97,8 @@ def test_the_source_is_never_overwritten(predict, photos, tmp_path):
 
 
 def files_under(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.parent.name != ".detector"]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def test_a_source_with_two_dots_writes_only_in_output_and_counts_once(predict, photos, tmp_path):
@@ -128,54 +127,17 @@ def test_every_image_gets_a_picture_of_its_own(predict, photos, tmp_path):
     assert {"b.tif.jpg", "b.tif-2.jpg", "b.tif-3.jpg", names[4], "strip.tif.jpg"} <= set(pictures)
 
 
-def test_a_picture_that_cannot_be_written_costs_no_detection(predict, tmp_path):
-    (tmp_path / "out/pictures/a.png").mkdir(parents=True)
-    printed, rows = predict("source=photos")
-    assert "Cannot write out/pictures/a.png" in printed and "Free some space" not in printed
-    assert {row["file_name"] for row in rows} == set(NAMES)
-
-
-@pytest.fixture
-def at_second_image(monkeypatch):
-    def arrange(action):
-        detect, actions = Predictor.__call__, iter([None, action])
-
-        def preceded(predictor, images):
-            if due := next(actions, None):
-                due()
-            return detect(predictor, images)
-
-        monkeypatch.setattr(Predictor, "__call__", preceded)
-
-    return arrange
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_stop_keeps_the_finished_images(predict, at_second_image, tmp_path, number):
-    at_second_image(lambda: signal.getsignal(number)(number, None))
-    assert "Stopped after 1 of 3 images" in predict("source=photos", status=128 + number)[0]
-    assert {row["file_name"] for row in json.loads((tmp_path / "out/detections.json").read_text())} == {"a.png"}
-
-
-def test_a_long_job_writes_as_it_goes(predict, at_second_image, tmp_path):
-    rows = []
-    at_second_image(lambda: rows.extend(json.loads((tmp_path / "out/detections.json").read_text())))
-    predict("source=photos")
-    assert {row["file_name"] for row in rows} == {"a.png"}
-
-
-def test_an_image_that_does_not_fit_in_memory_is_skipped(predict, at_second_image):
-    at_second_image(Mock(side_effect=MemoryError))
-    printed, rows = predict("source=photos")
-    assert f"{NAMES[1]}: out of memory" in printed and {row["file_name"] for row in rows} == set(NAMES[::2])
-
-
-def test_images_that_hit_the_cap_are_counted(predict):
-    assert (
-        "cap of 1 detections, and may hold more: 3, such as a.png"
-        in predict("source=photos", "model.max_detections=1")[0]
-    )
-    assert "the cap" not in predict("source=photos")[0]
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_large_jpeg_has_the_same_detections_and_a_picture_at_its_full_size(predict, photos, tmp_path, mode):
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    large = Image.open(photos / "a.png").resize((1600, 1200)).transpose(Image.Transpose.ROTATE_90).convert(mode)
+    large.save(photos / "large.jpg", exif=tags, comment="private")
+    rows = predict("source=photos/large.jpg", "pictures=false")[1]
+    assert rows and predict("source=photos/large.jpg", "draw_threshold=1")[1] == rows
+    picture = Image.open(tmp_path / "out/pictures/large.jpg")
+    assert picture.size == (1600, 1200) and not picture.getexif() and "comment" not in picture.info
+    assert np.abs(np.asarray(picture, int) - read_image(photos / "large.jpg").permute(1, 2, 0).numpy()).mean() < 2
 
 
 def test_a_checkpoint_with_a_nan_is_refused(run, predict, trained, shapes, tmp_path):

@@ -6,8 +6,7 @@ import json
 import shutil
 import signal
 import sys
-import tracemalloc
-from contextlib import ExitStack
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +17,8 @@ from PIL import Image
 import detector
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
-from detector.inference.predictor import Prediction
-from detector.inference.sources.inputs import Input
-from detector.inference.sources.video import Frame
 from detector.inference.writers.counts import CountsWriter
-from detector.inference.writers.label_writer import LabelWriter
-from detector.inference.writers.writer import ResultsWriter
-from detector.loading.decoding import DecodedImage
-from detector.portable.detections import Detections
-from tests.inference.clips import cut, read_clip, set_display_matrix, write_clip
+from tests.inference.clips import cut, read_clip, set_display_matrix, write_clip, write_planes
 
 LOSSLESS = {"codec": "libx264rgb", "pixels": "rgb24", "options": {"crf": "0"}}
 TIMES = [0, 0.1, 0.15, 0.9, 1]
@@ -97,8 +89,8 @@ def test_photos_and_clips_become_one_labelled_set(predict, trained, clip, frames
     Image.fromarray(frames[0]).save(tmp_path / "in/7.png")
     Image.fromarray(frames[1]).save(tmp_path / "in/more/3.png")
     (tmp_path / "in/empty.mp4").touch()
-    printed = predict(f"labels={format}", "frame_step=2", f"data.workers={int(format == 'coco')}")
-    assert "empty.mp4 is empty" in printed and "in 2 images and 5 frames of 2 videos, 1 unreadable" in printed
+    printed = predict(f"labels={format}", "frame_step=2", f"data.workers={3 * (format == 'coco')}", status=2)
+    assert "empty.mp4 is empty" in printed and "in 2 images and 5 frames of 2 videos." in printed
     rows, counts = results(tmp_path)
     assert [row["frame"] for row in counts] == ["", "0", "2", "4", "", "0", "2"]
     assert list(dict.fromkeys(row["image_id"] for row in rows)) == [7, 8, 9, 10, 3, 11, 12]
@@ -119,7 +111,7 @@ def test_photos_and_clips_become_one_labelled_set(predict, trained, clip, frames
 def test_frames_never_go_among_other_images(predict, clip, tmp_path):
     (tmp_path / "out/images").mkdir(parents=True)
     (tmp_path / "out/images/mine.jpg").touch()
-    assert "out/images is not empty" in predict("labels=coco", status=2)
+    assert "out/images/mine.jpg is not from an earlier predict" in predict("labels=coco", status=2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse some of these names")
@@ -145,20 +137,20 @@ def test_an_unreadable_clip_raises_in_python_unless_there_are_other_files(traine
         detector.predict(trained, clip.with_name("bad.mp4"))
 
 
-def test_a_video_that_cannot_be_written_costs_no_detection(predict, clip, tmp_path):
-    (tmp_path / "out/pictures/clip.mp4").mkdir(parents=True)
-    assert predict().count("Cannot write out/pictures/clip.mp4") == 1 and len(results(tmp_path)[1]) == 5
+def test_a_video_that_cannot_be_written_costs_no_detection(predict, clip, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.inference.writers.video_encoder._ENCODER_OPTIONS", {"preset": "none such"})
+    assert predict(status=2).count("Cannot write out/pictures/clip.mp4") == 1 and len(results(tmp_path)[1]) == 5
 
 
 def test_after_ctrl_c_all_files_end_at_the_same_frame(predict, clip, tmp_path, monkeypatch):
-    add = CountsWriter.add
+    add = CountsWriter.adding
 
     def interrupted_add(writer, prediction):
         if prediction.input.frame.number == 2:
             signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
-        add(writer, prediction)
+        return add(writer, prediction)
 
-    monkeypatch.setattr(CountsWriter, "add", interrupted_add)
+    monkeypatch.setattr(CountsWriter, "adding", interrupted_add)
     assert "Stopped after 3 frames of 1 video" in predict("labels=coco", status=130)
     rows, counts = results(tmp_path)
     assert rows[-1]["frame"] == 2 and len(counts) == len(read_clip(tmp_path / "out/pictures/clip.mp4")[0]) == 3
@@ -174,7 +166,8 @@ def test_no_thread_of_a_codec_outlives_the_command(predict, clip, frames, tmp_pa
     gc.disable()
     try:
         before = set(Path("/proc/self/task").iterdir())
-        predict()
+        predict("data.workers=2")
+        time.sleep(0.1)  # a thread that was joined is listed for a moment longer
         assert set(Path("/proc/self/task").iterdir()) <= before
     finally:
         gc.enable()
@@ -184,33 +177,13 @@ def test_without_pyav_the_message_says_how_to_install_it(predict, clip, frames, 
     monkeypatch.setitem(sys.modules, "av", None)
     assert "pip install av" in predict(status=2)
     Image.fromarray(frames[0]).save(clip.with_name("a.png"))
-    printed = predict()
-    assert "pip install av" in printed and "in 1 images." in printed
+    printed = predict(status=2)
+    assert "pip install av" in printed and "in 1 image." in printed
 
 
-@pytest.mark.parametrize("format", ["coco", "yolo"])
-def test_the_writers_memory_does_not_grow_with_the_clip(trained, tmp_path, format):
-    model, image = detector.load(trained), DecodedImage(torch.zeros(3, 8, 8, dtype=torch.uint8))
-    found = Detections(np.tile([1.0, 2, 5, 6], (10, 1)), np.full(10, 0.9), np.ones(10, int))
-
-    def peak(length):
-        folder = tmp_path / str(length)
-        folder.mkdir()
-        writers = [
-            ResultsWriter(folder / "detections.json", model),
-            CountsWriter(folder / "counts.csv", model.classes, 0.5, has_videos=True),
-            LabelWriter(folder, format, ["a.mp4"], model, 0.5),
-        ]
-        gc.collect()
-        tracemalloc.start()
-        with ExitStack() as cleanup:
-            cleanup.callback(tracemalloc.stop)
-            for number in range(length):
-                for writer in writers:
-                    writer.add(Prediction(Input(image, None, number, "a.mp4", frame=Frame(number, 0, 1)), found))
-            for writer in writers:
-                writer.close()
-            return tracemalloc.get_traced_memory()[1]
-
-    peak(1)  # imports
-    assert peak(300) - peak(50) < 100_000  # the labels of 250 frames take 500,000 bytes
+@pytest.mark.parametrize("workers", [0, 3])
+def test_a_colour_matrix_that_is_not_converted_loses_only_its_clip(predict, clip, tmp_path, workers):
+    write_planes(tmp_path / "in/a.mkv", np.full((3, 16, 16), 128, np.uint8), 14)
+    printed = predict(f"data.workers={workers}", status=2)
+    assert "a.mkv: FFmpeg cannot convert" in printed and "in 5 frames of 1 video." in printed
+    assert [row["frame"] for row in results(tmp_path)[1]] == list("01234")

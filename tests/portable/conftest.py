@@ -1,0 +1,1 @@
+from tests.datasets.conftest import write_image  # noqa: F401
