@@ -14,7 +14,7 @@ from detector.inference.writers.counts import as_text
 
 @pytest.fixture
 def count(run, trained, shapes, tmp_path):
-    """Return the last line and counts.csv's rows for two photos of shapes and an empty one, with the classes renamed."""
+    """Return the last line and counts.csv's rows for two photos of shapes and an empty one, with renamed classes."""
 
     def count(*keys, classes=("a", "b", "c")):
         model = detector.load(trained)

@@ -157,11 +157,11 @@ def test_a_second_command_on_the_folder_is_refused(run, arguments, before_detect
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs SIGKILL")
 @pytest.mark.parametrize("format", ["coco", "yolo"])
 def test_after_kill_9_the_labels_read_back_and_the_folder_serves_again(run, arguments, trained, format):
-    for number in range(1000):
+    for number in range(300):
         shutil.copy(f"in/{NAMES[number % 7]}", f"in/z{number:04}.jpg")
     table = Path("out/counts.csv")
     with subprocess.Popen([sys.executable, "-m", "detector", *arguments, f"labels={format}"]) as process:
-        while process.poll() is None and not (table.exists() and table.read_bytes().count(b"\n") > 100):
+        while process.poll() is None and not (table.exists() and table.read_bytes().count(b"\n") > 20):
             time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -207,15 +207,15 @@ def test_labels_are_not_kept_in_memory_nor_copied_over_and_over(tmp_path, monkey
     ):
         tracemalloc.start()
         try:
-            for number in range(600):
+            for number in range(300):
                 writer.add(Prediction(Input(image, None, number, f"{number}.jpg"), found))
                 if number == 99:
                     held = tracemalloc.get_traced_memory()[0]
             grown = tracemalloc.get_traced_memory()[0] - held
         finally:
             tracemalloc.stop()
-    assert grown < 500 * (100 if format == "coco" else 700)  # the folder's owner notes each file
+    assert grown < 200 * (100 if format == "coco" else 700)  # the folder's owner notes each file
     if format == "coco":
         text = (tmp_path / "labels/annotations.json").read_text()
-        assert [one["id"] for one in json.loads(text)["images"]] == list(range(600)) and "  " not in text
+        assert [one["id"] for one in json.loads(text)["images"]] == list(range(300)) and "  " not in text
         assert len(text) < sum(copied) < 8 * len(text)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -65,10 +65,14 @@ class PictureWriter:
                 path = self._open_video.enter_context(self._outputs.writing(self._names[source.name]))
                 encoder = VideoEncoder(path, picture.size, source.frame.interval)
                 self._encoder = self._open_video.enter_context(closing(encoder))
-            encoder, self._encoder = self._encoder, None
-            if encoder:
-                encoder.add(picture, source.frame)
-                self._encoder = encoder
+            if self._encoder:
+                try:
+                    self._encoder.add(picture, source.frame)
+                except UserError:
+                    self._encoder = None
+                    with suppress(UserError):  # the same fault again
+                        self._open_video.close()
+                    raise
 
     def close(self) -> None:
         """Finish the video that is being drawn."""

@@ -1,0 +1,82 @@
+"""The time of `detector predict` with pictures, as a multiple of the model's calls and the decoding alone.
+
+The two sides share one opened model. "Alone" decodes each photo as the model needs it, so a large JPEG at a reduced
+size, and then detects in it. The command also decodes such a photo in full, draws on it and writes all its files.
+"""
+
+import argparse
+import json
+import logging
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.command import Table, option_parser
+from benchmarks.loading import write_photo
+from benchmarks.measure import milliseconds, speed_up, time_rounds
+from detector.cli.allocator import keep_freed_memory
+from detector.config.inference import PredictConfig
+from detector.config.layers import resolve
+from detector.config.presets import keyword_layers
+from detector.inference.predict import predict_files
+from detector.inference.predictor import Predictor
+from detector.inference.sources.inputs import inputs_of
+from detector.portable.images import read_options
+from detector.runtime.log import log
+from detector.runtime.stop import Stop
+
+
+def compare(source: Path, output: Path, options: argparse.Namespace) -> list[str]:
+    """Return a row of the table, after checking that both sides find the same."""
+    keys = {"checkpoint": options.checkpoint, "device": str(options.device), "source": source, "output": output}
+    resolved = resolve(PredictConfig, keyword_layers(keys, ())[0])
+    predictor = Predictor.open(resolved)
+
+    def alone() -> list[np.ndarray]:
+        batches = predictor.batches(inputs_of(source, read_options(predictor.model.config)))
+        return [np.c_[found.coco_boxes(), found.scores] for _, found in predictor.stream(batches)]
+
+    def command() -> None:
+        with patch.object(Predictor, "open", return_value=predictor):
+            predict_files(resolved, Stop())
+
+    expected = alone()
+    command()
+    rows = [[*row["bbox"], row["score"]] for row in json.loads((output / "detections.json").read_bytes())]
+    pictures = sum(path.is_file() for path in (output / "pictures").rglob("*"))
+    if not np.array_equal(np.reshape(rows, (-1, 5)), np.concatenate(expected)) or pictures != len(expected):
+        raise SystemExit(f"{source}: the command's detections or pictures are not those of the model alone")
+    times = time_rounds([alone, command], predictor.device, options.rounds, burst=0)
+    per_photo = [milliseconds([seconds / pictures for seconds in side]) for side in times]
+    return [source.name, str(pictures), f"{len(rows) / pictures:.0f}", *per_photo, speed_up(*times[::-1])]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = option_parser(__doc__, rounds=5)
+    parser.add_argument("checkpoint", help="a trained model, such as a run of experiment=quick")
+    parser.add_argument("--folder", type=Path, help="photos of your own, measured besides the generated ones")
+    options = parser.parse_args(arguments)
+    keep_freed_memory()  # as the command line does
+    size, count = ((640, 480), 3) if options.toy else ((4032, 3024), 24)
+    table = Table(options, "Times for one photo.", ["source", "photos", "detections each", "alone", "predict", "ratio"])
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            generated = Path(folder, "{}x{}".format(*size))
+            generated.mkdir()
+            write_photo(generated / "0.jpg", size)
+            for number in range(1, count):
+                shutil.copy(generated / "0.jpg", generated / f"{number}.jpg")
+            for number, source in enumerate(filter(None, [generated, options.folder])):
+                table.row(*compare(source, Path(folder, f"found{number}"), options))
+    finally:
+        log.setLevel(level)
+
+
+if __name__ == "__main__":
+    main()
