@@ -126,8 +126,7 @@ def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:
 
             predict_files(resolved, stop)
         else:
-            from detector.autofit.check_data import check_data
-            from detector.reports.data_check import write_data_report
+            from detector.reports.data_check import run_check
             from detector.training.resume import preview_config
 
-            print(write_data_report(check_data(preview_config(resolved.layers))))
+            print(run_check(preview_config(resolved.layers))[1])

@@ -1,8 +1,9 @@
-"""The report of `detector check-data`, as text, JSON and two pictures."""
+"""`detector check-data`: its report as text, JSON and two pictures."""
 
 import math
 import shlex
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,31 +11,56 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from detector.autofit.anchor_fit import SMALL_BOX, Geometry, sample_sides
-from detector.autofit.check_data import DataCheck
+from detector.autofit.check_data import DataCheck, data_paths, inspect_data
 from detector.config.keys import as_overrides
+from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
+from detector.config.training import RunConfig
 from detector.datasets.annotations import Annotations
+from detector.datasets.shapes import SHAPES_NAMES, shapes_in
 from detector.portable.pixels import ReadOptions
 from detector.reports.mask_pictures import draw_masks
 from detector.reports.pictures import class_colour, draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
+from detector.runtime.outputs import Outputs
 
+_NAMES = ("check.json", "box_sizes.png", "samples.jpg")
+_MOST_ROWS = 100  # of the printed table of classes
 _THUMBNAIL_SIDE, _CAPTION_HEIGHT = 480, 22
 _COLUMNS, _ROWS = 4, {"train": 3, "val": 1}
 
 
-def write_data_report(check: DataCheck) -> str:
-    """Write check.json, box_sizes.png and samples.jpg, and return the text to print."""
+def run_check(resolved: Resolved[RunConfig]) -> tuple[dict[str, Any], str]:
+    """Check the data and write the report's files. Return what check.json holds, and the text to print."""
+    config, data = resolved.config, resolved.config.data
+    generates = data.generate and not data.train
+    names = (*_NAMES, *SHAPES_NAMES) if generates else _NAMES
+    with Outputs(config.output, "check-data", names, data_paths(data)) as outputs:
+        if generates:
+            train, val = shapes_in(outputs, config.model.masks)
+            data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
+        check = inspect_data(resolved, data)
+        options = ReadOptions(contrast=config.model.contrast or "stretch")
+        sheet = _draw_sheet(check.splits, options, np.random.default_rng(config.seed))
+        with outputs.writing("check.json") as path:
+            write_json(path, check.content())
+        with outputs.writing("box_sizes.png") as path, atomic_write(path) as partial:
+            _plot_box_sizes(_models(check), check.splits["train"]).savefig(partial, format="png", dpi=110)
+        with outputs.writing("samples.jpg") as path, atomic_write(path) as partial:
+            sheet.save(partial, "JPEG", quality=90, subsampling=0)
+    return check.content(), f"{_describe(check)}\n\nWrote check.json, box_sizes.png and samples.jpg in {outputs.folder}"
+
+
+def _models(check: DataCheck) -> dict[str, ModelConfig]:
+    """Return by their titles the model as it is configured, and as it is fitted if that differs."""
+    config = check.resolved.config
+    titles = ("Before autofit", "With autofit") if config.autofit else ("As configured", "With the overrides")
+    return dict(zip(titles, (config.model, check.fitted))) if check.overrides else {"As configured": config.model}
+
+
+def _describe(check: DataCheck) -> str:
     config, counts, problems, train = check.resolved.config, check.counts, check.problems, check.splits["train"]
     overrides = as_overrides(check.overrides)
-    titles = ("Before autofit", "With autofit") if config.autofit else ("As configured", "With the overrides")
-    models = dict(zip(titles, (config.model, check.fitted))) if overrides else {"As configured": config.model}
-    options = ReadOptions(contrast=config.model.contrast or "stretch")
-
-    write_json(check.folder / "check.json", {**counts, "problems": problems, "overrides": overrides})
-    _plot_box_sizes(models, train, check.folder / "box_sizes.png")
-    _draw_sheet(check.splits, options, np.random.default_rng(config.seed), check.folder / "samples.jpg")
-
     lines = [f"{name}: {c['images']:,} images, {c['boxes']:,} boxes, from {c['source']}" for name, c in counts.items()]
     if counts["train"]["masks"]:
         use = "" if config.model.masks else " model.masks=true trains on them."
@@ -42,11 +68,14 @@ def write_data_report(check: DataCheck) -> str:
             f"Objects with a mask: {counts['train']['masks']:,} in train, {counts['val']['masks']:,} in val.{use}"
         )
     lines += ["", f"{'train':>9} {'val':>9}  class"]
-    for name, count in counts["train"]["per_class"].items():
-        lines.append(f"{count:>9,} {counts['val']['per_class'][name]:>9,}  {name}")
+    rows = [(count, counts["val"]["per_class"][name], name) for name, count in counts["train"]["per_class"].items()]
+    shown = rows if len(rows) <= _MOST_ROWS else sorted(rows, key=lambda row: -row[0])[:_MOST_ROWS]
+    lines += ["{:>9,} {:>9,}  {}".format(*row) for row in shown]
+    if len(shown) < len(rows):
+        lines.append(f"These are the {len(shown)} largest of {len(rows):,} classes. check.json has all.")
     lines += ["", "Problems and notes:" if problems else "No problems.", *(f"  {line}" for line in problems), ""]
     lines.append(f"Recipe: {check.resolved.layers.recipe_note}")
-    lines += [f"{title}: {_describe_fit(model, train)}." for title, model in models.items()]
+    lines += [f"{title}: {_describe_fit(model, train)}." for title, model in _models(check).items()]
     if overrides:
         lines.append("train sets these by itself:" if config.autofit else "To use them, add to train:")
         lines.append("  " + " ".join(map(shlex.quote, overrides)))
@@ -56,7 +85,7 @@ def write_data_report(check: DataCheck) -> str:
         lines.append(
             "With train.minutes it also measures its speed, and fits the size, the tiles and the augmentation."
         )
-    return "\n".join([*lines, "", f"Wrote check.json, box_sizes.png and samples.jpg in {check.folder}"])
+    return "\n".join(lines)
 
 
 def _describe_fit(model: ModelConfig, train: Annotations) -> str:
@@ -68,7 +97,7 @@ def _describe_fit(model: ModelConfig, train: Annotations) -> str:
     return f"{matched:.0%} of the boxes have an anchor at IoU 0.5, {small:.0%} are under {SMALL_BOX} px"
 
 
-def _plot_box_sizes(models: dict[str, ModelConfig], train: Annotations, path: Path) -> None:
+def _plot_box_sizes(models: dict[str, ModelConfig], train: Annotations) -> Figure:
     figure = Figure(figsize=(6.4 * len(models), 6.4), layout="constrained")
     panels = figure.subplots(1, len(models), squeeze=False, sharex=True, sharey=True)[0]
     for axes, (title, model) in zip(panels, models.items()):
@@ -91,11 +120,10 @@ def _plot_box_sizes(models: dict[str, ModelConfig], train: Annotations, path: Pa
         axes.set(xlabel="width after resizing (px)", ylabel="height after resizing (px)")
         axes.grid(alpha=0.25)
         axes.legend(loc="upper left")
-    with atomic_write(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+    return figure
 
 
-def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np.random.Generator, path: Path) -> None:
+def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np.random.Generator) -> Image.Image:
     picks = [
         (name, split, int(index))
         for name, split in splits.items()
@@ -110,8 +138,7 @@ def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np
         sheet.paste(thumbnail, (left, top + _CAPTION_HEIGHT))
         caption = f"{name}: {printable(split.path(index).name, index + 1)}"
         ImageDraw.Draw(sheet).text((left + 2, top + 4), caption, fill="black", font=font(13))
-    with atomic_write(path) as partial:
-        sheet.save(partial, "JPEG", quality=90, subsampling=0)
+    return sheet
 
 
 def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:

@@ -4,19 +4,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detector.autofit.anchor_fit import Geometry, best_anchors, better_input_size
-from detector.autofit.check_data import check_data
 from detector.config.layers import Layers, resolve
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.reports.data_check import write_data_report
-
-USUAL = Geometry(800, 1333, (32, 64, 128, 256, 512), (0.5, 1, 2))
+from detector.reports.data_check import run_check
 
 
 def check(path, val=None, max_detections=100):
     keys = {"data.train": path, "data.val": val or path, "model.max_detections": max_detections}
-    return write_data_report(check_data(resolve(RunConfig, Layers(user=keys | {"output": path.parent / "out"}))))
+    return run_check(resolve(RunConfig, Layers(user=keys | {"output": path.parent / "out"})))[1]
 
 
 def test_the_report(coco, load_coco, tmp_path):
@@ -39,7 +35,6 @@ def test_masks_are_counted_and_drawn_for_a_model_without_them(coco, load_coco, t
     assert "mask" not in check(load_coco(coco)[0].source).replace(tmp_path.name, "")
     boxes_only = (tmp_path / "out/samples.jpg").read_bytes()
     coco["annotations"][0]["segmentation"] = [[10, 10, 40, 10, 10, 30]]
-    (tmp_path / "out").rename(tmp_path / "before")
     assert "Objects with a mask: 1 in train, 1 in val. model.masks=true" in check(load_coco(coco)[0].source)
     assert json.loads((tmp_path / "out/check.json").read_text(encoding="utf-8"))["train"]["masks"] == 1
     assert (tmp_path / "out/samples.jpg").read_bytes() != boxes_only
@@ -55,34 +50,6 @@ def test_damage_inside_a_file_is_found(coco, load_coco, write_image):
         check(source, max_detections=100)
 
 
-def boxes(low, high, ratio, image):
-    sizes = np.exp(np.random.default_rng(0).uniform(np.log(low), np.log(high), (500, 1)))
-    return sizes * [ratio**0.5, ratio**-0.5], np.tile(image, (500, 1))
-
-
-def test_sizes_and_anchors_that_suit_are_left_alone():
-    sides = boxes(32, 500, 1, (800, 1200))
-    assert best_anchors(USUAL, *sides) == USUAL and better_input_size(USUAL, *sides) is None
-
-
-@pytest.mark.parametrize(
-    ("sides", "key", "expected"),
-    [
-        (boxes(10, 40, 1, (800, 1200)), "anchor_sizes", (12, 24, 48, 96, 192)),
-        (boxes(40, 200, 8, (800, 1200)), "anchor_ratios", (4, 8, 16)),
-    ],
-)
-def test_the_best_anchors_cover_the_boxes(sides, key, expected):
-    better = best_anchors(USUAL, *sides)
-    assert getattr(better, key) == expected
-    assert (better.best_ious(*sides) >= 0.5).mean() > 0.9
-
-
-def test_the_input_grows_for_small_boxes_and_shrinks_for_small_images():
-    assert better_input_size(USUAL, *boxes(20, 60, 1, (3000, 4000)))[0] == 1216
-    assert better_input_size(USUAL, *boxes(40, 100, 1, (128, 128)))[0] == 128
-
-
 def test_duplicates_and_thin_classes(coco, load_coco, write, tmp_path):
     load_coco(coco), write("val.json", coco | {"annotations": coco["annotations"][:1]})
     twin = coco["annotations"][0] | {"bbox": [10, 10, 30, 20.2]}
@@ -93,6 +60,40 @@ def test_duplicates_and_thin_classes(coco, load_coco, write, tmp_path):
     assert "too few to learn well: cat (2), dog (3)" in text and "not scored: dog" in text
 
 
+def test_of_thousands_of_classes_the_largest_are_printed(coco, load_coco, tmp_path):
+    coco["categories"] += [{"id": number, "name": f"class {number}"} for number in range(3, 3000)]
+    text = check(load_coco(coco)[0].source)
+    assert "100 largest of 2,999 classes" in text and "2  dog" in text and len(text.splitlines()) < 130
+    assert len(json.loads((tmp_path / "out/check.json").read_text())["train"]["per_class"]) == 2999
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "name", ["data/train.json", "data/val/00001.jpg", "check.json", "samples.jpg", "box_sizes.png"]
+)
+def test_a_users_file_is_refused_before_anything_is_written(run, write, name, tmp_path):
+    write(name, "mine")
+    assert name in run("check-data", "experiment=demo", "output=.", status=2).replace("\\", "/")
+    assert files_in(tmp_path) == {name: b"mine"}
+
+
+def test_the_data_sets_own_folder_can_take_the_report_again_and_again(run, coco, load_coco, tmp_path):
+    source = load_coco(coco)[0].source
+    before = files_in(tmp_path)
+    first, second = (run("check-data", f"data.train={source}", f"data.val={source}", "output=.") for _ in range(2))
+    assert first == second and files_in(tmp_path).items() > before.items()
+
+
 @pytest.mark.slow
-def test_the_demo_can_be_checked(run):
+def test_the_demo_can_be_checked_and_its_data_goes_with_its_report(run, shapes, tmp_path):
     assert "train: 512 images" in run("check-data", "experiment=demo", "output=out")
+    assert "train: 64 images" in run(
+        "check-data", "data.train=out/data/val.json", "data.val=out/data/val.json", "output=out"
+    )
+    assert (tmp_path / "out/data/val.json").is_file()
+    run("check-data", "experiment=demo", "output=other")
+    run("check-data", f"data.train={shapes / 'train.json'}", "output=other")
+    assert {path.name for path in (tmp_path / "other").glob("[!.]*")} == {"check.json", "box_sizes.png", "samples.jpg"}
