@@ -4,11 +4,9 @@ import argparse
 import contextlib
 import io
 import resource
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +15,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from benchmarks.annotations import in_new_process
+from detector.config.model import ModelConfig
 from detector.datasets.annotations import Annotations, Category, collect
-from detector.inference import evaluate as evaluation
+from detector.inference.evaluate import REPORT_NAMES, write_report
+from detector.runtime.outputs import Outputs
 from detector.scoring.coco_metrics import score_and_match
 from detector.scoring.results import Results
 
@@ -61,8 +61,6 @@ def raw_pycocotools(val: Annotations, found: Results) -> list[float]:
 
 def measure(side: str, images: int, classes: int) -> tuple[float, float, float, list[float]]:
     """The processor's seconds for the scores and for the report, the peak in MiB, and the twelve numbers."""
-    if side == "detector":
-        sys.modules["hotcoco"] = None
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         Image.effect_noise((640, 480), 30).save(picture := Path(folder, "picture.jpg"))
         val, found = generate(images, classes, picture)
@@ -71,7 +69,8 @@ def measure(side: str, images: int, classes: int) -> tuple[float, float, float, 
             numbers, scored = raw_pycocotools(val, found), time.process_time()
         else:
             results, scored = score_and_match(val, found, DETECTIONS), time.process_time()
-            evaluation.write_report(val, *results, Path(folder))
+            with Outputs(folder, "eval", REPORT_NAMES) as outputs:
+                write_report(val, *results, outputs, ModelConfig())
             numbers = [results[0].metrics[name] for name in TWELVE]
         end = time.process_time()
     return scored - start, end - scored, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, numbers
@@ -81,16 +80,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--classes", type=int, default=80)
+    parser.add_argument("--alone", action="store_true", help="without pycocotools, which cannot take many classes")
     options = parser.parse_args(arguments)
-    sides = ["pycocotools", "detector", *["detector with hotcoco"] * bool(find_spec("hotcoco"))]
+    sides = ["detector"] if options.alone else ["pycocotools", "detector"]
     results = {side: in_new_process(measure, side, options.images, options.classes) for side in sides}
-    baseline, *_, expected = results["pycocotools"]
+    baseline, *_, expected = results[sides[0]]
     print("| | scoring | speed-up | the report | peak memory |\n| --- | ---: | ---: | ---: | ---: |")
     for side, (seconds, report, peak, numbers) in results.items():
         if not (np.abs(np.subtract(numbers, expected)) <= 1e-9).all():
-            raise SystemExit(f"{side} gives {numbers}, and pycocotools {expected}")
+            raise SystemExit(f"{side} gives {numbers}, and {sides[0]} {expected}")
+        speed_up = "" if options.alone else f"{baseline / seconds:.1f}x"
         report_time = "" if side == "pycocotools" else f"{report:.1f} s"
-        print(f"| {side} | {seconds:.1f} s | {baseline / seconds:.1f}x | {report_time} | {peak:,.0f} MiB |")
+        print(f"| {side} | {seconds:.1f} s | {speed_up} | {report_time} | {peak:,.0f} MiB |")
 
 
 if __name__ == "__main__":

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import yaml
 
-from detector.config.data import DataConfig, with_old_defaults
+from detector.config.data import DataConfig
 from detector.config.export import ExportConfig
 from detector.config.inference import EvalConfig
 from detector.config.keys import from_dict
 from detector.config.layers import Resolved
+from detector.portable.migration import migrated_run_config
 
 Config = TypeVar("Config", EvalConfig, ExportConfig)
 _READING_KEYS = ("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable")
@@ -23,22 +24,25 @@ def with_run_data(resolved: Resolved[Config]) -> tuple[Resolved[Config], int]:
     How the run read its data always carries over. Its paths do unless the user names other data.
     """
     config = resolved.config
-    path = Path(config.checkpoint or "").expanduser()
-    folder = path if path.is_dir() else path.parent
-    values = _run_config(folder) if config.checkpoint else None
-    if values is None:
-        return resolved, 0
-    stored = from_dict(DataConfig, with_old_defaults(values)["data"], "data.")
-    if stored.generate and not stored.train and not stored.val and (folder / "data/val.json").is_file():
-        stored = replace(stored, val=str((folder / "data/val.json").absolute()))
+    stored, seed = run_data(config.checkpoint)
+    if stored is None:
+        return resolved, seed
     keys = _READING_KEYS if config.data.val or config.data.train else _READING_KEYS + _PATH_KEYS
-    return resolved.with_layers(stored={f"data.{key}": getattr(stored, key) for key in keys}), values.get("seed", 0)
+    return resolved.with_layers(stored={f"data.{key}": getattr(stored, key) for key in keys}), seed
 
 
-def _run_config(folder: Path) -> dict[str, Any] | None:
-    """Return None if the folder has no config.yaml that a run wrote."""
+def run_data(checkpoint: str | None) -> tuple[DataConfig | None, int]:
+    """Return the data and the seed of the checkpoint's run. No data means that no run's config.yaml lies beside it."""
+    path = Path(checkpoint or "").expanduser()
+    folder = path if path.is_dir() else path.parent
     try:
-        values = yaml.safe_load((folder / "config.yaml").read_bytes())
+        values = yaml.safe_load((folder / "config.yaml").read_bytes()) if checkpoint else None
     except (OSError, yaml.YAMLError):
-        return None
-    return values if isinstance(values, dict) and "format_version" in values else None
+        values = None
+    if not isinstance(values, dict) or "format_version" not in values:
+        return None, 0
+    values = migrated_run_config(values, folder / "config.yaml")
+    data = from_dict(DataConfig, values.get("data", {}), "data.")
+    if data.generate and not data.train and not data.val and (folder / "data/val.json").is_file():
+        data = replace(data, val=str((folder / "data/val.json").absolute()))
+    return data, values.get("seed", 0)

@@ -17,55 +17,57 @@ from detector.loading.decoding import DecodedImage
 from detector.portable.masks import Masks
 from detector.portable.pixels import ReadOptions
 from detector.reports.mask_pictures import draw_masks
-from detector.reports.score_tables import threshold_advice
-from detector.runtime.files import write_text
+from detector.scoring.analysis import confusion
+from detector.scoring.matching import Matches
 from detector.scoring.scores import Scores
 
-_MATRIX_CLASSES, _SUSPECTS = 20, 24  # on the page; errors.json has all
+_MATRIX_CLASSES, _SUSPECTS = 20, 50  # on the page; errors.json has more
 _PICTURE_SIDE, _CROP_SIDE = 720, 260
 _RIGHT, _WRONG, _LABEL, _FOUND = (57, 217, 138), (255, 107, 129), (255, 210, 63), (76, 201, 240)  # as in the template
 
 Coloured = Sequence[tuple[dict[str, Any], tuple[int, ...]]]  # objects of errors.json, each with its colour
 
 
-def write_page(errors: dict[str, Any], scores: Scores, val: Annotations, folder: Path, options: ReadOptions) -> None:
-    """Write the page. `val` supplies the images, where they can be read. pr_curves.png must be in the folder."""
+def render_page(
+    val: Annotations,
+    scores: Scores,
+    matches: Matches,
+    errors: dict[str, Any],
+    curves: bytes,
+    warnings: Sequence[str],
+    options: ReadOptions,
+) -> str:
+    """`val` supplies the images, where they can be read, and `curves` is a PNG file."""
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
-    suspects = errors["label_errors"][:_SUSPECTS]
-    text = template.render(
+    return template.render(
         errors=errors,
         metrics=scores.metrics,
+        geometries=scores.geometries,
+        best_threshold=scores.best_threshold,
+        lost=set(errors["lost_classes"]),
         source=Path(*val.source.parts[-2:]),  # the page gets passed on, and the rest tells of the user's machine
         image_count=len(val),
-        advice=threshold_advice(scores),
-        curves=_data_url("png", (folder / "pr_curves.png").read_bytes()),
-        matrix=_matrix(errors["classes"], np.array(errors["confusion"])),
+        warnings=warnings,
+        curves=_data_url("png", curves),
+        matrix=_matrix(*confusion(val, matches, errors["threshold"], _MATRIX_CLASSES)),
         worst=[(one, _worst_pictures(val, options, one)) for one in errors["worst_images"]],
-        suspects=[(one, _suspect_picture(val, options, one)) for one in suspects],
+        suspects=[(one, _suspect_picture(val, options, one)) for one in errors["label_errors"][:_SUSPECTS]],
         file_name=lambda one: Path(one["file_name"]).name,
     )
-    write_text(folder / "report.html", text)
 
 
 def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
-    """Cut the confusion matrix down to the classes with the most errors. Any others share a row and a column."""
-    errors = (counts.sum(0) + counts.sum(1) - 2 * counts.diagonal())[:-1]
-    used = np.flatnonzero((counts.sum(0) + counts.sum(1))[:-1])
-    shown = np.sort(used[np.argsort(-errors[used], kind="stable")[:_MATRIX_CLASSES]])
-    others = len(used) - len(shown)
-    places = np.full(len(counts), len(shown))
-    places[shown], places[-1] = np.arange(len(shown)), len(shown) + bool(others)
-    cells = np.zeros((places[-1] + 1,) * 2, int)
-    rows, columns = counts.nonzero()
-    np.add.at(cells, (places[rows], places[columns]), counts[rows, columns])
-    names = [*(classes[index] for index in shown), *[f"{others:,} others"] * bool(others), "background"]
-    return {"names": names, "rows": cells.tolist(), "own": len(shown)}
+    """Leave out the empty classes. The first `own` of the rest are each one class."""
+    used = np.flatnonzero((counts.any(0) | counts.any(1))[:-1])
+    rows = [*used, len(classes)]
+    names = [*(classes[index] for index in used), "background"]
+    return {"names": names, "rows": counts[np.ix_(rows, rows)].tolist(), "own": (used < _MATRIX_CLASSES).sum()}
 
 
 def _worst_pictures(val: Annotations, options: ReadOptions, image: dict[str, Any]) -> list[dict[str, Any] | None]:
-    """Encode the image for its labels and for its detections. The two differ only in their masks."""
+    """Encode the image for its labels and for its detections. The two differ only in what is painted in."""
     sides = [[(one, _RIGHT if one["kind"] == "hit" else _WRONG) for one in image[key]] for key in ("truth", "found")]
-    if val.segmentations is None:
+    if not any("segmentation" in one for objects in sides for one, _ in objects):
         return [_picture(val, options, image["image"], [], [])] * 2
     return [_picture(val, options, image["image"], [], objects) for objects in sides]
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from detector.datasets.annotations import Annotations
+from detector.scoring.geometries import GEOMETRIES
 from detector.scoring.matching import (
     BACKGROUND,
     DUPLICATE,
@@ -16,6 +17,7 @@ from detector.scoring.matching import (
     split_by,
 )
 from detector.scoring.scores import Scores
+from detector.scoring.suspects import find_suspects
 
 _KINDS = {
     HIT: "hit",
@@ -24,36 +26,55 @@ _KINDS = {
     DUPLICATE: "duplicate",
     BACKGROUND: "background",
 }
-_WORST_IMAGES, _MAX_SUSPECTS, _MIN_SUSPICION = 8, 1000, 0.3
-_GOOD_IOU = 0.75  # a hit below it casts doubt on its label's place
+_WORST_IMAGES = 8
+_MATRIX_CLASSES = 2000  # the matrix grows with their square
 
 
 def analyse(val: Annotations, matches: Matches, scores: Scores) -> dict[str, Any]:
     threshold = scores.metrics["best_f1_threshold"] or float(matches.found.scores.min(initial=1))
-    kept = np.flatnonzero(matches.found.scores >= threshold)
+    classes, counts = confusion(val, matches, threshold, _MATRIX_CLASSES)
     return {
-        "classes": [category.name for category in val.categories],
+        "classes": classes,
         "threshold": threshold,
-        "confusion": _confusion(val, matches, kept).tolist(),
+        "confusion": counts.tolist(),
         "per_class": {name: vars(one) for name, one in scores.classes.items()},
         "lost_classes": scores.lost_classes,
         "costs": _costs(val, matches),
-        "worst_images": _worst_images(val, matches, kept),
-        "label_errors": _label_errors(val, matches),
+        "worst_images": _worst_images(val, matches, np.flatnonzero(matches.found.scores >= threshold)),
+        "label_errors": [
+            _image(val, one.image)
+            | {"kind": one.kind, "suspicion": one.suspicion}
+            | {"found": None if one.row is None else _found(val, matches, one.row)}
+            | {"truth": None if one.box is None else _truth(val, one.box)}
+            for one in find_suspects(val, matches, threshold)
+        ],
     }
 
 
-def _confusion(val: Annotations, matches: Matches, kept: np.ndarray) -> np.ndarray:
-    """Build the confusion matrix. Each true box and kept detection counts once; hits pair before wrong classes."""
-    background = len(val.categories)
+def confusion(val: Annotations, matches: Matches, threshold: float, most: int) -> tuple[list[str], np.ndarray]:
+    """Return the confusion matrix and the names of its classes, after which it has the background.
+
+    Each true box and kept detection counts once, and hits pair before wrong classes. Beyond the `most` classes with
+    the most errors, the others share a row and a column.
+    """
+    background, kept = len(val.categories), np.flatnonzero(matches.found.scores >= threshold)
     candidates = np.concatenate([kept[matches.kinds[kept] == kind] for kind in (HIT, WRONG_CLASS)])
     paired = match_greedily(np.arange(len(matches.kinds)), matches.truths, candidates)
     true_classes, unpaired = np.full(len(matches.kinds), background), ~val.crowds
     true_classes[paired], unpaired[matches.truths[paired]] = val.box_categories[matches.truths[paired]], False
-    counts = np.zeros((background + 1, background + 1), int)
-    np.add.at(counts, (true_classes[kept], matches.found.categories[kept]), 1)
-    np.add.at(counts, (val.box_categories[unpaired], background), 1)
-    return counts
+    rows = np.append(true_classes[kept], val.box_categories[unpaired])
+    pairs = np.stack([rows, np.append(matches.found.categories[kept], np.full(unpaired.sum(), background))])
+
+    errors = np.bincount(pairs[:, pairs[0] != pairs[1]].ravel(), minlength=background + 1)[:-1]
+    unused = ~np.isin(np.arange(background), pairs)
+    shown = np.sort(np.lexsort((unused, -errors))[:most])
+    others = background - len(shown)
+    names = [*(val.categories[index].name for index in shown), *[f"{others:,} others"] * bool(others)]
+    places = np.full(background + 1, len(shown))
+    places[shown], places[background] = np.arange(len(shown)), len(names)
+    counts = np.zeros((len(names) + 1,) * 2, int)
+    np.add.at(counts, tuple(places[pairs]), 1)
+    return names, counts
 
 
 def _costs(val: Annotations, matches: Matches) -> dict[str, dict[str, Any]]:
@@ -103,48 +124,20 @@ def _worst_images(val: Annotations, matches: Matches, kept: np.ndarray) -> list[
     return worst
 
 
-def _label_errors(val: Annotations, matches: Matches) -> list[dict[str, Any]]:
-    """List the detections that disagree with the labels, most suspicious first, and at most one for each label."""
-    kinds, truths, ious, scores = matches.kinds, matches.truths, matches.ious, matches.found.scores
-    support = np.zeros(len(val.boxes) + 1)  # by true box; the last stands for none
-    support[truths[kinds == HIT]] = scores[kinds == HIT]
-    # A poor box beside a label that has a hit of its own is rather another object.
-    unlabelled = (kinds == BACKGROUND) | ((kinds == POOR_BOX) & (support[truths] > 0.5 * scores))
-    suspicion = scores * np.select(
-        [unlabelled, kinds == HIT, kinds == DUPLICATE],
-        [1 - ious, ((_GOOD_IOU - ious) / 0.2).clip(0, 1), 0],
-        1 - support[truths] / scores.clip(min=1e-9),
-    )
-    # A model whose own boxes are loose is a poor witness to a label's place.
-    tightness = (scores @ ((kinds == HIT) & (ious >= _GOOD_IOU))) / max(support.sum(), 1e-9)
-    suspicion[~unlabelled & (kinds != WRONG_CLASS)] *= (1 + tightness) / 2
-    rows = np.flatnonzero(suspicion >= _MIN_SUSPICION)
-    rows = rows[np.argsort(-suspicion[rows], kind="stable")]
-    subjects = np.where(unlabelled, len(val.boxes) + np.arange(len(kinds)), truths)
-    return [
-        _image(val, matches.found.images[row])
-        | {"kind": "missing" if unlabelled[row] else "wrong class" if kinds[row] == WRONG_CLASS else "shifted"}
-        | {"suspicion": float(suspicion[row]), "found": _found(val, matches, row)}
-        | {"truth": None if unlabelled[row] else _truth(val, truths[row])}
-        for row in match_greedily(np.arange(len(kinds)), subjects, rows)[:_MAX_SUSPECTS]
-    ]
-
-
 def _image(val: Annotations, index: int) -> dict[str, Any]:
     return {"image": int(index), "image_id": val.image_id(index), "file_name": str(val.path(index))}
 
 
 def _truth(val: Annotations, box: int) -> dict[str, Any]:
-    mask = {"segmentation": rle} if (rle := val.rle(box)) else {}
-    return {"class": val.categories[val.box_categories[box]].name, "bbox": val.boxes[box].tolist(), **mask}
+    fields = {"class": val.categories[val.box_categories[box]].name, "bbox": val.boxes[box].tolist()}
+    return fields | {one.key: value for one in GEOMETRIES if (value := one.label(val, box))}
 
 
 def _found(val: Annotations, matches: Matches, row: int) -> dict[str, Any]:
     found = matches.found
-    return {
+    return found.fields_of(row) | {
         "class": val.categories[found.categories[row]].name,
         "bbox": found.boxes[row].tolist(),
         "score": float(found.scores[row]),
         "kind": _KINDS[matches.kinds[row]],
-        **({} if found.masks is None else found.masks[row]),
     }

@@ -1,16 +1,18 @@
 """What each detection is at IoU 0.5: a hit, as COCO's protocol finds them, or one of four kinds of error."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from pycocotools import mask
+from hotcoco.primitives import bbox_iou
 
 from detector.datasets.annotations import Annotations
 from detector.datasets.parsing import id_order
 from detector.scoring.results import Results
 
-HIT, DUPLICATE, WRONG_CLASS, POOR_BOX, BACKGROUND = range(5)
-MATCH_IOU, _NEAR_IOU = 0.5, 0.1
+HIT, DUPLICATE, WRONG_CLASS, POOR_BOX, BACKGROUND, _ON_CROWD = range(6)
+MATCH_IOU, NEAR_IOU = 0.5, 0.1
+_PAIRS_AT_ONCE = 2**18  # bounds the memory that a crowded image takes
 
 
 @dataclass(frozen=True)
@@ -30,26 +32,45 @@ def image_ranks(annotations: Annotations) -> np.ndarray:
 
 def match(annotations: Annotations, detections: Results, cap: int) -> Matches:
     found = detections.select(np.lexsort((image_ranks(annotations)[detections.images], -detections.scores)))
-    found = found.select(_ranks_in_group(found.images * len(annotations.categories) + found.categories) < cap)
-    rows, truths, ious = _overlaps(annotations, found)
-    same_class, crowd = found.categories[rows] == annotations.box_categories[truths], annotations.crowds[truths]
-    close = ious >= MATCH_IOU
-    hits = np.zeros(len(rows), bool)
-    hits[match_greedily(rows, truths, np.flatnonzero(same_class & close & ~crowd))] = True
+    found = found.select(ranks_in_group(found.images * len(annotations.categories) + found.categories) < cap)
+    count, free = len(found.scores), np.ones(len(annotations.boxes), bool)
+    kinds, truths, ious = np.full(count, BACKGROUND), np.full(count, -1), np.zeros(count)
+    for rows, boxes, table in overlaps(annotations, found):
+        same_class, crowd = found.categories[rows, None] == annotations.box_categories[boxes], annotations.crowds[boxes]
+        own = table * (same_class & ~crowd)
+        # Each rule goes over those before it.
+        for kind, candidates, least in (
+            (POOR_BOX, own, NEAR_IOU),
+            (WRONG_CLASS, table * (~same_class & ~crowd), MATCH_IOU),
+            (DUPLICATE, own, MATCH_IOU),
+            (_ON_CROWD, table * (same_class & crowd), MATCH_IOU),
+        ):
+            best = candidates.max(1)
+            near = best >= least
+            chosen = rows[near]
+            kinds[chosen], truths[chosen], ious[chosen] = kind, boxes[candidates.argmax(1)[near]], best[near]
+        for place in np.flatnonzero(own.max(1) >= MATCH_IOU).tolist():
+            left = own[place] * free[boxes]
+            if left[column := left.argmax()] >= MATCH_IOU:
+                row = rows[place]
+                kinds[row], truths[row], ious[row], free[boxes[column]] = HIT, boxes[column], left[column], False
+    counted = kinds != _ON_CROWD
+    return Matches(found.select(counted), kinds[counted], truths[counted], ious[counted])
 
-    kinds, partners = np.full(len(found.scores), BACKGROUND), np.full(len(found.scores), len(rows))
-    # Each rule goes over those before it.
-    for kind, pairs in (
-        (POOR_BOX, same_class & ~crowd),
-        (WRONG_CLASS, ~same_class & close & ~crowd),
-        (DUPLICATE, same_class & close & ~crowd),
-        (-1, same_class & close & crowd),
-        (HIT, hits),
-    ):
-        owners, best = np.unique(rows[pairs], return_index=True)
-        kinds[owners], partners[owners] = kind, np.flatnonzero(pairs)[best]
-    counted, partners = kinds >= 0, partners[kinds >= 0]
-    return Matches(found.select(counted), kinds[counted], np.append(truths, -1)[partners], np.append(ious, 0)[partners])
+
+def overlaps(annotations: Annotations, found: Results) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Yield some detections of an image in their order, its true boxes, and the IoUs [detections, boxes].
+
+    The last box comes first, since of equal IoUs COCO's protocol takes the last.
+    """
+    for image, rows in enumerate(split_by(found.images, len(annotations))):
+        boxes = np.arange(*annotations.starts[image : image + 2])[::-1]
+        if len(boxes):
+            step = max(1, _PAIRS_AT_ONCE // len(boxes))
+            true_boxes, crowds = annotations.boxes[boxes], annotations.crowds[boxes]
+            for start in range(0, len(rows), step):
+                block = rows[start : start + step]
+                yield block, boxes, bbox_iou(found.boxes[block], true_boxes, crowds)
 
 
 def match_greedily(rows: np.ndarray, truths: np.ndarray, pairs: np.ndarray) -> list[int]:
@@ -75,23 +96,9 @@ def split_by(keys: np.ndarray, count: int) -> list[np.ndarray]:
     return np.split(np.argsort(keys, kind="stable"), np.bincount(keys, minlength=count).cumsum()[:-1])
 
 
-def _ranks_in_group(groups: np.ndarray) -> np.ndarray:
+def ranks_in_group(groups: np.ndarray) -> np.ndarray:
     """Return for each element how many of its group come before it."""
     order = np.argsort(groups, kind="stable")
     places = np.empty_like(order)
     places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return places
-
-
-def _overlaps(annotations: Annotations, found: Results) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the detection, true box and IoU of all near pairs: by detection, then in pycocotools' order of choice."""
-    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
-    for image, rows in enumerate(split_by(found.images, len(annotations))):
-        first, end = annotations.starts[image : image + 2]
-        if len(rows) and end > first:
-            ious = mask.iou(found.boxes[rows], annotations.boxes[first:end], annotations.crowds[first:end].tolist())
-            row, column = np.nonzero(ious >= _NEAR_IOU)
-            parts.append((rows[row], first + column, ious[row, column]))
-    rows, truths, ious = map(np.concatenate, zip(*parts))
-    order = np.lexsort((-truths, -ious, rows))
-    return rows[order], truths[order], ious[order]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-from pycocotools import mask as masks
+from hotcoco.primitives import bbox_iou
 
 from detector.datasets.annotations import Annotations, Category, Id, clean_name
 from detector.datasets.locate import path_parts
@@ -18,6 +18,7 @@ from detector.errors import UserError
 LEFT_OUT = -1
 
 _FIRST_NUMBERS = {"from_0": 0, "from_1": 1}
+_MOST_WITNESSES = 300  # rows of one image that tell the numbering
 
 
 def images_of(results: Records, split: Annotations) -> np.ndarray:
@@ -72,8 +73,9 @@ def _images_by_name(names: set[str], split: Annotations) -> dict[str, list[int]]
     fits = {name: {index: _likeness(name, paths[index]) for index in by_stem[stem_of(name)]} for name in names}
     claims = defaultdict(list)
     for name, its_fits in fits.items():
+        closest = max(its_fits.values(), default=None)
         for index, likeness in its_fits.items():
-            if likeness == max(its_fits.values()):
+            if likeness == closest:
                 claims[index].append(name)
     found: dict[str, list[int]] = {name: [] for name in names}
     for index, rivals in claims.items():
@@ -120,15 +122,14 @@ def _likeliest(
 
 def _best_rows(results: Records, split: Annotations, images: np.ndarray, boxes: np.ndarray) -> list[tuple[int, int]]:
     """Return for each true box that a row covers at IoU 0.5 the most confident such row, and the box's category."""
+    by_score, pairs = np.argsort(-results.numbers("score"), kind="stable"), []
     rows_of = defaultdict(list)
-    for row in np.argsort(-results.numbers("score"), kind="stable").tolist():
+    for row in by_score[images[by_score] != LEFT_OUT].tolist():
         rows_of[images[row]].append(row)
-    pairs = []
-    for image, rows in rows_of.items():
-        truths = range(split.starts[image], split.starts[image + 1]) if image != LEFT_OUT else range(0)
-        if truths:
-            covers = masks.iou(split.boxes[truths], boxes[rows], [0] * len(rows)) >= 0.5  # [truths, rows]
-            pairs += [(rows[hit.argmax()], split.box_categories[i]) for i, hit in zip(truths, covers) if hit.any()]
+    for image, all_rows in rows_of.items():
+        rows, truths = all_rows[:_MOST_WITNESSES], slice(*split.starts[image : image + 2])
+        covers = bbox_iou(split.boxes[truths], boxes[rows], [False] * len(rows)) >= 0.5  # [truths, rows]
+        pairs += [(rows[hit.argmax()], truth) for truth, hit in zip(split.box_categories[truths], covers) if hit.any()]
     return pairs
 
 

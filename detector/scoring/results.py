@@ -1,7 +1,7 @@
 """A whole split's detections as a table: from the model or from a COCO results file, and back into one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from detector.datasets.problems import Problems
 from detector.datasets.readers.coco import Records
 from detector.portable.detections import Detections
 from detector.runtime.log import log
+from detector.scoring.geometries import GEOMETRIES, Fields
 from detector.scoring.result_ids import LEFT_OUT, categories_of, images_of
-from detector.scoring.result_masks import masks_of
 
 
 @dataclass(frozen=True)
@@ -25,45 +25,52 @@ class Results:
     categories: np.ndarray  # [D] index into its categories
     boxes: np.ndarray  # [D, 4] float64 x, y, width, height
     scores: np.ndarray  # [D]
-    masks: np.ndarray | None = None  # [D] dicts of a row's `segmentation`, as compressed RLE, and its `area`
-    sized_by_masks: bool = False  # small, medium or large: pycocotools goes by the boxes, unless a file has none
+    fields: np.ndarray | None = None  # [D] a dict of each one's further columns, as a results file holds them
+    areas: np.ndarray | None = None  # [D] what makes each small, medium or large, if that is not its box
 
     @staticmethod
     def of(per_image: Sequence[Detections], annotations: Annotations) -> "Results":
         """Join the detections of all the split's images. Classes that the split lacks and NaNs are left out."""
-        found = Detections.concatenate([replace(one, masks=None) for one in per_image])
+        found = Detections.concatenate([Detections(one.boxes, one.scores, one.labels) for one in per_image])
         images = np.repeat(np.arange(len(per_image)), list(map(len, per_image)))
         positions = {category.id: index for index, category in enumerate(annotations.categories)}
         category_of_class = np.array([-1 if id is None else positions[id] for id in annotations.category_ids])
         categories = category_of_class[found.labels - 1]
         keep = np.isfinite(found.boxes).all(1) & np.isfinite(found.scores) & (categories >= 0)
-        found, masks = found.select(keep), None
-        if per_image[0].masks is not None:
-            masks = np.array([fields for one in per_image for fields in one.mask_fields()], object)[keep]
-        return Results(images[keep], categories[keep], found.coco_boxes(), found.scores.astype(np.float64), masks)
+        fields = np.array([row for one in per_image for row in one.json_fields()], object)[keep]
+        found = found.select(keep)
+        return Results(images[keep], categories[keep], found.coco_boxes(), found.scores.astype(np.float64), fields)
 
     def select(self, rows: np.ndarray) -> "Results":
-        columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
-        return replace(self, **columns)
+        return Results(**{name: column[rows] for name, column in vars(self).items() if column is not None})
+
+    def fields_of(self, row: int) -> Fields:
+        return {} if self.fields is None else self.fields[row]
+
+    def all_have(self, key: str) -> bool:
+        return all(key in self.fields_of(row) for row in range(len(self.scores)))
 
     def rows(self, annotations: Annotations) -> list[dict[str, Any]]:
         """Return the rows of a COCO results file, with the split's own ids."""
         columns = (column.tolist() for column in (self.images, self.categories, self.boxes, self.scores))
-        masks: Any = [{}] * len(self.scores) if self.masks is None else self.masks
         return [
-            {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
-            | {"bbox": box, "score": score, **mask}
-            for image, category, box, score, mask in zip(*columns, masks)
+            self.fields_of(row)
+            | {"image_id": annotations.image_id(image), "category_id": annotations.categories[category].id}
+            | {"bbox": box, "score": score}
+            for row, (image, category, box, score) in enumerate(zip(*columns))
         ]
 
 
-def read_results(path: Path, annotations: Annotations, numbering: str = "auto") -> Results:
-    """Read a user's results file, and check it against the annotations."""
+def open_results(path: Path) -> Records:
     with naming_unreadable_paths():
         content = read_json(path.expanduser(), encoding=None)
     if isinstance(content, dict):  # some tools write their detections as an annotation file
         content = content.get("annotations", content)
-    results = Records(path, "results", content, Problems())
+    return Records(path, "results", content, Problems())
+
+
+def read_results(results: Records, annotations: Annotations, numbering: str = "auto") -> Results:
+    """Check a user's results file against the annotations."""
     scores = results.numbers("score")
     if np.isnan(scores).any():
         raise results.error(int(np.isnan(scores).argmax()), "needs a score that is a number.")
@@ -72,9 +79,28 @@ def read_results(path: Path, annotations: Annotations, numbering: str = "auto") 
         raise results.error(int(backwards.argmax()), "has a negative size. A bbox is [x, y, width, height].")
     images = images_of(results, annotations)
     categories = categories_of(results, annotations, images, boxes, numbering)
-    keep = (images != LEFT_OUT) & (categories != LEFT_OUT)
-    masks = masks_of(results, annotations, images, keep)
+    kept = np.flatnonzero((images != LEFT_OUT) & (categories != LEFT_OUT))
+    fields, areas = _read_geometries(results, annotations, images, kept), None
+    if results.rows and not results.rows[0].get("bbox"):  # only then does pycocotools go by the outlines
+        areas = np.array([own.get("area", area) for own, area in zip(fields, boxes[:, 2:].prod(1))])
     for line in results.problems.lines("detections"):
         log.info(line)
-    sized_by_masks = bool(results.rows) and not results.rows[0].get("bbox")
-    return Results(images, categories, boxes, scores, masks, sized_by_masks).select(keep)
+    return Results(images, categories, boxes, scores, fields, areas).select(kept)
+
+
+def _read_geometries(results: Records, split: Annotations, images: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """Return each row's fields. A kind of geometry that is unusable in a kept row is left out of all, with a note."""
+    fields = np.full(len(images), {}, object)
+    for geometry in GEOMETRIES:
+        values, extended = results.column(geometry.key), fields.copy()
+        if not any(values) or not geometry.is_labelled(split):
+            continue
+        try:
+            for row in kept.tolist():
+                height, width = split.sizes[images[row]].tolist()
+                extended[row] = fields[row] | geometry.read(values[row], (height, width))
+            fields = extended
+        except (ValueError, TypeError, KeyError, OverflowError):
+            fault = f"{results.describe(row)} has no usable {geometry.key} for an image of {width}x{height}"
+            results.problems.add(f"{geometry.name}s that cannot be read, so only the boxes are scored", fault)
+    return fields

@@ -1,4 +1,4 @@
-"""A split's scores."""
+"""A split's scores, and the thresholds that follow from them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,8 @@ class ClassScores:
     boxes: int  # without crowds
     AP: float
     AP50: float
-    common_precision: float | None  # these two at the threshold with the best F1 over all classes
+    found: int  # these three at the threshold with the best F1 over all classes
+    common_precision: float | None
     common_recall: float
     threshold: float | None  # with this class's own best F1, and what it gives
     precision: float | None
@@ -25,14 +26,38 @@ class Scores:
     max_detections: int  # per image and class; AR100 is the recall at this cap
     classes: dict[str, ClassScores]  # those with boxes
     curves: dict[str, np.ndarray]  # for these, the precision [10 IoU thresholds, 101 recalls]
-    thresholds: np.ndarray  # [T, 4] score threshold, precision, recall and F1 over all classes, at IoU 0.5
+    thresholds: np.ndarray  # [T, 4] falling score, and the precision, recall and F1 from it up, at IoU 0.5
+    geometries: tuple[str, ...] = ()  # the names of those that were scored beside the boxes
+    score_threshold: float = 0.0  # the model's, if known. Nothing under it was scored
 
     @property
     def main_metric(self) -> str:
         """The name of the metric by which the best weights are chosen."""
-        return "AP" if self.metrics.get("mask_AP") is None else "mask_AP"
+        return next((f"{name}_AP" for name in self.geometries if self.metrics[f"{name}_AP"] is not None), "AP")
 
     @property
     def lost_classes(self) -> list[str]:
         """Those of which the common threshold keeps less than a third of what their own does."""
         return [name for name, one in self.classes.items() if 3 * one.common_recall < one.recall]
+
+    @property
+    def best_threshold(self) -> float | None:
+        """The `model.score_threshold` that gives the best F1. None if no detection is right."""
+        lowest_kept = self.metrics["best_f1_threshold"]
+        return None if lowest_kept is None else self.threshold_keeping(lowest_kept)
+
+    def threshold_keeping(self, score: float) -> float:
+        """Return a short number that lies under this score and not under the next, as a model keeps what is above."""
+        levels = self.thresholds[:, 0]
+        below = float(levels[levels < score].max(initial=-np.inf))
+        for digits in range(4, 8):
+            threshold = float(np.ceil(score * 10**digits - 1) / 10**digits)
+            if below <= threshold and np.float32(threshold) < np.float32(score):
+                return max(threshold, self.score_threshold)
+        return max(below, self.score_threshold)
+
+    def above(self, threshold: float) -> tuple[float, float, float]:
+        """Return the precision, recall and F1 under this `model.score_threshold`."""
+        rows = self.thresholds[self.thresholds[:, 0] > threshold]
+        precision, recall, f1 = rows[-1, 1:].tolist() if len(rows) else (0.0, 0.0, 0.0)
+        return precision, recall, f1

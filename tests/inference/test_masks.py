@@ -17,8 +17,8 @@ import detector
 from detector.model.heads.mask_head import paste
 from detector.portable.masks import Masks
 from detector.portable.pasting import paste_masks
-from tests.inference.test_scoring import TWELVE, content
 from tests.inference.test_tiled import Finder
+from tests.scoring.test_coco_metrics import TWELVE, content
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ import detector
 from detector.config.data import DataConfig
 from detector.datasets import annotations
 from detector.datasets.splits import load_splits
-from detector.loading.decoding import decode_image, read_image
+from detector.loading.decoding import read_image
+from detector.portable.images import decode_array
 from detector.portable.pixels import ReadOptions
 
 
@@ -28,8 +29,8 @@ def test_eval_scores_the_tenth_that_training_held_out(run, quick, shapes, tmp_pa
     )
     keys = "checkpoint=run", "data.workers=0", "device=cpu", "model.score_threshold=0"
     trained_on = json.loads((tmp_path / "run/metrics.json").read_text())
-    for name, more in (("stored", []), ("named", [f"data.train={whole}"])):
-        assert "held out by a hash" in run("eval", *keys, f"output={name}", *more)
+    for name, more in (("stored", []), ("named", [f"data.train={whole}"]), ("as_val", [f"data.val={whole}"])):
+        assert "held out" in run("eval", *keys, f"output={name}", *more)
         found = json.loads((tmp_path / name / "detections.json").read_text())
         assert {row["image_id"] for row in found} == set(val.image_ids.tolist())
         assert list(json.loads((tmp_path / name / "metrics.json").read_text())["per_class"]) == ["ball", "square"]
@@ -44,7 +45,7 @@ def test_one_rule_for_16_bits_serves_every_command(run, quick, trained, tmp_path
     (tmp_path / "set.csv").write_text("file,x1,y1,x2,y2\na.png,10,20,50,60\nb.png,10,20,50,60")
     rules = []
     monkeypatch.setattr(
-        annotations, "decode_image", lambda *given: rules.append(given[1].contrast) or decode_image(*given)
+        annotations, "decode_array", lambda *given: rules.append(given[1].contrast) or decode_array(*given)
     )
     run(*quick, "data.train=[set.csv]", "train.steps=1", "output=run")
     run("eval", "checkpoint=run", "data.workers=0", "device=cpu", "output=scored")

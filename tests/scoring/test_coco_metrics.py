@@ -1,6 +1,5 @@
 import copy
 import json
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,8 @@ from detector.config.model import ModelConfig
 from detector.datasets.splits import load_val
 from detector.errors import UserError
 from detector.portable.detections import Detections
-from detector.scoring import coco_metrics
-from detector.scoring.results import Results, read_results
+from detector.scoring import coco_metrics, matching
+from detector.scoring.results import Results, open_results, read_results
 
 TWELVE = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 
@@ -45,16 +44,7 @@ def score(annotations, rows, *cap):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
         path.write_text(json.dumps(rows))
-        return coco_metrics.score(annotations, read_results(path, annotations), *cap)
-
-
-@pytest.fixture(autouse=True, params=["pycocotools", "hotcoco"])
-def evaluator(request, monkeypatch):
-    pytest.importorskip(request.param)
-    if request.param == "pycocotools":
-        monkeypatch.setitem(sys.modules, "hotcoco", None)
-    else:
-        monkeypatch.setattr(coco_metrics, "COCOeval", None)
+        return coco_metrics.score(annotations, read_results(open_results(path), annotations), *cap)
 
 
 @pytest.fixture
@@ -79,9 +69,11 @@ def assert_equals_pycocotools(annotations, random):
     evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), "bbox")
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     expected = [None if value == -1 else value for value in evaluation.stats]
-    assert [metrics[key] for key in TWELVE] == (
-        expected if coco_metrics.COCOeval else pytest.approx(expected, abs=1e-9)
-    )
+    assert [metrics[key] for key in TWELVE] == pytest.approx(expected, abs=1e-9)
+    for category, curves in zip(evaluation.params.catIds, np.moveaxis(evaluation.eval["precision"][..., 0, -1], 2, 0)):
+        name = truth.cats[category]["name"]
+        assert metrics["per_class"][name] == (pytest.approx(curves.mean(), abs=1e-9) if curves.min() > -1 else None)
+        assert np.abs(scores.curves.get(name, -1) - curves).max() <= 1e-9
     # Our own matching, from which the thresholds and the errors come, finds the same hits.
     cells = [cell for cell in evaluation.evalImgs if cell and cell["aRng"] == evaluation.params.areaRng[0]]
     counted = [np.array([cell["dtScores"], cell["dtMatches"][0] > 0])[:, cell["dtIgnore"][0] == 0] for cell in cells]
@@ -91,7 +83,10 @@ def assert_equals_pycocotools(annotations, random):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_twelve_numbers_are_those_of_pycocotools(read, seed):
+def test_the_twelve_numbers_are_those_of_pycocotools(read, seed, monkeypatch):
+    if seed % 2:  # in parts, as for many classes and crowded images
+        monkeypatch.setattr(coco_metrics, "_CLASSES_AT_ONCE", 2)
+        monkeypatch.setattr(matching, "_PAIRS_AT_ONCE", 20)
     random = np.random.default_rng(seed)
     images, categories = random.permutation(200)[:8].tolist(), random.permutation(20)[:4].tolist()
     boxes = [  # some pass the edge, and the last image and category have none
@@ -106,6 +101,13 @@ def test_the_twelve_numbers_are_those_of_pycocotools(read, seed):
     for row in file["annotations"]:
         row |= {"iscrowd": int(random.random() < 0.1), "area": row["area"] * 0.6}
     assert_equals_pycocotools(read(file), random)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_they_are_where_boxes_crowd_each_other(read, seed):
+    random = np.random.default_rng(seed)
+    boxes = [(5, int(random.choice([0, 7])), [*(8 * random.integers(4, size=2)).tolist(), 30, 30]) for _ in range(150)]
+    assert_equals_pycocotools(read(content(boxes)), random)
 
 
 def test_they_are_on_real_coco_too(real_data):
@@ -162,6 +164,25 @@ def test_the_best_threshold_counts_ties_and_not_crowds(read):
     assert scores.metrics["best_f1_threshold"] == 0.7
 
 
+@pytest.mark.parametrize("gap", [0.3, 1e-3, 1e-5, 1e-7])
+def test_a_model_with_the_best_threshold_keeps_the_best_detections_and_no_others(read, gap):
+    file = content([(5, 0, [0, 0, 20, 20])])
+    for right in np.array([0.5, 0.7, 0.31234, 0.98765], np.float32):
+        wrong = np.float32(right - gap)
+        rows = [perfect(file)[0] | {"score": float(value)} for value in (right, wrong)]
+        threshold = score(read(file), rows).best_threshold
+        assert (np.array([right, wrong]) > threshold).tolist() == [True, False] and right - threshold < 2e-4
+
+
+def test_further_columns_reach_the_rows_and_stay_with_their_detection(read):
+    annotations = read(content([(5, 0, [0, 0, 20, 20])]))
+    boxes = np.array([[0, 0, np.nan, 1], [0, 0, 20, 20], [0, 0, 9, 9]], np.float32)
+    columns = {"age": np.array([1, 2, 3]), "score": np.zeros(3)}
+    results = Results.of([Detections(boxes, np.full(3, 0.5), np.ones(3, int), columns)], annotations)
+    rows = results.select(np.array([1, 0])).rows(annotations)
+    assert [(row["age"], row["bbox"][2], row["score"]) for row in rows] == [(3, 9, 0.5), (2, 20, 0.5)]
+
+
 def test_results_carry_the_files_ids_and_unknown_classes_count_as_missed(read):
     file = content([("x", 0, [0, 0, 20, 20]), ("x", "7", [1, 2, 30, 40])], ["x"], [0, "7"])
     annotations = replace(read(file), classes=("N/A", "class 7", "N/A", "fox"))
@@ -176,7 +197,7 @@ def test_a_results_file_may_spell_ids_and_numbers_its_own_way(read, tmp_path):
     file = content([(5, 7, [1, 2, 30, 40])])
     rows = [{"image_id": "5", "category_id": 7.0, "bbox": ["1", 2, 30, 40], "score": "0.9"}]
     (tmp_path / "results.json").write_text(json.dumps(rows), encoding="utf-16")
-    assert read_results(tmp_path / "results.json", read(file)).rows(read(file)) == perfect(file)
+    assert read_results(open_results(tmp_path / "results.json"), read(file)).rows(read(file)) == perfect(file)
 
 
 @pytest.mark.parametrize(
@@ -194,4 +215,4 @@ def test_a_bad_result_is_named(read, tmp_path, change, message):
     file = content([(5, 7, [1, 2, 30, 40])])
     (tmp_path / "results.json").write_text(json.dumps([*perfect(file), perfect(file)[0] | change]))
     with pytest.raises(UserError, match=rf"results.json: results\[1\].*{message}"):
-        read_results(tmp_path / "results.json", read(file))
+        read_results(open_results(tmp_path / "results.json"), read(file))

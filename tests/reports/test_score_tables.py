@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from detector.datasets.annotations import Category, collect
-from detector.reports.score_tables import format_scores, write_curves
+from detector.reports.score_tables import curve_numbers, format_scores, plot_curves
 from detector.scoring.coco_metrics import score
 from detector.scoring.results import Results
 
@@ -26,26 +25,23 @@ def test_the_table():
     lines = [" ".join(line.split()) for line in format_scores(scores_for(FOUND, 300), per_class=True).splitlines()]
     assert lines[0] == "AP 0.333 AP50 0.333 AP75 0.333 APs 0.333 APm n/a APl n/a"
     assert "AR300 0.333" in lines[1]
-    assert {"1.000 1.000 1 0.750 1.000 1.000 _under", "0.000 0.000 1 n/a n/a 0.000 猫", "n/a n/a 0 unused"} <= set(
-        lines
-    )
+    assert {"1.000 1.000 1 1 1.000 1.000 _under", "0.000 0.000 1 0 n/a 0.000 猫", "n/a n/a 0 unused"} <= set(lines)
     assert lines[-1].endswith("0.500 (precision 1.000, recall 0.333) with model.score_threshold=0.7499")
     assert len(format_scores(scores_for([]), per_class=False).splitlines()) == 2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("results", [FOUND, []])
-def test_curves_keep_names_as_text(tmp_path, monkeypatch, results):
+def test_curves_keep_names_as_text(monkeypatch, results):
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
-    write_curves(scores_for(results), tmp_path)
-    numbers = json.loads((tmp_path / "pr_curves.json").read_text(encoding="utf-8"))
+    picture, numbers = plot_curves(scores_for(results)), curve_numbers(scores_for(results))
     assert list(numbers["precision"]) == NAMES[:3]
     assert numbers["precision"]["_under"]["iou_50"] == pytest.approx([len(results)] * 101)
     assert numbers["by_threshold"]["f1"] == [0.5] * len(results)
     legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
     assert legend == [*NAMES[:2], "#3", "all"]
-    assert (tmp_path / "pr_curves.png").read_bytes().startswith(b"\x89PNG")
+    assert picture.startswith(b"\x89PNG")
 
 
 def growing_classes(count):
@@ -58,10 +54,10 @@ def growing_classes(count):
     return score(annotations, Results(0 * owners, owners, boxes, owners / count).select(owners >= 5))
 
 
-def test_the_curves_name_the_worst_classes_and_the_largest(tmp_path, monkeypatch):
+def test_the_curves_name_the_worst_classes_and_the_largest(monkeypatch):
     figures = []
-    monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: (figures.append(self), path.touch()))
-    write_curves(growing_classes(30), tmp_path)
+    monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: figures.append(self))
+    plot_curves(growing_classes(30))
     legend = [text.get_text().split()[0] for text in figures[0].axes[0].get_legend().get_texts()]
     assert legend == [*(f"c{index}" for index in (*range(5), *range(25, 30))), "all"]
 

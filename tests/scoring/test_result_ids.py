@@ -5,7 +5,7 @@ import pytest
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
 from detector.errors import UserError
-from detector.scoring.results import read_results
+from detector.scoring.results import open_results, read_results
 
 BOX = [10, 20, 40, 40]
 
@@ -23,7 +23,7 @@ def read(tmp_path):
         (tmp_path / "val.json").write_text(json.dumps(content))
         (tmp_path / "results.json").write_text(json.dumps([{"bbox": BOX, "score": 0.9} | row for row in rows]))
         val, _ = load_val(DataConfig(val=str(tmp_path / "val.json"), **keys), None)
-        found = read_results(tmp_path / "results.json", val, numbering)
+        found = read_results(open_results(tmp_path / "results.json"), val, numbering)
         return list(zip(found.images.tolist(), found.categories.tolist()))
 
     return read
