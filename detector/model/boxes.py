@@ -15,6 +15,7 @@ class Proposals(NamedTuple):
     boxes: Tensor  # [B, R, 4]
     valid: Tensor  # [B, R]: which slots hold a box
     scores: Tensor | None = None  # [B, R] from 0 to 1, if the first stage's are to enter the final scores
+    depths: Tensor | None = None  # [B, R] from 0 to 1, in inference: how near each came to being cut off by a cap
 
 
 def sizes_of(boxes: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +19,13 @@ from detector.model.boxes import Proposals
 from detector.model.heads.mask_head import MaskHead
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.parts import Backbone, FirstStage, Neck, SecondStage, Targets, Tensors, is_head
-from detector.model.postprocess import PaddedDetections, joined_candidates, select_detections
+from detector.model.postprocess import PaddedDetections, detection_depths, joined_candidates, select_detections
 from detector.model.preprocess import make_batch, normalize, to_original, with_mirror_images
 from detector.model.proposals.dense_stage import DenseStage
 from detector.model.proposals.rpn import RegionProposalNetwork, recomputes_sampled_anchors
 from detector.ops.cpu.widened import widened_layers
 from detector.ops.tensors import compute_dtype, wide_dtype
+from detector.portable.counting import with_best_threshold
 
 _HEADS = {"masks": MaskHead}  # by the `model.*` key that asks for each
 _OUR_PARTS = ResNet, FeaturePyramid, RegionProposalNetwork, DenseStage, RoIHeads, *_HEADS.values()
@@ -36,6 +37,9 @@ class FasterRCNN(nn.Module):
     A part that is not given is the one that `config` describes. parts.py has their contracts.
     `heads` are those that `config` asks for, and `extra_heads` the user's own.
     """
+
+    given_keys: frozenset[str] = frozenset()  # the `model.*` keys that the user chose, which a predictor leaves alone
+    reports_depths = False  # whether detections get their proposals' `depths`, which tell a predictor that a cap binds
 
     def __init__(
         self,
@@ -116,11 +120,14 @@ class FasterRCNN(nn.Module):
             scores, boxes = self.roi_heads.classify(levels, proposals, views.sizes)
         if self.config.test_flip:
             scores, boxes = joined_candidates(scores, boxes, batch.sizes)
-            levels = [level[::2] for level in levels]  # the heads see the images themselves
+            levels = [level[::2] for level in levels]  # from here on, the images themselves
+            proposals = Proposals._make(None if column is None else column[::2] for column in proposals)
         found = select_detections(scores, boxes, batch.sizes, self.config)
         for head in filter(is_head, self._all_heads()):
             with _upcast_on_cpu(head, batch):
                 found = _with_columns(found, head.predict(levels, found))
+        if self.reports_depths and proposals.depths is not None:
+            found = _with_columns(found, {"depths": detection_depths(found.boxes, proposals)})
         return found
 
     def to_original(self, found: PaddedDetections, sizes: Tensor, original_sizes: Tensor) -> PaddedDetections:
@@ -178,8 +185,9 @@ class FasterRCNN(nn.Module):
         return self.config.score_threshold
 
     @score_threshold.setter
-    def score_threshold(self, value: float) -> None:
-        checked = from_dict(ModelConfig, {"score_threshold": value}, "model.")
+    def score_threshold(self, value: float | Literal["best"]) -> None:
+        checked = from_dict(ModelConfig, with_best_threshold({"score_threshold": value}, self.best_threshold), "model.")
+        self.given_keys |= {"score_threshold"}
         self.config = replace(self.config, score_threshold=checked.score_threshold)
 
     def _all_heads(self) -> list[nn.Module]:

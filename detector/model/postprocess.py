@@ -16,6 +16,8 @@ _MIN_PROPOSAL_SIZE = 1e-3
 _MIN_DETECTION_SIZE = 1e-2
 _AGNOSTIC_CANDIDATES = 3000
 _LEAST_WEIGHT = 1e-30  # an empty slot has no voters
+_SAME_OBJECT_IOU = 0.5
+_DETECTIONS_AT_A_TIME = 256  # where each is compared with every proposal
 
 
 class PaddedDetections(NamedTuple):
@@ -65,7 +67,11 @@ def select_proposals(
     keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.rpn_nms_iou, proposals)
     logits = logits.where(keep.view_as(logits), -torch.inf).flatten(1)
     best, index = logits.topk(at_most(proposals, logits.shape[1]))
-    return Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf), best
+    chosen = Proposals(take(boxes.flatten(1, 2), index), best > -torch.inf)
+    if training:
+        return chosen, best
+    among_candidates, among_proposals = index % slots, torch.arange(index.shape[1], device=index.device)
+    return chosen._replace(depths=torch.maximum(among_candidates / candidates, among_proposals / proposals)), best
 
 
 def joined_candidates(scores: Tensor, boxes: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,8 +100,26 @@ def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config
     labels = index_by_class // proposal_count + 1
     boxes = take(boxes.flatten(1, 2), index)
     if config.voting_iou is not None:
-        boxes = _vote(boxes, labels, all_scores, clip(all_boxes, image_sizes), config.voting_iou)
+        parts = in_parts(_DETECTIONS_AT_A_TIME, boxes, labels)
+        voters = all_scores, clip(all_boxes, image_sizes), config.voting_iou
+        boxes = torch.cat([_vote(part, classes, *voters) for part, classes in parts], 1)
     return PaddedDetections(boxes, scores, labels, (scores >= 0).sum(1))
+
+
+def detection_depths(boxes: Tensor, proposals: Proposals) -> Tensor:
+    """Return for detections [B, D, 4] the least depth of the proposals that each could have come from."""
+    assert proposals.depths is not None
+    depths = []
+    for (part,) in in_parts(_DETECTIONS_AT_A_TIME, boxes):
+        ious = paired_iou(part[:, :, None], proposals.boxes[:, None]).where(proposals.valid[:, None], -1)
+        is_near = ious >= ious.amax(2, keepdim=True).clamp(max=_SAME_OBJECT_IOU)
+        depths.append(proposals.depths[:, None].where(is_near, 1).amin(2))
+    return torch.cat(depths, 1)
+
+
+def in_parts(slots: int, *columns: Tensor) -> list[tuple[Tensor, ...]]:
+    """Split columns [B, D, ...] to bound the memory, but not for an export, whose graph would grow with the parts."""
+    return [columns] if is_exporting() else list(zip(*(column.split(slots, 1) for column in columns)))
 
 
 def _vote(boxes: Tensor, labels: Tensor, all_scores: Tensor, all_boxes: Tensor, least_iou: float) -> Tensor:

@@ -12,6 +12,7 @@ from detector.config.layers import override_model
 from detector.config.model import DETECTION_KEYS
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.counting import with_best_threshold
 from detector.weights import torchvision_import
 from detector.weights.checkpoint import Checkpoint, read_file, weights_file
 
@@ -24,7 +25,9 @@ def open_detector(source: nn.Module | str | os.PathLike[str] | None, keys: Mappi
         return _with_keys(unwrapped(source), keys), "fp32"
     path = weights_file(Path(source))
     checkpoint = _read_detector(path)
-    return checkpoint.to_model(path, keys), checkpoint.precision
+    model = checkpoint.to_model(path, with_best_threshold(keys, checkpoint.best_threshold))
+    model.given_keys = frozenset(keys)
+    return model, checkpoint.precision
 
 
 def load_into(model: nn.Module, source: str | os.PathLike[str], keys: Mapping[str, Any]) -> FasterRCNN:
@@ -32,8 +35,9 @@ def load_into(model: nn.Module, source: str | os.PathLike[str], keys: Mapping[st
     path, model = weights_file(Path(source)), unwrapped(model)
     checkpoint = _read_detector(path)
     stored_keys = {key: getattr(checkpoint.config, key) for key in DETECTION_KEYS}
-    config = _with_keys(model, stored_keys | dict(keys)).config
-    checkpoint.fill(model, path).config = config
+    config = _with_keys(model, stored_keys | with_best_threshold(keys, checkpoint.best_threshold)).config
+    checkpoint.fill(model, path)
+    model.config, model.given_keys = config, frozenset(keys)  # the file's keys have replaced those of `build`
     return model
 
 
@@ -62,7 +66,8 @@ def _read_detector(path: Path) -> Checkpoint:
 def _with_keys(model: FasterRCNN, keys: Mapping[str, Any]) -> FasterRCNN:
     """Return a copy with these `model.*` keys that shares the model's layers."""
     twin = copy.copy(model)
-    twin.config = override_model(model.config, keys)
+    twin.config = override_model(model.config, with_best_threshold(keys, model.best_threshold))
+    twin.given_keys = model.given_keys.union(keys)
     for key in keys:
         if key not in DETECTION_KEYS:
             raise UserError(f"model.{key} is part of the layers. Set it in detector.load or detector.build.")

@@ -1,6 +1,7 @@
 """A neck, a first stage, RoI heads and extra heads of the user's own, by the contracts of docs/extending.md."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -137,7 +138,9 @@ def test_the_manuals_examples_train_their_parts(example, tmp_path, monkeypatch):
     assert len(own) >= 4 and all((trained[name] - started[name]).abs().max() > 0 for name in own)
     if example == 0:
         assert len(script.splitlines()) < 40
-        assert any(b"loss_count" in path.read_bytes() for path in folder.glob("events.*"))
+        assert any(
+            re.search(r'"(loss_\w+)"', script)[1].encode() in path.read_bytes() for path in folder.glob("events.*")
+        )
 
 
 def test_an_extra_head_adds_its_loss_and_changes_nothing_else(images, targets):

@@ -334,3 +334,18 @@ def test_batch_counters_may_be_absent_or_spare(tmp_path):
     Checkpoint.of(frozen).save(tmp_path / "frozen.pt")
     thawed = detector.load(tmp_path / "frozen.pt", norm="bn")
     assert_same_weights(thawed.state_dict(), read_file(tmp_path / "bn.pt").weights)
+
+
+def test_what_was_measured_of_weights_comes_back_but_starts_no_new_model(tmp_path):
+    path, model = tmp_path / "a.pt", detector.build("tiny", ["a"], stem_channels=4)
+    replace(Checkpoint.of(model), best_threshold=0.25, training_scale=2.0).save(path)
+    for opened in (
+        detector.load(path, score_threshold="best"),
+        detector.load(path, model=model, score_threshold="best"),
+    ):
+        assert (opened.best_threshold, opened.training_scale, opened.given_keys) == (0.25, 2.0, {"score_threshold"})
+        assert 0.2499 < opened.score_threshold < 0.25
+    started = detector.build("tiny", ["a"], path, stem_channels=4)
+    assert started.best_threshold is started.training_scale is None
+    with pytest.raises(detector.UserError, match="has none stored"):
+        started.score_threshold = "best"

@@ -26,7 +26,7 @@ from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
 from detector.model.losses import weighted
 from detector.model.parts import SampledRois, Targets, Tensors
-from detector.model.postprocess import PaddedDetections
+from detector.model.postprocess import PaddedDetections, in_parts
 from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
 from detector.ops.dispatch import is_eager, is_exporting
@@ -111,9 +111,7 @@ class MaskHead(nn.Module):
 
     def predict(self, levels: list[Tensor], detections: PaddedDetections) -> Tensors:
         """Return `masks` [B, D, 28, 28]: probabilities on a grid over each box, and zeros in an empty slot."""
-        columns = detections.boxes, detections.labels, detections.valid
-        # An exported graph would grow with the number of parts.
-        parts = [columns] if is_exporting() else zip(*(column.split(_SLOTS_AT_A_TIME, 1) for column in columns))
+        parts = in_parts(_SLOTS_AT_A_TIME, detections.boxes, detections.labels, detections.valid)
         return {"masks": torch.cat([self._probabilities(levels, *part) for part in parts], 1)}
 
     def paste(self, result: Tensors, size: Sequence[int]) -> Tensors:
