@@ -11,7 +11,7 @@ from PIL import Image
 
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
-from detector.inference.writers.labels import Labelled, write_labels
+from detector.runtime.files import write_json
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -21,18 +21,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     config = DataConfig(val=options.source)
     split = load_val(config, load_val(config, None)[0].classes)[0]
-    cell, mosaics = int(split.sizes.max()), []
+    cell, images, boxes = int(split.sizes.max()), [], []
     options.output.mkdir(parents=True, exist_ok=True)
     for first in range(0, len(split), 9):
-        picture, objects = Image.new("RGB", (3 * cell, 3 * cell)), []
+        picture = Image.new("RGB", (3 * cell, 3 * cell))
         for place, index in enumerate(range(first, min(first + 9, len(split)))):
             left, top = place % 3 * cell, place // 3 * cell
             picture.paste(Image.fromarray(split.decode(index)[0]), (left, top))
             for (x1, y1, x2, y2), label in zip(*(tensor.tolist() for tensor in split.targets(index))):
-                objects.append((label, [left + x1, top + y1, x2 - x1, y2 - y1]))
+                box = [left + x1, top + y1, x2 - x1, y2 - y1]
+                boxes.append({"id": len(boxes) + 1, "image_id": first, "category_id": label, "bbox": box})
         picture.save(options.output / f"{first}.jpg", quality=95)
-        mosaics.append(Labelled(first, f"{first}.jpg", *picture.size, objects))
-    write_labels("coco", mosaics, list(split.classes), list(range(1, len(split.classes) + 1)), options.output)
+        images.append({"id": first, "file_name": f"{first}.jpg", "width": picture.width, "height": picture.height})
+    categories = [{"id": label, "name": name} for label, name in enumerate(split.classes, 1)]
+    write_json(options.output / "annotations.json", {"images": images, "annotations": boxes, "categories": categories})
 
 
 if __name__ == "__main__":
