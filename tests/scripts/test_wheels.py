@@ -12,7 +12,7 @@ def names(requirements):
 def test_it_asks_for_the_projects_requirements_that_the_machine_lacks():
     pip_list = ["Package Version", "------- -------", "PyYAML 6.0", "huggingface_hub==1.33.0", "tensorboard", ""]
     wanted = names(wheels.requirements(wheels.COME_WITH_PYTORCH | names(pip_list), onnx=False))
-    assert {"hydra-core", "pycocotools", "msgspec", "matplotlib", "pytest"} <= wanted
+    assert {"hydra-core", "pycocotools", "hotcoco", "msgspec", "matplotlib", "pytest"} <= wanted
     assert not {"torch", "torchvision", "pyyaml", "huggingface-hub", "tensorboard", "onnx"} & wanted
     assert {"onnx", "onnxruntime"} <= names(wheels.requirements(set(), onnx=True))
 
