@@ -162,7 +162,6 @@ def test_r50_with_dcn_takes_under_900_launches():
 @pytest.mark.slow
 def test_scoring_compares_each_side_with_pycocotools(capsys, monkeypatch):
     monkeypatch.setattr(scoring, "in_new_process", lambda function, *arguments: function(*arguments))
-    monkeypatch.setitem(sys.modules, "hotcoco", None)
     scoring.main(["--images=20", "--classes=3"])
     assert [row[0] for row in table_rows(capsys.readouterr().out)] == ["pycocotools", "detector"]
 
