@@ -1,5 +1,6 @@
 """Turning an opened image of any mode into RGB bytes, by one rule for training and prediction."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,13 @@ class ReadOptions:
     exif: str = "auto"  # as `data.exif`: the image is turned as a viewer shows it, unless this is "ignore"
     contrast: str | None = None  # as `model.contrast`, for images of more than 8 bits
     size_limits: tuple[float, float] | None = None  # on the short and the long side, if the image is resized next
+
+
+def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
+    """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does."""
+    # torch.export keeps sizes open through min, max and math.trunc, but not through int.
+    scale = min(min_size / min(height, width), max_size / max(height, width))
+    return max(1, math.trunc(height * scale)), max(1, math.trunc(width * scale))
 
 
 def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:

@@ -17,9 +17,8 @@ from .detecting import detect
 from .detections import Detections
 from .errors import UserError
 from .images import decode_array, read_options
-from .masks import Size
 from .onnx_file import INNER, open_export
-from .pixels import array_to_rgb, to_array
+from .pixels import array_to_rgb, resized_size, to_array
 
 _OUTSIDE_THE_GRAPH = ("tile", "tile_overlap", "contrast")
 _BRIGHTEST_FLOAT = 4  # sharpening takes a float image somewhat past 1, and one in 0..255 goes far past
@@ -123,12 +122,6 @@ def require_changeable(stored: Mapping[str, Any], keys: Mapping[str, Any], path:
         raise UserError(f"tile_overlap must be from 0 to 0.9, not {keys['tile_overlap']!r}.")
     if keys.get("contrast") not in (None, "stretch", "fixed"):
         raise UserError(f"contrast must be stretch or fixed, not {keys['contrast']!r}.")
-
-
-def resized_size(height: int, width: int, min_size: int, max_size: int) -> Size:
-    """Return the size that the model resizes to. It rounds in fp64, which the graph by itself cannot."""
-    scale = min(min_size / min(height, width), max_size / max(height, width))
-    return max(1, int(height * scale)), max(1, int(width * scale))
 
 
 def _as_uint8(pixels: np.ndarray) -> np.ndarray:

@@ -10,11 +10,10 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from detector.batch import resized_size
 from detector.errors import UserError
 from detector.loading.decoding import decode_image, read_image, to_tensor
 from detector.portable.images import probe_image
-from detector.portable.pixels import ReadOptions
+from detector.portable.pixels import ReadOptions, resized_size
 
 
 @pytest.mark.parametrize(
