@@ -57,7 +57,8 @@ def load(reader: str, path: Path) -> tuple[float, str]:
             loaded = COCO(str(path))
     elif reader == "detector":
         loaded = read_coco(Source("COCO", path), Reading(DataConfig())).annotations
-        kept = f", keeps {sum(getattr(value, 'nbytes', 0) for value in vars(loaded).values()) / 2**20:,.0f} MiB"
+        columns = [*vars(loaded).values(), *loaded.objects.values()]
+        kept = f", keeps {sum(getattr(column, 'nbytes', 0) for column in columns) / 2**20:,.0f} MiB"
     else:
         loaded = load_splits(DataConfig(train=str(path)), seed=0)
     seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)

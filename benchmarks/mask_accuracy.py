@@ -109,7 +109,8 @@ def _examples(train: Annotations, seed: int) -> Iterator[tuple[Tensor, dict[str,
     random = np.random.default_rng(seed)
     while True:
         for index in random.permutation(len(train)).tolist():
-            image, (boxes, labels) = DecodedImage.of(*train.decode(index)).pixels / 255, train.targets(index)
+            image = DecodedImage.of(*train.decode(index)).pixels / 255
+            boxes, labels = map(torch.from_numpy, train.targets(index))
             masks = train.target_masks(index).dense().byte()
             if random.random() < 0.5:
                 image, masks = image.flip(2), masks.flip(2)

@@ -13,8 +13,9 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 import detector
 from benchmarks.measure import Work
 from benchmarks.scenes import CLASSES, Scenes, ellipses, make_scenes
-from detector.batch import MASK_SIDE, Batch, pad_batch, round_up
+from detector.batch import Batch, pad_batch, round_up
 from detector.config.training import RunConfig, TrainConfig
+from detector.loading.sample_masks import MASK_SIDE
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.devices import autocast
 from detector.training.graphed_step import make_stepper

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 COARSEST_STRIDE = 32
-MASK_SIDE = 56  # S, twice the side of the mask head's output
 
 
 class Batch(NamedTuple):

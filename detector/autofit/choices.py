@@ -14,7 +14,7 @@ from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.splits import Splits
-from detector.loading.mosaic import SMALLEST_PART
+from detector.loading.crops import SMALLEST_PART
 
 _TINY_BOX = 10  # pixels after resizing; tiles help if a quarter of the boxes are smaller
 _FEW_MATCHED = 0.5  # of the boxes. With more, other anchors gained nothing, and a pretrained RPN knows its own

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from detector.datasets.objects import Objects, box_areas, corners
@@ -127,10 +126,10 @@ class Annotations:
         others = {name: column[rows] for name, column in self.objects.items() if name not in _SCORING_COLUMNS}
         return Objects(others, boxes=boxes, labels=labels).select(usable)
 
-    def targets(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def targets(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the boxes and labels of `target_objects`."""
         objects = self.target_objects(index)
-        return torch.from_numpy(objects["boxes"]), torch.from_numpy(objects["labels"])
+        return objects["boxes"], objects["labels"]
 
     def target_masks(self, index: int) -> Masks:
         return self.target_objects(index)["segmentations"].filled(self.size(index))

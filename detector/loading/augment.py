@@ -9,7 +9,7 @@ from torchvision.transforms.v2 import functional
 
 from detector.batch import resized_size
 from detector.config.data import AugmentConfig
-from detector.loading.mosaic import mosaic
+from detector.loading.crops import mosaic
 from detector.loading.sample import Sample
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object

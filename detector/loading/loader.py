@@ -11,12 +11,11 @@ from detector.batch import COARSEST_STRIDE, Batch, resized_size, round_up
 from detector.config.data import AugmentConfig
 from detector.datasets.annotations import Annotations
 from detector.errors import UserError
-from detector.loading import mosaic
 from detector.loading.augment import augment
+from detector.loading.crops import MOSAIC_PARTS, cut_tile, random_tile
 from detector.loading.decoding import DecodedImage
 from detector.loading.sample import Sample, collate, largest_size
 from detector.loading.sampler import class_weights, draw_in_proportion, repeat_factors
-from detector.loading.tile_samples import cut_tile, random_tile
 from detector.portable.pixels import ReadOptions
 from detector.portable.tiles import Tiling
 from detector.runtime.log import ANY_RANK, log
@@ -100,7 +99,7 @@ class TrainingBatches:
         random = np.random.default_rng([self.seed, _SAMPLE_STREAM, step, slot])
         indices = [index]
         if (chance := self.augment.mosaic_at(progress)) and random.random() < chance:
-            indices += random.choice(self._order_at(step).ravel(), mosaic.PARTS - 1).tolist()
+            indices += random.choice(self._order_at(step).ravel(), MOSAIC_PARTS - 1).tolist()
         sample, *partners = (self._image_or_tile(index, random) for index in indices)
         scale = self.augment.scale_at(progress)
         min_size = min(sample.size) if self.tiling else self.min_size  # a tile is resized already

@@ -1,4 +1,4 @@
-"""The masks of a `Sample`. They keep the file's pixels until they are batched, so no augmentation blurs them."""
+"""How masks move and are batched. They keep the file's pixels until then, so no augmentation blurs them."""
 
 import math
 from collections.abc import Sequence
@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from detector.batch import MASK_SIDE
-from detector.portable.masks import Masks
+from detector.datasets.segmentations import Segmentations
+from detector.portable.masks import Masks, Size
+
+MASK_SIDE = 56  # of a mask in a batch: twice that of the mask head's output
 
 
 @dataclass(frozen=True)
 class SampleMasks:
+    """A `Geometry` of a sample."""
+
     masks: Masks  # as in the file; empty for an object that has only a box
     to_sample: np.ndarray  # [N, 3, 3] maps x, y, 1 from each mask's pixels to the sample's. It keeps boxes upright
 
     @staticmethod
-    def of(masks: Masks, scale: float = 1) -> "SampleMasks":
-        """Lay them over an image that is `scale` times their size."""
-        return SampleMasks(masks, np.tile(np.diag([scale, scale, 1.0]), (len(masks), 1, 1)))
+    def of_outlines(outlines: Segmentations, size: Size) -> "SampleMasks":
+        return SampleMasks(outlines.filled(size), np.tile(np.eye(3), (len(outlines.spans), 1, 1)))
 
     @staticmethod
     def concatenate(parts: Sequence["SampleMasks"]) -> "SampleMasks":
@@ -33,18 +36,23 @@ class SampleMasks:
         """Which objects have a mask [N]."""
         return np.diff(self.masks.starts) > 0
 
-    def select(self, keep: np.ndarray) -> "SampleMasks":
-        return SampleMasks(self.masks[keep], self.to_sample[keep])
+    def __getitem__(self, rows: np.ndarray) -> "SampleMasks":
+        return SampleMasks(self.masks[rows], self.to_sample[rows])
 
-    def moved(self, x_row: tuple[float, float, float], y_row: tuple[float, float, float]) -> "SampleMasks":
-        """Follow a move of the image. The rows give the new x and the new y as factors on the old x, y and 1."""
-        return replace(self, to_sample=np.array([x_row, y_row, (0, 0, 1)]) @ self.to_sample)
+    def moved(self, matrix: np.ndarray) -> "SampleMasks":
+        return replace(self, to_sample=matrix @ self.to_sample)
 
-    def tightened(self, boxes: np.ndarray) -> np.ndarray:
-        """Shrink each box [N, 4] to the part of its mask that it holds, which may be nothing."""
-        windows = _mapped(boxes, np.linalg.inv(self.to_sample)).round().astype(np.int64)
-        tight = _mapped(self.masks.clip(windows).boxes(), self.to_sample)
-        return tight.clip(np.tile(boxes[:, :2], 2), np.tile(boxes[:, 2:], 2)).astype(boxes.dtype)
+    def cropped(self, size: Size, boxes: np.ndarray, cut: np.ndarray) -> tuple["SampleMasks", np.ndarray]:
+        """Shrink each box that was cut to the part of its mask that it holds, which may be nothing."""
+        rows = cut & self.present
+        chosen, clipped, boxes = self[rows], boxes[rows], boxes.copy()
+        windows = _mapped(clipped, np.linalg.inv(chosen.to_sample)).round().astype(np.int64)
+        tight = _mapped(chosen.masks.clip(windows).boxes(), chosen.to_sample)
+        boxes[rows] = tight.clip(np.tile(clipped[:, :2], 2), np.tile(clipped[:, 2:], 2))
+        return self, boxes
+
+    def batched(self, boxes: np.ndarray) -> dict[str, np.ndarray]:
+        return {"masks": self.inside(boxes), "has_mask": self.present}
 
     def inside(self, boxes: np.ndarray, side: int = MASK_SIDE) -> np.ndarray:
         """Resample each mask bilinearly inside its box [N, 4], as uint8 [N, side, side] from 0 to 255."""

@@ -65,7 +65,7 @@ def seen():
 
     def seen(split):
         return [
-            [(split.classes[label - 1], box) for box, label in zip(boxes.double().round(decimals=3).tolist(), labels)]
+            [(split.classes[label - 1], box) for box, label in zip(boxes.astype(float).round(3).tolist(), labels)]
             for boxes, labels in map(split.targets, range(len(split)))
         ]
 

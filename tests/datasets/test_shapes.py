@@ -18,7 +18,7 @@ def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
         )
         assert 1 <= len(boxes) <= 4
         outside = bright.clone()
-        for (left, top, right, bottom), label in zip(boxes.int().tolist(), labels):
+        for (left, top, right, bottom), label in zip(boxes.astype(int).tolist(), labels):
             assert abs(bright[top:bottom, left:right].float().mean() - (0.785, 1, 0.5)[label - 1]) < 0.11
             outside[top:bottom, left:right] = False
         assert not outside.any()

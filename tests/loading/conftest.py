@@ -1,1 +1,1 @@
-from tests.datasets.conftest import load_masks, write  # noqa: F401
+from tests.datasets.conftest import load, load_masks, write, write_image, write_voc  # noqa: F401

@@ -11,7 +11,7 @@ from detector.config.data import AugmentConfig, DataConfig
 from detector.datasets.splits import load_splits
 from detector.loading.augment import augment
 from detector.loading.loader import TrainingBatches
-from detector.loading.sample import Sample
+from tests.loading.samples import sample_of
 
 STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5), mosaic=0.5)
 
@@ -37,8 +37,8 @@ def test_boxes_follow_their_objects_and_vanish_with_them(config):
     for plane, (left, top, right, bottom) in zip(image, boxes.int().tolist()):
         plane[top:bottom, left:right] = 255
     for seed in range(40):
-        sample = augment(Sample(image, boxes, torch.arange(3)), config, 160, 300, np.random.default_rng(seed))
-        pixels, moved, labels = sample.image, sample.boxes, sample.labels
+        sample = augment(sample_of(image, boxes.tolist(), range(3)), config, 160, 300, np.random.default_rng(seed))
+        pixels, moved, labels = sample.image, torch.from_numpy(sample.boxes), sample.labels
         assert pixels.dtype == torch.uint8 and (moved[:, 2:] > moved[:, :2]).all()
         found = dict(zip(labels.tolist(), moved))
         for label, plane in enumerate(pixels):

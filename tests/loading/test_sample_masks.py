@@ -9,12 +9,12 @@ from PIL import Image
 from torchvision.ops import roi_align
 
 from detector import Masks
-from detector.batch import MASK_SIDE
 from detector.config.data import AugmentConfig
 from detector.loading.loader import TrainingBatches
-from detector.loading.sample import Sample, collate
-from detector.loading.sample_masks import SampleMasks
+from detector.loading.sample import collate
+from detector.loading.sample_masks import MASK_SIDE
 from detector.portable.tiles import Tiling
+from tests.loading.samples import sample_of
 
 
 @pytest.fixture
@@ -57,17 +57,16 @@ def test_every_augmentation_moves_the_mask_with_the_pixels(scene, tiling, jitter
 
 
 def test_a_crop_that_misses_the_mask_leaves_an_empty_box():
-    masks = SampleMasks.of(Masks.from_dense(np.tri(20)[None]))
-    sample = Sample(torch.zeros(3, 20, 20), torch.tensor([[0.0, 0, 20, 20]]), torch.tensor([1]), masks)
+    sample = sample_of(torch.zeros(3, 20, 20), [0, 0, 20, 20], [1], Masks.from_dense(np.tri(20)[None]))
     assert sample.crop(12, 0, 20, 8).box_sizes.prod() == 0
     assert sample.crop(5, 0, 20, 10).boxes.tolist() == [[0, 5, 5, 10]]
     assert sample.boxes.tolist() == [[0, 0, 20, 20]]
 
 
 def test_images_without_objects_and_batches_without_masks():
-    bare = Sample.without_objects(torch.zeros(3, 20, 20))
+    bare = sample_of(torch.zeros(3, 20, 20))
     assert collate([bare]).to(torch.device("cpu")).columns == {}
-    empty = Sample(bare.image, bare.boxes, bare.labels, SampleMasks.of(Masks.empty((20, 20))))
+    empty = sample_of(bare.image, masks=Masks.empty((20, 20)))
     batch = collate([empty.resize(30, 30).crop(0, 0, 9, 9).flip().transpose()])
     assert batch.columns["masks"].shape == (1, 32, MASK_SIDE, MASK_SIDE) and not batch.columns["has_mask"].any()
 
@@ -76,7 +75,7 @@ def test_memory_does_not_grow_with_objects_times_pixels():
     """Bitmaps of these 100 diagonal lines would take 100 MB, even inside their boxes."""
     tracemalloc.start()
     masks = Masks.from_polygons([[[x, 0, x + 9, 0, x + 1000, 1000, x + 991, 1000]] for x in range(100)], (3000, 4000))
-    squares = SampleMasks.of(masks).inside(masks.boxes())
+    squares = sample_of(None, masks.boxes(), [1] * 100, masks).batch_columns()["masks"].numpy()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert squares.any((1, 2)).all() and peak < 30e6

@@ -14,11 +14,11 @@ from detector.config.training import RunConfig
 from detector.datasets.annotations import Category, collect
 from detector.datasets.splits import Splits
 from detector.loading.augment import augment
+from detector.loading.crops import cut_tile, random_tile
 from detector.loading.loader import TrainingBatches
-from detector.loading.sample import Sample
 from detector.loading.sampler import draw_in_proportion, repeat_factors
-from detector.loading.tile_samples import cut_tile, random_tile
 from detector.portable.tiles import Tiling
+from tests.loading.samples import sample_of
 
 LITE = ModelConfig(min_size=320, max_size=533)
 
@@ -47,7 +47,7 @@ def painted(size, *boxes):
     image = torch.zeros(3, *size, dtype=torch.uint8)
     for plane, (x1, y1, x2, y2) in zip(image, boxes):
         plane[y1:y2, x1:x2] = 255
-    return Sample(image, torch.tensor(boxes).float(), torch.arange(len(boxes)) + 1)
+    return sample_of(image, boxes, range(1, len(boxes) + 1))
 
 
 def box_around(plane):
@@ -60,7 +60,7 @@ def test_flips_and_turns_move_the_boxes_with_the_pixels():
     for seed in range(64):
         sample = painted((40, 64), (3, 5, 20, 12))
         moved = augment(sample, config, 40, 64, np.random.default_rng(seed), quarter_turn=seed % 2 == 1)
-        image, boxes = moved.image, moved.boxes
+        image, boxes = moved.image, torch.from_numpy(moved.boxes)
         assert image.shape[1:] == ((64, 40) if seed % 2 else (40, 64))
         assert torch.equal(boxes[0], box_around(image[0]))
         places.add(tuple(boxes[0].tolist()))
@@ -96,7 +96,7 @@ def test_crops_keep_boxes_on_their_objects_and_seek_out_the_rare_class():
     for seed in range(100):
         tile = cut_tile(sample, random_tile(sample, tiling, np.array([0, 1, 4, 1.0]), np.random.default_rng(seed)))
         assert max(tile.size) == 64
-        for box, label in zip(tile.boxes, tile.labels.tolist()):
+        for box, label in zip(torch.from_numpy(tile.boxes), tile.labels.tolist()):
             if (box[2:] - box[:2]).min() > 3:
                 torch.testing.assert_close(box, box_around(tile.image[label - 1]), rtol=0, atol=1.1)
                 seen[label] += 1

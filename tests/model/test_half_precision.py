@@ -24,7 +24,7 @@ DEVICES = pytest.mark.parametrize(
 @pytest.fixture(scope="module")
 def samples(shapes):
     val = load_val(DataConfig(val=str(shapes / "val.json")), ["circle", "square", "triangle"])[0]
-    targets = [dict(zip(("boxes", "labels"), val.targets(index))) for index in range(4)]
+    targets = [dict(zip(("boxes", "labels"), map(torch.from_numpy, val.targets(index)))) for index in range(4)]
     return [DecodedImage.of(*val.decode(index)).pixels / 255 for index in range(4)], targets
 
 

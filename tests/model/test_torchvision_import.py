@@ -59,7 +59,9 @@ def coco_sample(real_data):
     path = str(real_data / "coco_sample/annotations/instances_val2017.json")
     val = load_splits(DataConfig(train=path, val=path), seed=0).val
     images = [DecodedImage.of(*val.decode(index)).pixels / 255 for index in range(4)]
-    return images, [dict(zip(("boxes", "labels"), val.targets(index))) for index in range(len(images))]
+    return images, [
+        dict(zip(("boxes", "labels"), map(torch.from_numpy, val.targets(index)))) for index in range(len(images))
+    ]
 
 
 @pytest.fixture(scope="module")
