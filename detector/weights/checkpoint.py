@@ -71,7 +71,8 @@ class Checkpoint:
     def to_bytes(self, suffix: str) -> bytes:
         weights = {name: tensor.cpu() for name, tensor in self.weights.items()}
         if suffix == ".safetensors":
-            packed = {name: tensor.contiguous() for name, tensor in weights.items()}
+            # Copies, since safetensors refuses weights that two parts share.
+            packed = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
             return safetensors.torch.save(packed, {_METADATA_KEY: json.dumps(self.header())})
         buffer = io.BytesIO()  # torch.save itself would report a full disk as an internal error
         torch.save({**self.header(), "weights": weights, "training": self.training}, buffer)

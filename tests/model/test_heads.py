@@ -146,3 +146,11 @@ def test_a_detections_depth_is_that_of_the_best_proposal_on_it(images, keys, mon
             depths[valid][ious >= min(0.5, ious.max())].min() for ious in box_iou(result["boxes"], boxes[valid])
         ]
         torch.testing.assert_close(result["depths"], torch.stack(expected))
+
+
+def test_a_head_that_shares_the_poolers_weights_is_stored(tmp_path):
+    saved, filled = build(roi_pooling="deformable"), build(roi_pooling="deformable")
+    for model in (saved, filled):
+        model.extra_heads["mass"] = MassHead(model.pooler)
+    detector.load(detector.save(saved, tmp_path / "model.safetensors"), model=filled)
+    torch.testing.assert_close(filled.state_dict(), saved.state_dict(), rtol=0, atol=0)
