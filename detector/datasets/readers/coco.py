@@ -141,6 +141,9 @@ def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: b
     images, rows, categories = (
         Records(path, name, content.get(name) or [], problems) for name in ("images", "annotations", "categories")
     )
+    if images.rows and images.rows[-1].get("unfinished") is True:  # `predict` was killed while it wrote this one
+        last = images.rows.pop().get("id")
+        rows.rows = [row for row in rows.rows if row.get("image_id") != last]
     positions: dict[Id, int] = {}
     for index, key in enumerate(images.ids()):
         if positions.setdefault(key, index) != index:

@@ -190,3 +190,8 @@ def test_any_value_anywhere_is_read_or_refused(coco, load_coco):
         assert np.isfinite(train.boxes).all() and np.isfinite(train.areas).all()
         assert (problems + "".join(train.classes)).encode()
     assert 50 < read < 250
+
+
+def test_an_image_that_predict_did_not_finish_is_left_out(coco, load_coco, seen, clean):
+    coco["images"][1] = {"id": 2, "file_name": "?", "unfinished": True}
+    assert seen(load_coco(coco)[0]) == clean[:1]
