@@ -43,7 +43,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     if stand_in := stand_in_for_data(data[:100]):
         raise UserError(f"{path} is {stand_in}.")
     raise UserError(
-        f"{path} is not {encoding} text.\n"
+        f"{path} is not {encoding} text{': it has zero bytes' * (0 in data)}.\n"
         "Set data.encoding to its encoding, such as cp1252, cp1251, gbk or utf-16, or save it as UTF-8."
     )
 

@@ -30,7 +30,7 @@ def test_a_named_encoding_wins_over_all_but_a_mark(write):
 )
 def test_other_text_is_refused_until_the_key_names_it(write, name, encoding):
     path = write("a.txt", name, encoding)
-    with pytest.raises(UserError, match=r"a\.txt is not UTF-8 text\.\nSet data\.encoding"):
+    with pytest.raises(UserError, match=r"a\.txt is not UTF-8 text.*\nSet data\.encoding"):
         read_text(path, None)
     assert read_text(path, encoding) == name
 

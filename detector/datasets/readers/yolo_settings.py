@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.datasets.annotations import check_class_count, clean_name
-from detector.datasets.locate import SPLIT_NAMES, files_in, path_parts, split_of
+from detector.datasets.locate import SPLIT_NAMES, FileFinder, files_in, path_parts, split_of
 from detector.datasets.parsing import first_bytes, id_key, read_lines, read_yaml
 from detector.datasets.problems import Problems
 from detector.datasets.readers.label_index import read_index
@@ -95,7 +95,8 @@ def find_entry(homes: list[Path], entry: str, problems: Problems) -> Path | None
                 return moved
         if start >= len(parts) - 2 and split_of(parts[start]):
             break  # without its split's name, the rest would be another split's folder
-    return None
+    finder = FileFinder(())  # on Windows any letter case leads there
+    return next((Path(found) for home in homes if (found := finder.follow(str(home), parts))), None)
 
 
 def numbered_names(path: Path, settings: dict[str, Any]) -> dict[int, str]:

@@ -118,3 +118,8 @@ def test_bad_files_are_named(export, write, load, name, text, message):
     write(f"set/{name}", text)
     with pytest.raises(UserError, match=message):
         load("set")
+
+
+def test_a_path_in_another_letter_case(write, write_yolo, load):
+    write_yolo("train/labels/a", image="train/images/a.png"), write("data.yaml", f"train: Train\\Images\n{NAMES}")
+    assert load(".").train.path(0).name == "a.png"
