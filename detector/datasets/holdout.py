@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import PurePath
 
 import numpy as np
@@ -161,12 +160,15 @@ def _is_footage(annotations: Annotations, series: Clip) -> bool:
         return True
     if len(images) < 3:
         return False
-    pairs = list(pairwise(images))[:: len(images) // 8 + 1]
+    differences = []
     with suppress(UserError):  # a damaged image is reported where it is used
-        thumbnails = ([_thumbnail(annotations, image) for image in pair] for pair in pairs)
-        # Two unrelated pictures differ by more than either differs from its own mean.
-        alike = [np.abs(one - other).mean() <= 0.7 * np.abs(one - one.mean()).mean() + 1 for one, other in thumbnails]
-        return 2 * sum(alike) >= len(alike)
+        for place in range(0, len(images) - 1, len(images) // 8 + 1):
+            places = place, place + 1, (place + len(images) // 2 + 1) % len(images)
+            one, following, far = (_thumbnail(annotations, images[index]) for index in places)
+            differences.append([np.abs(one - other).mean() for other in (following, far, one.mean())])
+        # Photos from one stand look alike too, but the next no more than any other. Noise alone differs by about 1.
+        to_next, to_far, contrast = np.median(differences, axis=0)
+        return to_next <= 0.6 * min(to_far, contrast) + 1
     return False
 
 

@@ -100,6 +100,16 @@ def test_numbered_photos_are_no_clip(held, form):
     assert held(names) == held(names, holdout="name")
 
 
+def test_photos_from_one_stand_are_no_clip(held, tmp_path):
+    names, random = [f"part_{number:06}.png" for number in range(40)], np.random.default_rng(0)
+    (tmp_path / "set").mkdir()
+    for name in names:
+        pixels, (x, y) = np.tile(np.arange(0, 256, 4, dtype=np.uint8), (64, 1)), random.integers(0, 44, 2)
+        pixels[y : y + 20, x : x + 20] = random.integers(0, 256, (20, 20))
+        Image.fromarray(pixels).save(tmp_path / "set" / name)
+    assert held(names) == held(names, holdout="name")
+
+
 def test_the_rule_of_stored_runs_knows_no_clips(film, held):
     frames = film(1, 30)
     assert {frames[name][1] for name in held(frames, holdout="name")} == {11, 14}  # their names' hashes are under 0.1
