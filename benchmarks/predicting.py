@@ -30,10 +30,10 @@ from detector.runtime.log import log
 from detector.runtime.stop import Stop
 
 
-def compare(source: Path, output: Path, options: argparse.Namespace) -> list[str]:
+def compare(source: Path, threshold: float | None, output: Path, options: argparse.Namespace) -> list[str]:
     """Return a row of the table, after checking that both sides find the same."""
     keys = {"checkpoint": options.checkpoint, "device": str(options.device), "source": source, "output": output}
-    resolved = resolve(PredictConfig, keyword_layers(keys, ())[0])
+    resolved = resolve(PredictConfig, keyword_layers(keys | {"draw_threshold": threshold}, ())[0])
     predictor = Predictor.open(resolved)
 
     def alone() -> list[np.ndarray]:
@@ -52,7 +52,8 @@ def compare(source: Path, output: Path, options: argparse.Namespace) -> list[str
         raise SystemExit(f"{source}: the command's detections or pictures are not those of the model alone")
     times = time_rounds([alone, command], predictor.device, options.rounds, burst=0)
     per_photo = [milliseconds([seconds / pictures for seconds in side]) for side in times]
-    return [source.name, str(pictures), f"{len(rows) / pictures:.0f}", *per_photo, speed_up(*times[::-1])]
+    drawn = sum(row[4] >= predictor.counted_score for row in rows)
+    return [source.name, str(pictures), f"{drawn / pictures:.0f}", *per_photo, speed_up(*times[::-1])]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     keep_freed_memory()  # as the command line does
     size, count = ((640, 480), 3) if options.toy else ((4032, 3024), 24)
-    table = Table(options, "Times for one photo.", ["source", "photos", "detections each", "alone", "predict", "ratio"])
+    table = Table(options, "Times for one photo.", ["source", "photos", "boxes drawn", "alone", "predict", "ratio"])
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -72,8 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             write_photo(generated / "0.jpg", size)
             for number in range(1, count):
                 shutil.copy(generated / "0.jpg", generated / f"{number}.jpg")
-            for number, source in enumerate(filter(None, [generated, options.folder])):
-                table.row(*compare(source, Path(folder, f"found{number}"), options))
+            table.row(*compare(generated, 0.0, Path(folder, "first"), options))  # of no object, so draw every guess
+            if options.folder:
+                table.row(*compare(options.folder, None, Path(folder, "second"), options))
     finally:
         log.setLevel(level)
 
