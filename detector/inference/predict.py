@@ -41,11 +41,8 @@ def predict_files(resolved: Resolved[PredictConfig], stop: Stop) -> None:
     with Results(config, files, predictor, skipped) as results:
         folder = results.outputs.folder
         try:
-            with (
-                closing(read_files(files, options, config.frame_step, threads, skipped)) as inputs,
-                closing(predictor.stream(predictor.batches(inputs), skip)) as predictions,
-            ):
-                results.write(_interruptible(predictions, stop), threads)
+            with closing(read_files(files, options, config.frame_step, threads, skipped)) as inputs:
+                results.write(_interruptible(predictor.stream(predictor.batches(inputs), skip), stop), threads)
         except BaseException:
             log.info(f"Stopped after {_amount(results, files, with_total=True)}. What was found is in {folder}")
             raise

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,12 @@ from PIL import Image
 import detector
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
-from detector.inference.predictor import Prediction, Predictor
+from detector.inference.predictor import Prediction
 from detector.inference.sources.inputs import Input
 from detector.inference.writers import growing_file, picture_writer
 from detector.inference.writers.labels import label_writer
 from detector.loading.decoding import DecodedImage
+from detector.model.faster_rcnn import FasterRCNN
 from detector.portable import images
 from detector.portable.detections import Detections
 from detector.runtime import threads
@@ -52,14 +53,14 @@ def predict(request, run, arguments, monkeypatch):
 @pytest.fixture
 def before_detecting(monkeypatch):
     def arrange(name, action):
-        detect = Predictor._detect
+        forward, names = FasterRCNN.forward, iter(NAMES)
 
-        def preceded(predictor, inputs):
-            if inputs[0].name == name:
+        def preceded(model, images):
+            if next(names) == name:
                 action()
-            return detect(predictor, inputs)
+            return forward(model, images)
 
-        monkeypatch.setattr(Predictor, "_detect", preceded)
+        monkeypatch.setattr(FasterRCNN, "forward", preceded)
 
     return arrange
 
@@ -76,8 +77,8 @@ def counts():
         return {name: sum(map(int, numbers)) for name, *numbers in list(csv.reader(file))[1:]}
 
 
-def labels(trained):
-    val, _ = load_val(DataConfig(val="out/labels", images="in"), detector.load(trained).classes)
+def labels(trained, folder="out/labels"):
+    val, _ = load_val(DataConfig(val=folder, images="in"), detector.load(trained).classes)
     return {val.path(index).name: val.starts[index + 1] - val.starts[index] for index in range(len(val))}
 
 
@@ -143,6 +144,23 @@ def test_the_labels_are_there_while_the_command_runs(run, arguments, before_dete
     before_detecting("d.jpg", lambda: seen.extend([counts(), labels(trained)]))
     run(*arguments, f"labels={format}", "data.workers=0")
     assert list(seen[0]) == NAMES[:3] and seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_crash_after_any_write_leaves_whole_images_labels(run, arguments, trained, monkeypatch, format):
+    writing, copies = Outputs.writing, []
+
+    @contextmanager
+    def copied(outputs, name):
+        with writing(outputs, name) as path:
+            yield path
+        if name.startswith("labels/") and len(counts()) > 1:
+            copies.append(shutil.copytree("out/labels", f"copy{len(copies)}"))
+
+    monkeypatch.setattr(Outputs, "writing", copied)
+    run(*arguments, "source=in/[abc].jpg", f"labels={format}", "data.workers=0")
+    found, whole = [list(labels(trained, copy).items()) for copy in copies], list(counts().items())
+    assert len(found) >= 4 and found[-1] == whole and all(one == whole[: len(one)] for one in found)
 
 
 def test_a_second_command_on_the_folder_is_refused(run, arguments, before_detecting, trained):

@@ -50,14 +50,25 @@ class CocoLabels:
             annotations.append(row | {"area": box[2] * box[3], "iscrowd": 0} | fields | row)
         if self._room_start + len(line) > self._room_end:
             self._leave_room(len(line) + max(4096, self._file.length // 4))
-        with self._file.adding_items(annotations):  # first, or a crash could leave the image as background
-            self._file.replace(self._room_start, self._room_start + len(line), line)
+        # Two lists cannot change in one write. If a crash comes between, our reader leaves out the unfinished image.
+        unfinished = self._separator + as_json({"id": source.id, "file_name": "?", "unfinished": True})
+        try:
+            self._fill_room(encode(unfinished).ljust(len(line)))
+            with self._file.adding_items(annotations):
+                self._fill_room(line)
+        except BaseException:
+            with suppress(UserError):
+                self._fill_room(b" " * len(line))
+            raise
         self._room_start, self._separator = self._room_start + len(line), ",\n"
 
     def close(self) -> None:
         if self._file.length:
             with suppress(UserError):  # on a full disk the room stays, and does no harm
                 self._leave_room(0)
+
+    def _fill_room(self, data: bytes) -> None:
+        self._file.replace(self._room_start, self._room_start + len(data), data)
 
     def _leave_room(self, size: int) -> None:
         self._file.replace(self._room_start, self._room_end, b" " * size)
@@ -134,7 +145,7 @@ def _frame_name(video: str, number: int) -> str:
 def _yolo(prediction: Prediction) -> str:
     """Return a row for each object: the polygon of its mask, or its box if the mask is missing or empty."""
     (image_height, image_width), found = prediction.input.image.original_size, prediction.detections
-    polygons = [[]] * len(found) if found.masks is None else found.masks.polygons()
+    polygons = found.extra["masks"].polygons() if "masks" in found.extra else [[]] * len(found)
     lines = []
     for label, (x, y, width, height), parts in zip(found.labels.tolist(), found.coco_boxes().tolist(), polygons):
         pairs = joined(parts).tolist() if parts else [(x + width / 2, y + height / 2), (width, height)]
