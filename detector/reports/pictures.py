@@ -13,12 +13,18 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
 from detector.loading.decoding import to_picture
+from detector.portable.detections import Detections
 from detector.portable.masks import Masks
 from detector.reports.mask_pictures import draw_masks
 
 _SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side
 _FORBIDDEN = 2  # the cost of covering a small box's pixel; another name's pixel costs 1
 _MAX_HIDDEN = 0.15  # of a name, by better ones
+
+
+def draw_detections(image: torch.Tensor | Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
+    """Draw the boxes, and those further columns that have a shape."""
+    return draw_boxes(image, found.boxes, found.labels, classes, found.scores, found.extra.get("masks"))
 
 
 def draw_boxes(
@@ -28,11 +34,10 @@ def draw_boxes(
     classes: Sequence[str],
     scores: ArrayLike | torch.Tensor | None = None,
     masks: Masks | None = None,
-    **other_columns: object,
 ) -> Image.Image:
     """Draw xyxy boxes, with labels from 1, on an RGB picture itself or on a copy of a uint8 [3, H, W] tensor.
 
-    Lines and text grow with the image. It takes any columns of `Detections`, and passes over those that it cannot draw.
+    Lines and text grow with the image.
     """
     picture = image if isinstance(image, Image.Image) else to_picture(image)
     draw = ImageDraw.Draw(picture)

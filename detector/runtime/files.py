@@ -5,7 +5,7 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -70,22 +70,6 @@ def write_error(what: object, error: OSError, remark: str = "") -> UserError:
 
 def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
-
-
-def write_json_lazily(path: Path, fields: Mapping[str, object]) -> None:
-    """Write a JSON object. A field that is an iterator becomes a list, an item a line, and is never held in memory."""
-    dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-    with atomic_write(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.write("{")
-        for number, (key, value) in enumerate(fields.items()):
-            file.write(f"{',' if number else ''}\n  {dump(key)}: ")
-            if isinstance(value, Iterator):
-                file.write("[")
-                file.writelines(f"{',' if index else ''}\n    {dump(item)}" for index, item in enumerate(value))
-                file.write("\n  ]")
-            else:
-                file.write(dump(value))
-        file.write("\n}\n")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -95,10 +95,21 @@ def test_threads_change_no_byte(predict, run, arguments, monkeypatch):
         return {path: path.read_bytes() for path in Path("out").rglob("*.*") if ".detector" not in path.parts}
 
     run(*arguments, "labels=coco", "data.workers=0")
-    expected, draw, delays = written(), picture_writer.draw_boxes, iter([0.2])
-    monkeypatch.setattr(picture_writer, "draw_boxes", lambda *a, **k: time.sleep(next(delays, 0)) or draw(*a, **k))
+    expected, draw, delays = written(), picture_writer.draw_detections, iter([0.2])
+    monkeypatch.setattr(picture_writer, "draw_detections", lambda *given: time.sleep(next(delays, 0)) or draw(*given))
     predict("labels=coco")
     assert written() == expected and len(expected) == 10
+
+
+def test_a_users_columns_reach_the_rows_and_replace_none_of_ours(run, arguments, monkeypatch):
+    def with_columns(model, images, forward=FasterRCNN.forward):
+        return [one | dict.fromkeys(["classes", "bbox"], one["labels"] + 10) for one in forward(model, images)]
+
+    monkeypatch.setattr(FasterRCNN, "forward", with_columns)
+    run(*arguments, "source=in/a.jpg", "labels=coco")
+    labelled = json.loads(Path("out/labels/annotations.json").read_bytes())["annotations"]
+    for rows in (labelled, json.loads(Path("out/detections.json").read_bytes())):
+        assert rows and all(row["classes"] == row["category_id"] + 10 and len(row["bbox"]) == 4 for row in rows)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

@@ -18,7 +18,7 @@ from detector.inference.writers.video_encoder import VideoEncoder
 from detector.loading.decoding import to_picture
 from detector.portable.images import opened_image
 from detector.portable.pixels import ReadOptions, as_seen
-from detector.reports.pictures import draw_boxes
+from detector.reports.pictures import draw_detections
 from detector.runtime.log import log
 from detector.runtime.outputs import Outputs
 
@@ -92,7 +92,7 @@ class PictureWriter:
         if (zoom := _SMALLEST_PICTURE // max(picture.size)) > 1:
             picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
             found = found.scaled(zoom)
-        return draw_boxes(picture, classes=self._classes, **found.columns())
+        return draw_detections(picture, found, self._classes)
 
     def _save(self, prediction: Prediction, path: Path) -> None:
         picture = self._draw(prediction)
