@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from hotcoco.primitives import bbox_iou
 
-from detector.datasets.annotations import Annotations, Category, Id, clean_name
-from detector.datasets.locate import path_parts
-from detector.datasets.parsing import id_key, id_order
+from detector.datasets.annotations import Annotations, Category, clean_name
+from detector.datasets.locate import path_parts, stem_of
+from detector.datasets.parsing import Id, id_key, id_order
 from detector.datasets.problems import some
 from detector.datasets.readers.coco import Records
-from detector.datasets.readers.entries import stem_of
 from detector.errors import UserError
 
 LEFT_OUT = -1
@@ -67,30 +66,29 @@ def categories_of(
 def _images_by_name(names: set[str], split: Annotations) -> dict[str, list[int]]:
     """Find for each name the images whose paths end most like it, unless another name fits them better."""
     paths = list(map(os.fsdecode, split.paths))
-    by_stem = defaultdict(list)
+    by_ending = defaultdict(list)
     for index, path in enumerate(paths):
-        by_stem[stem_of(path)].append(index)
-    fits = {name: {index: _likeness(name, paths[index]) for index in by_stem[stem_of(name)]} for name in names}
+        for ending in _endings(path):
+            by_ending[ending].append(index)
     claims = defaultdict(list)
-    for name, its_fits in fits.items():
-        closest = max(its_fits.values(), default=None)
-        for index, likeness in its_fits.items():
-            if likeness == closest:
-                claims[index].append(name)
+    for name in sorted(names):
+        if shared := [ending for ending in _endings(name) if ending in by_ending]:
+            claims[shared[-1]].append(name)
     found: dict[str, list[int]] = {name: [] for name in names}
-    for index, rivals in claims.items():
-        best = sorted(name for name in rivals if fits[name][index] == max(fits[rival][index] for rival in rivals))
-        if len(best) > 1:
-            raise UserError(f"detections: {some(best)} all fit {paths[index]}. Predict on the split's images alone.")
-        found[best[0]].append(index)
+    for index, path in enumerate(paths):
+        if claimed := [ending for ending in _endings(path) if ending in claims]:
+            best = claims[claimed[-1]]
+            if len(best) > 1:
+                raise UserError(f"detections: {some(best)} all fit {path}. Predict on the split's images alone.")
+            found[best[0]].append(index)
     return found
 
 
-def _likeness(name: str, path: str) -> tuple[int, bool]:
-    """Return how many last folders two paths of one stem share, and whether they share the suffix too."""
-    ours, theirs = path_parts(name)[::-1], path_parts(path)[::-1]
-    same_folders = [mine == other for mine, other in zip(ours[1:], theirs[1:])]
-    return [*same_folders, False].index(False), ours[:1] == theirs[:1]
+def _endings(path: str) -> list[tuple[str | None, ...]]:
+    """Return ever more exact ends of a path: with more of its folders, and each first without its suffix."""
+    *folders, name = path_parts(path) or [""]
+    counts = range(len(folders) + 1)
+    return [(*folders[len(folders) - count :], stem_of(path), exact) for count in counts for exact in (None, name)]
 
 
 def _numberings(categories: Sequence[Category]) -> dict[str, dict[Id | None, int]]:

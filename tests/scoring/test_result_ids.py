@@ -73,3 +73,14 @@ def test_rows_as_predict_writes_them_match_by_name(read):
 
 def test_rows_of_classes_that_are_not_chosen_are_left_out(read):
     assert read(numbered(0, 1), classes=("dog",)) == [(1, 0)]
+
+
+def test_thousands_of_images_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    images = [{"id": index, "file_name": f"{index}/images/0001.png"} for index in range(3000)]
+    box = {"image_id": 0, "category_id": 1, "bbox": BOX}
+    content = {"images": images, "categories": [{"id": 1, "name": "cat"}], "annotations": [box]}
+    rows = [box | {"score": 1, "file_name": f"copy/{index}/images/0001.jpg"} for index in reversed(range(3000))]
+    (tmp_path / "val.json").write_text(json.dumps(content))
+    (tmp_path / "results.json").write_text(json.dumps(rows))
+    val, _ = load_val(DataConfig(val=str(tmp_path / "val.json")), None)
+    assert read_results(open_results(tmp_path / "results.json"), val).images.tolist() == list(reversed(range(3000)))
