@@ -3,7 +3,8 @@
 import numpy as np
 from hotcoco.primitives import bbox_iou
 
-from detector.datasets.annotations import Annotations, corners
+from detector.datasets.annotations import Annotations
+from detector.datasets.objects import corners
 from detector.datasets.problems import Problems
 
 _DUPLICATE_IOU = 0.95

@@ -46,7 +46,7 @@ from detector.weights.torchvision_import import numbered_classes
 
 _DETECTIONS = "detections.json"
 REPORT_NAMES = ("metrics.json", "errors.json", "pr_curves.json", "pr_curves.png", "report.html")
-_USUAL_THRESHOLD = 0.05  # model.score_threshold, at which APs are compared
+_USUAL_THRESHOLD = ModelConfig.score_threshold  # at which APs are compared
 _LOWEST_THRESHOLD = 0.001
 _FULL_RECALL = 0.9  # from here on, a lower threshold has little left to find
 
@@ -108,9 +108,10 @@ def _score_results_file(config: EvalConfig, outputs: Outputs) -> dict[str, Any]:
 def _cut_curve_warning(scores: Scores, model: Detector, threshold_given: bool) -> str | None:
     """Say so if the model's score threshold lowers AP: it is above the usual one, or F1 still rises where it cuts."""
     threshold = scores.score_threshold
-    _, recall, last_f1 = scores.above(0)
+    lowest, _, recall, last_f1 = scores.thresholds[-1] if len(scores.thresholds) else (threshold, 0, 0, 0)
     is_raised = threshold > _USUAL_THRESHOLD and recall < 1
-    still_rises = threshold > _LOWEST_THRESHOLD and recall < _FULL_RECALL and last_f1 == scores.metrics["best_f1"]
+    ends_there = threshold > _LOWEST_THRESHOLD and lowest < 2 * threshold  # and not at a cap
+    still_rises = ends_there and recall < _FULL_RECALL and last_f1 == scores.metrics["best_f1"]
     if not (is_raised or still_rises):
         return None
     key = f"model.score_threshold={_USUAL_THRESHOLD if is_raised else _LOWEST_THRESHOLD}"

@@ -11,7 +11,8 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from detector.datasets.annotations import Annotations, corners
+from detector.datasets.annotations import Annotations
+from detector.datasets.objects import corners
 from detector.errors import UserError
 from detector.loading.decoding import DecodedImage
 from detector.portable.masks import Masks

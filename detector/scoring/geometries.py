@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from detector.datasets.annotations import Annotations, corners
+from detector.datasets.annotations import Annotations
+from detector.datasets.objects import corners
 from detector.portable.masks import Masks, Size, polygons_to_rle
 
 Fields = dict[str, Any]  # of one object, named as in a COCO file

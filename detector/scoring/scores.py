@@ -1,5 +1,6 @@
 """A split's scores, and the thresholds that follow from them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Scores:
     curves: dict[str, np.ndarray]  # for these, the precision [10 IoU thresholds, 101 recalls]
     thresholds: np.ndarray  # [T, 4] falling score, and the precision, recall and F1 from it up, at IoU 0.5
     geometries: tuple[str, ...] = ()  # the names of those that were scored beside the boxes
-    score_threshold: float = 0.0  # the model's, if known. Nothing under it was scored
+    score_threshold: float = -np.inf  # the model's, if known. Nothing under it was scored
 
     @property
     def main_metric(self) -> str:
@@ -49,9 +50,9 @@ class Scores:
     def threshold_keeping(self, score: float) -> float:
         """Return a short number that lies under this score and not under the next, as a model keeps what is above."""
         levels = self.thresholds[:, 0]
-        below = float(levels[levels < score].max(initial=-np.inf))
+        below = float(levels[levels < score].max(initial=score - 1))
         for digits in range(4, 8):
-            threshold = float(np.ceil(score * 10**digits - 1) / 10**digits)
+            threshold = math.ceil(score * 10**digits - 1) / 10**digits
             if below <= threshold and np.float32(threshold) < np.float32(score):
                 return max(threshold, self.score_threshold)
         return max(below, self.score_threshold)

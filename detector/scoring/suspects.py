@@ -1,11 +1,13 @@
 """Labels that are likely wrong, judged by the detections. `python -m benchmarks.label_errors` measures the ranking."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from hotcoco.primitives import bbox_iou
 
-from detector.datasets.annotations import Annotations, box_areas
+from detector.datasets.annotations import Annotations
+from detector.datasets.objects import box_areas
 from detector.scoring.matching import (
     BACKGROUND,
     HIT,
@@ -37,13 +39,14 @@ class Suspect(NamedTuple):
 def find_suspects(val: Annotations, matches: Matches, threshold: float) -> list[Suspect]:
     """Return the likeliest first, and one for an object. No detection under the threshold speaks against a label."""
     found, kinds, truths, ious = matches.found, matches.kinds, matches.truths, matches.ious
-    hits, confident, scores = kinds == HIT, found.scores >= threshold, found.scores.clip(0, 1)
+    hits, confident = kinds == HIT, found.scores >= threshold
+    scores = found.scores.clip(min=0) / found.scores.max(initial=1)  # some files give per cent
     if not (hits & confident).any():  # such a model is no witness
         return []
     support = np.zeros(len(val.boxes) + 1)  # the score of each label's hit; the last stands for no label
     support[truths[hits]] = scores[hits]
     lead = (1 - support[truths] / scores.clip(min=1e-9)).clip(min=0)  # over the hit on the same label
-    nearest, traces = _nearest_and_traces(val, found)
+    nearest, traces = _nearest_and_traces(val, replace(found, scores=scores))
 
     # A poor box beside a label that has a hit of its own is rather another object.
     unlabelled = (kinds == BACKGROUND) | ((kinds == POOR_BOX) & (lead < 0.5))

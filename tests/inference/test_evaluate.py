@@ -47,7 +47,7 @@ def test_the_score_does_not_depend_on_the_batch_size(evaluate, tmp_path):
 
 
 def test_model_keys_go_over_the_checkpoints(evaluate, tmp_path):
-    evaluate("one", "model.max_detections=1")
+    assert "cuts the curves" not in evaluate("one", "model.max_detections=1")
     assert len(read(tmp_path / "one/detections.json")) == 7
     evaluate("none", "model.score_threshold=1")
     assert read(tmp_path / "none/detections.json") == [] and read(tmp_path / "none/metrics.json")["AP"] == 0
@@ -168,6 +168,16 @@ def test_a_threshold_that_cuts_the_curves_short_is_named_with_its_cure(evaluate,
     assert "0.95, cuts" in (tmp_path / "stored/report.html").read_text()
     assert "cuts" not in evaluate("cured", strict, "model.score_threshold=0.05")
     assert read(tmp_path / "cured/metrics.json")["AP"] > read(tmp_path / "stored/metrics.json")["AP"] + 0.05
+
+
+def test_the_usual_threshold_is_named_only_for_a_model_whose_scores_lie_under_it(evaluate, trained, tmp_path):
+    model = detector.load(trained)
+    with torch.no_grad():
+        next(value for name, value in model.named_parameters() if name.endswith("classifier.bias"))[0] += 12
+    timid = f"checkpoint={detector.save(model, tmp_path / 'timid.pt')}"
+    assert "set model.score_threshold=0.001." in evaluate("usual", timid)
+    assert "cuts" not in evaluate("lower", timid, "model.score_threshold=0.001")
+    assert read(tmp_path / "lower/metrics.json")["AP"] > read(tmp_path / "usual/metrics.json")["AP"]
 
 
 @pytest.mark.slow

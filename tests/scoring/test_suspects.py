@@ -36,6 +36,11 @@ def test_the_kind_of_a_suspect(truth, found, expected):
     assert suspects(truth, found) == expected
 
 
+def test_scores_in_per_cent_give_the_same_suspects():
+    truth, found = [*SOUND, (0, 0), (0, 100)], [*((*row, 80) for row in SOUND), (1, 0, 90), (0, 200, 85)]
+    assert {one["kind"] for one in errors_of(*scene(truth, found))["label_errors"]} == {*label_errors.KINDS}
+
+
 def test_no_detection_under_the_reports_threshold_is_a_witness():
     assert suspects([(0, 0), (0, 100)], [(1, 0, 0.79), (0, 109, 0.79), (0, 200, 0.79)]) == []
 
