@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
 def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
     """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does."""
-    # On numbers these are min, max and int, but they leave the sizes open under torch.export.
+    # Unlike min and max in portable.pixels, these leave the sizes open under torch.export.
     scale: Any = torch.sym_min(min_size / torch.sym_min(height, width), max_size / torch.sym_max(height, width))
     sides: Any = [torch.sym_max(1, math.trunc(side * scale)) for side in (height, width)]
     return sides[0], sides[1]

@@ -59,8 +59,8 @@ class FasterRCNN(nn.Module):
         self.best_threshold: float | None = None  # the score from which these weights had the best F1 on val
         self.training_scale: float | None = None  # the median factor by which training resized its images or tiles
 
-        self.backbone = cast(Backbone, make_backbone(config) if backbone is None else backbone)
-        channels, strides = checked_pyramid(self.backbone, config)
+        self.backbone = make_backbone(config) if backbone is None else backbone
+        channels, strides = checked_pyramid(cast(Backbone, self.backbone), config)
         finest = finest_level(strides, config)
         self.strides = strides = strides[finest:]  # of the pyramid's levels, but for the coarsest
         self.fpn: Neck = FeaturePyramid(channels, config, finest) if neck is None else neck

@@ -62,7 +62,7 @@ class StartingWeights:
         return {key: keys[key] for key in _CONVENTIONS} if backbone_is_named or self.from_torchvision else keys
 
     def load_into(self, model: FasterRCNN) -> None:
-        content, config, backbone = self.content, model.config, model.get_submodule("backbone")
+        content, config, backbone = self.content, model.config, model.backbone
         if self.name is None:
             return
         if isinstance(content, Checkpoint):

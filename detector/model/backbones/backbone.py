@@ -9,6 +9,7 @@ from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.backbones.resnet import ResNet
 from detector.model.backbones.timm_backbone import TimmBackbone
+from detector.model.parts import Backbone
 
 
 def make_backbone(config: ModelConfig) -> nn.Module:
@@ -28,7 +29,7 @@ def finest_level(strides: list[int], config: ModelConfig) -> int:
     return sum(stride < config.dense_stride for stride in strides)
 
 
-def checked_pyramid(backbone: object, config: ModelConfig) -> tuple[list[int], list[int]]:
+def checked_pyramid(backbone: Backbone, config: ModelConfig) -> tuple[list[int], list[int]]:
     """Return the channels and strides of the backbone's maps, or raise if the detector cannot use them."""
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
     if not channels or len(channels) != len(strides):
