@@ -20,10 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from detector.batch import Batch, resized_size, round_up
 from detector.datasets.parsing import paused_collector
-from detector.deploy.comparison import Mismatch, Values
+from detector.deploy.comparison import OUTPUTS, Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.preprocess import to_original
 from detector.runtime.torch_private import lazy_graph_modules
 
 OPEN = torch.export.Dim.DYNAMIC
@@ -53,19 +52,16 @@ def padded_outputs(model: FasterRCNN, images: Tensor, sizes: Tensor, original_si
     model.config = replace(model.config, score_threshold=threshold)
     with _WithoutIdleCasts():
         found = model.detect(Batch(images, sizes, torch.empty(1, 0, 4), torch.empty(1, 0)))
-    filled = torch.arange(found.scores.shape[1]) < found.counts[:, None]
-    room = model.config.max_detections - found.scores.shape[1]
-    outputs = {
-        "boxes": functional.pad(
-            to_original(found.boxes, sizes, original_sizes).where(filled[..., None], 0), (0, 0, 0, room)
-        ),
-        "scores": functional.pad(found.scores.where(filled, 0), (0, room)),
-        "labels": functional.pad(found.labels.where(filled, 0), (0, room)),
-        "counts": found.counts,
-    }
-    if "masks" in found.columns:
-        outputs["masks"] = functional.pad(found.columns["masks"], (0, 0, 0, 0, 0, room))
-    return outputs
+        found = model.to_original(found, sizes, original_sizes)
+    valid, room = found.valid, model.config.max_detections - found.scores.shape[1]
+
+    def padded(column: Tensor) -> Tensor:
+        trailing = column.dim() - 2
+        zeroed = column.where(valid[(..., *[None] * trailing)], column.new_zeros(()))
+        return functional.pad(zeroed, (*[0, 0] * trailing, 0, room))
+
+    outputs = {name: padded(getattr(found, name)) for name in OUTPUTS} | {"counts": found.counts}
+    return outputs | {name: padded(column) for name, column in found.columns.items()}
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from detector.deploy.half import to_half
 from detector.deploy.operators import OPSET, resizing, translations
 from detector.deploy.program import OPEN, padded_outputs, tracing_to
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.heads.mask_head import MASK_SIZE
 from detector.portable.onnx_file import INNER
 
 _IR_VERSION = 9  # that of the opset. Older runtimes refuse the exporter's own.
@@ -55,10 +54,12 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
     if dtype == torch.float16:
         to_half(graph)
     rows: list[Any] = ["batch", model.config.max_detections] if batch else ["detections"]
-    shapes = [[*rows, 4], rows, rows, *[["batch"]] * batch, *[[*rows, MASK_SIZE, MASK_SIZE]] * model.config.masks]
-    del graph.outputs[len(shapes) :]  # the inner values keep their names
-    for output, shape in zip(graph.outputs, shapes):
-        output.shape = ir.Shape(shape)
+    del graph.outputs[
+        sum(not str(output.name).startswith(INNER) for output in graph.outputs) :
+    ]  # they keep their names
+    for output in graph.outputs:
+        trailing = list(output.shape or [])[len(rows) :]
+        output.shape = ir.Shape(["batch"] if output.name == "counts" else [*rows, *trailing])
     # These become constants only now, so that they keep their names. The check and the runner override them.
     for value in (np.array(model.config.score_threshold, np.float32), np.zeros(2, np.int64)):
         constant = graph.inputs.pop()

@@ -26,10 +26,8 @@ from detector.portable.detecting import detect
 from detector.portable.detections import Detections
 from detector.portable.masks import Masks
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
-from detector.runtime.log import log
 from detector.weights.opening import open_detector
 
-CAP_ADVICE = ""
 _GPU_BATCH = 4  # as in validation; it is modest, and has not been tuned on a card
 _CAP_GROWTH = 4
 _HIGHEST_CAPS = {"max_detections": 10_000, "test_proposals": 10_000, "test_candidates": 30_000}
@@ -68,7 +66,7 @@ class Predictor:
             require_precision(device, predictor.precision)
         if isinstance(config, StreamConfig):
             chosen = getattr(config, "draw_threshold", None)
-            if chosen is None and "score_threshold" in {*keys, *getattr(model, "given_keys", ())}:
+            if chosen is None and "score_threshold" in model.given_keys:
                 chosen = model.config.score_threshold
             predictor.counted_score = counted_score(chosen, model.best_threshold, model.config)
             predictor.batch_size = config.batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
@@ -94,14 +92,9 @@ class Predictor:
         yield from filter(None, [batch])
 
     def stream(
-        self,
-        batches: Iterable[Sequence[Input]],
-        skip: Callable[[Input, str], None] | None = None,
-        skip_too_large: bool = False,
+        self, batches: Iterable[Sequence[Input]], skip: Callable[[Input, str], None] | None = None
     ) -> Iterator[Prediction]:
         """Detect in each batch as it comes. An image that does not fit in memory goes to `skip`, or raises."""
-        if skip_too_large:
-            skip = lambda one, why: log.info(f"Skipped: {one.path}: {why}")  # noqa: E731
         with closing(CountNotes(self.model)) as notes:
             for inputs in batches:
                 for prediction in self._detect_within_memory(inputs, skip):
@@ -142,10 +135,8 @@ class Predictor:
         images: list[Any] = [one.image.pixels.permute(1, 2, 0) for one in inputs]
         if config.tile or isinstance(self.model, OnnxDetector):
             images = [as_bytes(image).numpy() for image in images]
-        factors, may_pass_cap = (
-            (one.image.reduction for one in inputs),
-            "max_detections" not in getattr(self.model, "given_keys", ()),
-        )
+        factors = (one.image.reduction for one in inputs)
+        may_pass_cap = "max_detections" not in self.model.given_keys
         found = detect(list(zip(images, factors)), self._network, config, self.counted_score, may_pass_cap)
         return list(map(Prediction, inputs, found))
 
@@ -161,7 +152,7 @@ class Predictor:
         """While a cap that the user did not set binds, raise it and detect in this image again."""
         while found.caps:
             # Room for more detections is of no use without more proposals, and the reverse.
-            free = [cap for cap in _HIGHEST_CAPS if cap not in getattr(self.model, "given_keys", ())]
+            free = [cap for cap in _HIGHEST_CAPS if cap not in self.model.given_keys]
             raised = {cap: min(_CAP_GROWTH * getattr(config, cap), _HIGHEST_CAPS[cap]) for cap in free}
             raised = {cap: value for cap, value in raised.items() if value > getattr(config, cap)}
             if found.caps.isdisjoint(raised) or "max_detections" in found.caps - raised.keys():
