@@ -1,8 +1,7 @@
 """The `data.*` and `augment.*` keys."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -45,13 +44,6 @@ class DataConfig:
             raise UserError(
                 f"data.encoding: {self.encoding!r} is no encoding. Use a name like gbk or cp1251."
             ) from None
-
-
-def with_old_defaults(stored_run: Any) -> Any:
-    """Add `data.holdout` to a run's config from before that key existed, so that the run keeps its split."""
-    if not isinstance(stored_run, Mapping) or not isinstance(stored_run.get("data", {}), Mapping):
-        return stored_run  # `from_dict` says what is wrong with it
-    return {**stored_run, "data": {"holdout": "seed", **stored_run.get("data", {})}}
 
 
 @dataclass(frozen=True)

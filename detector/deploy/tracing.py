@@ -42,8 +42,8 @@ class _FromResized(nn.Module):
         if not self.batch:
             filled = (found["labels"][0] > 0).nonzero()[:, 0]
             found = {name: column[0].index_select(0, filled) for name, column in found.items() if name != "counts"}
-        if "depths" in found:  # the runner lays it open, to tell when a cap binds
-            inner["depths"] = found.pop("depths")
+        if "list_depths" in found:  # the runner lays it open, to tell when a cap binds
+            inner["depths"] = found.pop("list_depths")
         return found | {INNER + name: value for name, value in inner.items()}
 
 
@@ -54,9 +54,8 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
     if dtype == torch.float16:
         to_half(graph)
     rows: list[Any] = ["batch", model.config.max_detections] if batch else ["detections"]
-    del graph.outputs[
-        sum(not str(output.name).startswith(INNER) for output in graph.outputs) :
-    ]  # they keep their names
+    results = [output for output in graph.outputs if not str(output.name).startswith(INNER)]
+    del graph.outputs[len(results) :]  # the inner values keep their names
     for output in graph.outputs:
         trailing = list(output.shape or [])[len(rows) :]
         output.shape = ir.Shape(["batch"] if output.name == "counts" else [*rows, *trailing])

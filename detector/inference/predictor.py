@@ -215,6 +215,6 @@ def _as_detections(result: Mapping[str, Any]) -> Detections:
             columns[name] = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
     if "masks" in columns and columns["masks"].ndim == 4:
         columns["masks"] = Masks.from_dense(columns["masks"][:, 0] > 0.5)
-    others = {name: value for name, value in result.items() if name not in (*columns, "depths")}
+    others = {name: value for name, value in result.items() if name not in (*columns, "list_depths")}
     on_cpu = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in others.items()}
     return replace(Detections.of(columns), of_image=on_cpu)

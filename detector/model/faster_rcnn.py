@@ -127,7 +127,7 @@ class FasterRCNN(nn.Module):
             with _upcast_on_cpu(head, batch):
                 found = _with_columns(found, head.predict(levels, found))
         if self.reports_depths and proposals.depths is not None:
-            found = _with_columns(found, {"depths": detection_depths(found.boxes, proposals)})
+            found = _with_columns(found, {"list_depths": detection_depths(found.boxes, proposals)})
         return found
 
     def to_original(self, found: PaddedDetections, sizes: Tensor, original_sizes: Tensor) -> PaddedDetections:

@@ -13,7 +13,8 @@ from .tiles import Tiling
 _USUAL_THRESHOLD = 0.5  # for a model that was never scored
 _LOWEST_COUNTED = 0.05  # a threshold below this asks for the tail of a ranking, which no cap could hold
 # An object whose best proposal lies this deep in a capped list was nearly cut off, so others probably were.
-_DEEP = 0.6
+# Images that lose objects reach 0.99, and well-filled ones that lose none stayed under 0.8.
+_DEEP = 0.8
 _FAR_SMALLER = 2.0  # training's scales and jitter cover less than this
 
 
@@ -42,8 +43,8 @@ def counted(found: Detections, score: float) -> np.ndarray:
 
 
 def with_binding_caps(found: Detections, config: Any, score: float) -> Detections:
-    """Name the caps that may have cut off detections from `score` up. That uses up the model's column `depths`."""
-    counts, depths = counted(found, score), found.extra.get("depths")
+    """Name the caps that may have cut off detections from `score` up. That uses up the model's column `list_depths`."""
+    counts, depths = counted(found, score), found.extra.get("list_depths")
     caps = ["max_detections"] if counts.sum() >= config.max_detections else []
     if depths is not None and (depths[counts] >= _DEEP).any():
         caps += ["test_candidates", "test_proposals"]

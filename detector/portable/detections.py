@@ -140,8 +140,6 @@ class Detections:
                 row.update(more)
         return rows
 
-    mask_fields = json_fields
-
     def _moved(self, boxes: np.ndarray, move: Callable[[Geometry], Geometry]) -> "Detections":
         moved = {name: move(column) for name, column in self.extra.items() if not isinstance(column, np.ndarray)}
         return self.with_columns(boxes=boxes, **moved)

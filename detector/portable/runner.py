@@ -89,7 +89,7 @@ class Detector:
         inputs = graph_input(pixels, is_batched) | {"resized_size": np.array(size, np.int64)}
         names = [output.name for output in session.get_outputs() if output.name != "counts"]
         outputs = (output[0] if is_batched else output for output in session.run(names, inputs))
-        found = Detections.of({name.removeprefix(INNER): output for name, output in zip(names, outputs)})
+        found = Detections.of({name.replace(INNER, "list_"): output for name, output in zip(names, outputs)})
         return found.select(found.scores > config.score_threshold)  # a batch's empty slots have the score 0
 
     def _warn_once(self, cause: str, note: str | None) -> None:

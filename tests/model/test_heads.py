@@ -145,7 +145,7 @@ def test_a_detections_depth_is_that_of_the_best_proposal_on_it(images, keys, mon
         expected = [
             depths[valid][ious >= min(0.5, ious.max())].min() for ious in box_iou(result["boxes"], boxes[valid])
         ]
-        torch.testing.assert_close(result["depths"], torch.stack(expected))
+        torch.testing.assert_close(result["list_depths"], torch.stack(expected))
 
 
 def test_a_head_that_shares_the_poolers_weights_is_stored(tmp_path):

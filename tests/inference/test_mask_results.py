@@ -1,6 +1,5 @@
 """Masks from the model to the scores, the files and the pictures."""
 
-import copy
 import json
 import tracemalloc
 
@@ -9,16 +8,14 @@ import pytest
 import torch
 from PIL import Image
 from pycocotools import mask as coco_mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torch.nn import functional
 
 import detector
 from detector.model.heads.mask_head import paste
-from detector.portable.masks import Masks
 from detector.portable.pasting import paste_masks
 from tests.inference.test_tiled import Finder
-from tests.scoring.test_coco_metrics import TWELVE, content
+from tests.scoring.test_coco_metrics import TWELVE
+from tests.scoring.test_geometries import official
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +28,6 @@ def segmenter(trained, tmp_path_factory):
         model.heads["masks"].predictor.weight.normal_(std=1)
         model.heads["masks"].predictor.bias.fill_(0.3)
     return detector.save(model, tmp_path_factory.mktemp("segmenter") / "model.pt")
-
-
-def official(truth, results):
-    truth = COCO(str(truth))
-    evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), "segm")
-    evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
-    return pytest.approx([None if value == -1 else value for value in evaluation.stats], abs=1e-9)
-
-
-def evaluate(truth, results, folder):
-    (folder / "results.json").write_text(json.dumps(results))
-    return detector.evaluate(detections=folder / "results.json", data={"val": truth}, output=folder / "eval")
 
 
 @pytest.mark.parametrize("aligned", [True, False])
@@ -116,49 +101,6 @@ def test_a_split_without_masks_gets_the_box_metrics(segmenter, shapes, tmp_path)
     data = {"val": tmp_path / "val.json", "val_images": shapes, "workers": 0}
     metrics = detector.evaluate(checkpoint=segmenter, data=data, output=tmp_path / "out")
     assert metrics["AP"] > 0.1 and "mask_AP" not in metrics
-
-
-@pytest.mark.parametrize("with_boxes", [True, False])
-def test_mask_ap_equals_pycocotools_on_coco(real_data, with_boxes, tmp_path):
-    path, random = real_data / "coco_sample/annotations/instances_val2017.json", np.random.default_rng(0)
-    truth, rows = COCO(str(path)), []
-    for row in truth.dataset["annotations"] * 2:  # with polygons and crowds
-        rle = truth.annToRLE(row)
-        mask, (x, y) = Masks.from_rle([rle], tuple(rle["size"])), random.integers(-5, 6, 2).tolist()
-        moved = mask.crop(x, y, x + mask.size[1], y + mask.size[0]).rle()[0]
-        kept = {key: row[key] for key in ["image_id", "category_id", *["bbox"] * with_boxes]}
-        rows.append(kept | {"segmentation": moved, "score": round(random.random(), 1)})
-    metrics = evaluate(path, rows, tmp_path)
-    assert [metrics[f"mask_{name}"] for name in TWELVE] == official(path, rows) and 0.1 < metrics["mask_AP"] < 0.8
-
-
-@pytest.fixture
-def two_objects(tmp_path):
-    """The second has only a box. Also returns a perfect result for the first, and a poor one for the second."""
-    file = content([(5, 7, [10, 10, 40, 40]), (5, 7, [100, 100, 50, 50])])
-    file["annotations"][0]["segmentation"] = [[10, 10, 50, 10, 10, 50]]
-    (tmp_path / "val.json").write_text(json.dumps(file))
-    first, second = file["annotations"]
-    return tmp_path / "val.json", [
-        first | {"score": 0.5},
-        second | {"segmentation": [[100, 100, 120, 100, 100, 120]], "score": 0.9},
-    ]
-
-
-def test_an_object_with_only_a_box_does_not_count_for_mask_ap(two_objects, tmp_path):
-    truth, rows = two_objects
-    assert evaluate(truth, rows, tmp_path)["mask_AP"] == pytest.approx(1)
-    assert evaluate(truth, rows[1:], tmp_path)["mask_AP"] == 0
-
-
-@pytest.mark.parametrize(
-    "mask", [None, "x", [[1, 2, 3]], [[0, 0, 1e12, 0, 5, 5]], {"size": [9, 9], "counts": [81]}, {"counts": 3}]
-)
-def test_a_result_without_a_usable_mask_is_named_and_the_boxes_are_scored(two_objects, mask, run, tmp_path):
-    truth, (first, second) = two_objects
-    (tmp_path / "results.json").write_text(json.dumps([first, second | {"segmentation": mask}]))
-    printed = run("eval", "detections=results.json", f"data.val={truth}", "output=out")
-    assert "only the boxes are scored: 1 (results[1]" in printed and "AP    1.000" in printed
 
 
 class MaskFinder(Finder):
