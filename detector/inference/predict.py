@@ -12,7 +12,7 @@ from detector.inference.sources.image_files import Skipped, SourceFile, list_fil
 from detector.inference.sources.inputs import Input
 from detector.inference.sources.read_ahead import read_files
 from detector.inference.sources.video import is_video
-from detector.inference.writers.results import Results
+from detector.inference.writers.result_files import Results
 from detector.portable.images import read_options
 from detector.runtime.log import log
 from detector.runtime.stop import Stop
