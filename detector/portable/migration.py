@@ -4,6 +4,7 @@ What is opened passes through here first, as plain dicts. Whatever is malformed 
 """
 
 import codecs
+import csv
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -44,6 +45,15 @@ def migrated_run_config(values: Mapping[str, Any], path: Path) -> dict[str, Any]
 def migrated_state_dict(weights: Mapping[str, Any]) -> dict[str, Any]:
     """Return bare weights, which have no version, under today's names if they are our detector's."""
     return _renamed(weights, has_masks=True) if any(name.startswith("fpn.") for name in weights) else dict(weights)
+
+
+def unrecorded_pictures(folder: Path) -> set[str]:
+    """Return the names that `predict` gave its pictures in the folder, before commands recorded their files."""
+    with suppress(OSError, ValueError, csv.Error), (folder / "counts.csv").open(encoding="utf-8-sig") as file:
+        header, *names = (row[0].removeprefix("'") for row in csv.reader(file) if row)
+        if header == "file_name" and (folder / "detections.json").is_file():
+            return {f"pictures/{name}{suffix}" for name in names for suffix in ("", ".jpg", ".mp4")}
+    return set()
 
 
 def _version(content: Mapping[str, Any], path: Path) -> int:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cache
@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import filelock
 
 from detector.errors import UserError
+from detector.portable.migration import unrecorded_pictures
 from detector.runtime.files import write_error
 from detector.runtime.written import RECORDS, Record, is_inside, records_in
 
@@ -50,10 +51,14 @@ class Outputs:
                 self._check_parents(f"{RECORDS}/")
                 (self.folder / RECORDS).mkdir(exist_ok=True)
                 cleanup.callback(_remove_if_empty, [self.folder / RECORDS])
-                for name in sorted({self._command, *map(_top, self._names)}):
+                for name in (locks := sorted({self._command, *map(_top, self._names)})):
                     cleanup.enter_context(self._locked(name))
                 self._record = Record(self.folder, self._command)
                 self._check()
+                for path in (self.folder / RECORDS).glob("*.lock"):
+                    if path.stem not in locks:
+                        with suppress(UserError), self._locked(path.stem, seconds=0):  # it goes, if its job was killed
+                            pass
                 cleanup.callback(self._record.close)
                 self._record.recover(self._names)
             except OSError as error:
@@ -104,10 +109,10 @@ class Outputs:
                     raise UserError(f"Cannot create {self.folder}: {error.strerror}. {advice}") from error
 
     @contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
+    def _locked(self, name: str, seconds: float = 0.2) -> Iterator[None]:
         """Each name has its own lock, so that a run can be exported into its folder while it trains."""
         path = self.folder / RECORDS / f"{name}.lock"
-        lock = filelock.FileLock(path, timeout=0)
+        lock = filelock.FileLock(path, timeout=seconds)
         try:
             lock.acquire()  # the system frees it when this process dies
         except filelock.Timeout as error:
@@ -125,6 +130,8 @@ class Outputs:
 
     def _check(self) -> None:
         """Refuse unless all that is in the way is ours to replace, and note what is left of the earlier result."""
+        if self._record.path.is_symlink():
+            self._check_file(f"{RECORDS}/{self._record.path.name}")
         if self._resumes is None:
             self._stale = self._earlier_result()
         our_folders = {str(parent) for name in self._stale for parent in PurePosixPath(name).parents}
@@ -140,7 +147,7 @@ class Outputs:
         earlier = {name for name in self._record if os.path.lexists(self.folder / name)}
         if not earlier:
             return earlier
-        root, inputs = self.folder.resolve(), {Path(path).expanduser().resolve() for path in self._inputs if path}
+        root, inputs = _real(self.folder), {_real(Path(path).expanduser()) for path in self._inputs if path}
         inside = {path.relative_to(root) for path in inputs if root in path.parents}
         read = {_top(name): name for name in earlier if not inside.isdisjoint([Path(name), *Path(name).parents])}
         for top in read.keys() & map(_top, self._names):
@@ -195,17 +202,25 @@ def without_outputs(paths: Iterable[Path], source: Path) -> list[Path]:
 
     The files of an output folder stay if `source` lies inside that, since the user has then named them.
     """
-    named = set(source.resolve().parents)
+    named = set(_real(source).parents)
 
     @cache
-    def records_over(folder: Path) -> list[Record]:
-        return [] if folder in named else records_in(folder) + (records_over(folder.parent) if folder.name else [])
+    def results_over(folder: Path) -> list[tuple[Path, Callable[[str], bool]]]:
+        if folder in named:
+            return []
+        tests: dict[str, Callable[[str], bool]] = {record.command: record.is_unchanged for record in records_in(folder)}
+        if "predict" not in tests and (pictures := unrecorded_pictures(folder)):
+            tests["predict"] = pictures.__contains__
+        return [(folder, test) for test in tests.values()] + (results_over(folder.parent) if folder.name else [])
 
     def is_output(path: Path) -> bool:
-        records = records_over(path.parent)
-        return any(record.is_unchanged(path.relative_to(record.folder).as_posix()) for record in records)
+        return any(holds(path.relative_to(folder).as_posix()) for folder, holds in results_over(path.parent))
 
-    return [path for path in paths if not is_output(Path(os.path.realpath(path)))]
+    return [path for path in paths if not is_output(_real(path))]
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike `resolve`, it takes a loop of links
 
 
 def _top(name: str) -> str:

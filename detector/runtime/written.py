@@ -27,12 +27,12 @@ class _Entry(NamedTuple):
 
 class Record:
     def __init__(self, folder: Path, command: str) -> None:
-        self.folder, self.command, self._path = folder, command, folder / RECORDS / f"{command}.files"
+        self.folder, self.command, self.path = folder, command, folder / RECORDS / f"{command}.files"
         self.open: dict[str, int | None] = {}  # the files that are being written, and the inode that each had
         self._entries: dict[str, _Entry] = {}
         self._offsets: dict[str, int] = {}
         self._length, self._is_edited = 0, False
-        for line in self._path.read_bytes().split(b"\n")[:-1] if self._path.is_file() else []:
+        for line in self.path.read_bytes().split(b"\n")[:-1] if self.path.is_file() else []:
             with suppress(ValueError, TypeError):  # a damaged line's file counts as the user's
                 is_open, size, time, checksum, name = json.loads(line)
                 if is_inside(name):
@@ -89,7 +89,7 @@ class Record:
             else:
                 del self.open[name]
                 self._store(name, self._entries[name], is_open=False)
-        for name in [*cut_short, *names]:
+        for name in [*cut_short, *names, f"{RECORDS}/{self.path.name}"]:
             with suppress(OSError):
                 partial_path(self.folder / name).unlink()
         for name in [name for name in self._entries if not os.path.lexists(self.folder / name)]:
@@ -105,14 +105,14 @@ class Record:
                     self._entries[name] = entry._replace(checksum=_checksum(self.folder / name))
             if self._entries:
                 lines = (_line(name, entry, name in self.open) for name, entry in self._entries.items())
-                write_text(self._path, "".join(lines))
+                write_text(self.path, "".join(lines))
             else:
-                self._path.unlink()
+                self.path.unlink()
 
     def _store(self, name: str, entry: _Entry, is_open: bool) -> None:
         line, offset = _line(name, entry, is_open).encode(), self._offsets.get(name, self._length)
         self._is_edited = True
-        with self._path.open("r+b" if self._length else "wb") as file:
+        with self.path.open("r+b" if self._length else "wb") as file:
             file.seek(offset)
             file.write(line)
         self._entries[name], self._offsets[name] = entry, offset

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from detector.autofit.check_data import data_paths
 from detector.autofit.choices import anchor_warning, crowding_warning
 from detector.config.keys import flatten
 from detector.config.layers import Layers
@@ -106,10 +107,7 @@ def _set_up(
 def _claim_folder(config: RunConfig, start: Start, cleanup: ExitStack) -> Outputs:
     """Only rank 0 holds the folder. The others learn its name."""
     generates = config.data.generate and not config.data.train and not start.in_place
-    paths = (config.data.train, config.data.val, config.data.images, config.data.val_images)
-    names = [name for value in paths for name in ([value] if isinstance(value, str) else value or [])]
-    inputs = [Path(config.data.root or "", name) for name in names]
-    output = start.origin if start.in_place else config.output
+    output, inputs = start.origin if start.in_place else config.output, data_paths(config.data)
     outputs = ranks.on_first(lambda: run_outputs(output, start.in_place, SHAPES_NAMES if generates else (), inputs))
     outputs.folder = ranks.on_first(lambda: cleanup.enter_context(outputs).folder)
     return outputs

@@ -4,12 +4,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from detector.errors import UserError
 from detector.runtime import written
-from detector.runtime.files import write_text
+from detector.runtime.files import atomic_write, write_text
 from detector.runtime.outputs import Outputs, without_outputs
 
 NAMES = ["counts.csv", "pictures/"]
@@ -220,3 +221,39 @@ def test_outputs_are_no_sources_unless_named(tmp_path):
     assert without_outputs([ours, replaced, photo, link], tmp_path) == [replaced, photo]
     assert without_outputs([ours, replaced, photo], tmp_path / "out") == [replaced, photo]
     assert without_outputs([ours, replaced], tmp_path / "out/pictures") == [ours, replaced]
+
+
+def test_nor_are_the_pictures_of_a_release_that_kept_no_record(tmp_path):
+    write_text(tmp_path / "old/counts.csv", '\ufeff"file_name","cat"\n"a.jpg",1\n"\'=b/c.tif",0\n')
+    write_text(tmp_path / "old/detections.json", "[]")
+    *ours, photo = paths = [tmp_path / "old/pictures" / name for name in ("a.jpg", "=b/c.tif.jpg", "mine.jpg")]
+    assert without_outputs(paths, tmp_path) == [photo]
+    assert without_outputs(ours, tmp_path / "old/pictures") == ours
+
+
+def test_the_locks_of_a_killed_job_go_and_those_of_a_running_one_stay(tmp_path):
+    with Outputs(tmp_path, "train", ["last.pt"]):
+        (tmp_path / ".detector/labels.lock").touch()
+        write(tmp_path, {})
+        assert {path.name for path in tmp_path.rglob("*.lock")} == {"train.lock", "last.pt.lock"}
+
+
+def test_long_names_that_end_alike_are_written_at_once(tmp_path):
+    first, second = (tmp_path / f"{start}{'x' * 240}.jpg" for start in "ab")
+    with atomic_write(first) as one, atomic_write(second) as other:
+        one.write_text("1"), other.write_text("2")
+    assert (first.read_text(), second.read_text(), one.suffix) == ("1", "2", ".jpg")
+
+
+def test_a_file_stays_ours_if_a_signal_cuts_its_recording_short(tmp_path, monkeypatch):
+    write(tmp_path, {"counts.csv": "1"})
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(KeyboardInterrupt),
+        Outputs(tmp_path, "predict", NAMES) as outputs,
+        outputs.writing("counts.csv") as path,
+    ):
+        write_text(path, "2")
+        patch.setattr(written, "_checksum", Mock(side_effect=KeyboardInterrupt))
+    write(tmp_path, {"counts.csv": "3"})
+    assert content(tmp_path) == {"counts.csv": "3"}
