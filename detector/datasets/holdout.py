@@ -83,7 +83,7 @@ def _hash(name: str) -> float:
 def _leaders(names: Sequence[str], copies: np.ndarray) -> np.ndarray:
     """Link the images that share a name or their content. Return for each the one of its group with the first name."""
     order = np.array(sorted(range(len(names)), key=names.__getitem__))
-    ranks, previous = order.argsort(), None
+    ranks, previous = order.argsort(), np.full(len(names), -1)
     namesakes = dict(zip(names, range(len(names))))
     links = np.array([namesakes[name] for name in names]), copies
     while not np.array_equal(ranks, previous):
@@ -144,8 +144,8 @@ def _find_clips(annotations: Annotations) -> dict[str, Clip]:
         if _is_footage(annotations, _in_order(frames)):
             known[name, ""] |= frames
     clips: dict[str, Clip] = defaultdict(dict)
-    for (name, folder), frames in known.items():  # frames without a folder may be of any video of their name
-        clips[name if (name, "") in known else folder] |= frames
+    for (name, place), frames in known.items():  # frames without a folder may be of any video of their name
+        clips[name if (name, "") in known else place] |= frames
     return {name: _in_order(frames) for name, frames in clips.items() if len(set(frames.values())) > 1}
 
 

@@ -59,7 +59,9 @@ class Segmentations:
     def filled(self, size: Size) -> Masks:
         """All masks in an image of that size. That of an object with only a box is empty."""
         rows = np.flatnonzero(self.present)
-        return Masks.from_rle([rle for row in rows if (rle := self.rle(row, size))], size).merge(rows, len(self.spans))
+        return Masks.from_rle([rle for row in rows.tolist() if (rle := self.rle(row, size))], size).merge(
+            rows, len(self.spans)
+        )
 
 
 def polygon(points: Iterable[Sequence[object]]) -> list[list[float]]:

@@ -35,7 +35,7 @@ def augment(
     sample = mosaic(moved, height, width, random) if partners else moved[0]
     if config.color:
         sample = replace(sample, image=_jitter_color(sample.image, config.color, random))
-    return sample.select((sample.box_sizes > 0).all(1))
+    return sample.select(sample.box_sizes.min(1) > 0)
 
 
 def _move(
@@ -60,7 +60,7 @@ def _random_crop(sample: Sample, height: int, width: int, random: np.random.Gene
     top = int(random.integers(sample.size[0] - height + 1))
     left = int(random.integers(sample.size[1] - width + 1))
     cropped = sample.crop(left, top, left + width, top + height)
-    return cropped.select((cropped.box_sizes >= _MIN_CROPPED_SIZE).all(1))
+    return cropped.select(cropped.box_sizes.min(1) >= _MIN_CROPPED_SIZE)
 
 
 def _jitter_color(image: Tensor, strength: float, random: np.random.Generator) -> Tensor:

@@ -75,7 +75,7 @@ class Sample:
 
     def batch_columns(self) -> dict[str, Tensor]:
         """Return the other columns as `Batch.with_columns` takes them."""
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, column in self.objects.items():
             if name not in ("boxes", "labels"):
                 columns |= {name: column} if isinstance(column, np.ndarray) else column.batched(self.boxes)
@@ -121,7 +121,7 @@ class Sample:
         """Cut out a window, with the objects of whose box it shows at least that share."""
         clipped = Sample(self.image, Objects(boxes=self.boxes)).crop(*window)  # by the box alone
         cropped = self.select(clipped.box_sizes.prod(1) >= least_share * self.box_sizes.prod(1)).crop(*window)
-        return cropped.select((cropped.box_sizes > 0).all(1))
+        return cropped.select(cropped.box_sizes.min(1) > 0)
 
     def _geometries(self) -> dict[str, Geometry]:
         return {name: column for name, column in self.objects.items() if not isinstance(column, np.ndarray)}

@@ -1,1 +1,0 @@
-from tests.datasets.conftest import coco, load, load_coco, write, write_image  # noqa: F401
