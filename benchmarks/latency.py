@@ -26,9 +26,10 @@ import detector
 from benchmarks.command import Table, option_parser
 from benchmarks.latency_side import ANSWER
 from benchmarks.measure import milliseconds, speed_up
-from detector.batch import resized_size, round_up
+from detector.batch import round_up
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_val
+from detector.portable.pixels import resized_size
 
 THIS_TREE = Path(__file__).parents[1]
 OURS, PEER = "detector", "YOLO11n"

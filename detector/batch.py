@@ -1,8 +1,7 @@
 """The padded batch that the loader makes and the model takes. B images, G box slots."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,14 +43,6 @@ class Batch(NamedTuple):
                 if len(rows):
                     slots[: len(rows)].copy_(rows)
         return self._replace(columns=columns)
-
-
-def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
-    """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does."""
-    # Unlike min and max in portable.pixels, these leave the sizes open under torch.export.
-    scale: Any = torch.sym_min(min_size / torch.sym_min(height, width), max_size / torch.sym_max(height, width))
-    sides: Any = [torch.sym_max(1, math.trunc(side * scale)) for side in (height, width)]
-    return sides[0], sides[1]
 
 
 def round_up(value: int, step: int = COARSEST_STRIDE) -> int:

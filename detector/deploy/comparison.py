@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.batch import Batch, resized_size
+from detector.batch import Batch
 from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.postprocess import PaddedDetections, joined_candidates, select_detections
 from detector.model.preprocess import make_batch, rescale, to_original, with_mirror_images
 from detector.model.proposals.dense_stage import DenseStage
+from detector.portable.pixels import resized_size
 
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")

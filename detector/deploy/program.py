@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from detector.batch import Batch, resized_size, round_up
+from detector.batch import Batch, round_up
 from detector.datasets.parsing import paused_collector
 from detector.deploy.comparison import OUTPUTS, Mismatch, Values
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
+from detector.portable.pixels import resized_size
 from detector.runtime.torch_private import lazy_graph_modules
 
 OPEN = torch.export.Dim.DYNAMIC
@@ -87,7 +88,8 @@ class _FromPixels(nn.Module):
 
     def forward(self, images: Tensor) -> Values:
         config, (count, _, *original_size) = self.model.config, images.shape
-        height, width = resized_size(original_size[0], original_size[1], config.min_size, config.max_size)
+        limits = config.min_size, config.max_size
+        height, width = resized_size(original_size[0], original_size[1], *limits, torch.sym_min, torch.sym_max)
         pixels = functional.interpolate(images.float(), (height, width), mode="bilinear") / 255
         padded = functional.pad(pixels, (0, round_up(width) - width, 0, round_up(height) - height))
         sizes, original_sizes = (

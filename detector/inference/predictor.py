@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from detector.batch import resized_size, round_up
+from detector.batch import round_up
 from detector.config.inference import InferenceConfig, StreamConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
@@ -25,6 +25,7 @@ from detector.portable.counting import counted, counted_score, with_binding_caps
 from detector.portable.detecting import detect
 from detector.portable.detections import Detections
 from detector.portable.masks import Masks
+from detector.portable.pixels import resized_size
 from detector.runtime.devices import autocast, require_precision, scoring_precision, select_device
 from detector.weights.opening import open_detector
 

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
-from detector.batch import resized_size
 from detector.config.data import AugmentConfig
 from detector.loading.crops import mosaic
 from detector.loading.sample import Sample
+from detector.portable.pixels import resized_size
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
 

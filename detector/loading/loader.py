@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from detector.batch import COARSEST_STRIDE, Batch, resized_size, round_up
+from detector.batch import COARSEST_STRIDE, Batch, round_up
 from detector.config.data import AugmentConfig
 from detector.datasets.annotations import Annotations
 from detector.errors import UserError
@@ -16,7 +16,7 @@ from detector.loading.crops import MOSAIC_PARTS, cut_tile, random_tile
 from detector.loading.decoding import DecodedImage
 from detector.loading.sample import Sample, collate, largest_size
 from detector.loading.sampler import class_weights, draw_in_proportion, repeat_factors
-from detector.portable.pixels import ReadOptions
+from detector.portable.pixels import ReadOptions, resized_size
 from detector.portable.tiles import Tiling
 from detector.runtime.log import ANY_RANK, log
 

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from detector.batch import Batch, pad_batch, resized_size, round_up
+from detector.batch import Batch, pad_batch, round_up
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.boxes import sizes_of
 from detector.ops.dispatch import is_exporting
 from detector.ops.tensors import wide_dtype
+from detector.portable.pixels import resized_size
 from detector.runtime.torch_private import assert_on_device
 
 _MAX_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white

@@ -10,7 +10,7 @@ from typing import Any
 
 from .detections import Detections
 from .errors import UserError
-from .images import IMAGE_SUFFIXES
+from .images import IMAGE_SUFFIXES, RAW_SUFFIXES
 from .runner import Detector
 
 
@@ -58,7 +58,8 @@ def _image_files(path: Path) -> list[Path]:
     """Return the path itself, or the images under a folder that are not hidden."""
     if not path.is_dir():
         return [path]
-    return sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in IMAGE_SUFFIXES and file.is_file())
+    suffixes = IMAGE_SUFFIXES + RAW_SUFFIXES  # the latter are then named as skipped
+    return sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in suffixes and file.is_file())
 
 
 def _as_json(found: Detections, classes: Sequence[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From the mask head's grids straight to compact masks. It needs no PyTorch, and no array of the image's size."""
+"""From the mask head's grids straight to compact masks. It makes no array of the image's size."""
 
 from typing import Any
 
@@ -22,27 +22,37 @@ def paste_masks(grids: np.ndarray, boxes: np.ndarray, size: Size, aligned: bool)
     """
     cells, (height, width) = grids.shape[-1], size
     boxes = np.nan_to_num(boxes, nan=0, posinf=0, neginf=0)
-    boxes = boxes if aligned else _torchvision_boxes(boxes, cells)
+    boxes = grid_places(boxes, cells, aligned)
     firsts = np.floor(boxes[:, :2]).clip(0, (width, height)).astype(int).tolist()
     ends = np.ceil(boxes[:, 2:]).clip(0, (width, height)).astype(int).tolist()
 
-    def bitmap(grid: np.ndarray, box: list[float], first: list[int], end: list[int]) -> np.ndarray:
-        columns = _bilinear_weights(first[0], end[0], box[0], box[2], cells)
-        rows = _bilinear_weights(first[1], end[1], box[1], box[3], cells)
+    def bitmap(grid: np.ndarray, box: np.ndarray, first: list[int], end: list[int]) -> np.ndarray:
+        columns, rows = (
+            bilinear_weights(np.arange(first[axis], end[axis]), np.arange(cells), *box[axis::2]).astype(np.float32)
+            for axis in (0, 1)
+        )
         return rows @ grid @ columns.T > 0.5
 
-    return Masks.from_bitmaps(map(bitmap, grids, boxes.tolist(), firsts, ends), firsts, size)
+    return Masks.from_bitmaps(map(bitmap, grids, boxes.astype(float), firsts, ends), firsts, size)
 
 
-def _torchvision_boxes(boxes: np.ndarray, cells: int) -> np.ndarray:
-    """Return where torchvision puts the grids. It gives each a border of one cell, and rounds that to whole pixels."""
+def grid_places(boxes: Any, cells: int, aligned: bool, library: Any = np) -> Any:
+    """Return where the grids lie. torchvision gives each a border of one cell, and rounds that to whole pixels.
+
+    `library` is NumPy, or PyTorch for the model's own dense masks.
+    """
+    if aligned:
+        return boxes
     centres, reach = (boxes[:, :2] + boxes[:, 2:]) * 0.5, (boxes[:, 2:] - boxes[:, :2]) * 0.5 * ((cells + 2) / cells)
-    first, end = np.trunc(centres - reach), np.trunc(centres + reach) + 1
+    first, end = library.trunc(centres - reach), library.trunc(centres + reach) + 1
     border = (end - first) / (cells + 2)
-    return np.concatenate([first + border, end - border], axis=1)
+    return library.concatenate([first + border, end - border], axis=1)
 
 
-def _bilinear_weights(first_pixel: int, end_pixel: int, start: float, end: float, cells: int) -> np.ndarray:
-    """Return each cell's share [pixels, cells] in each pixel, along an axis where the grid lies from start to end."""
-    in_cells = (np.arange(first_pixel, end_pixel) + 0.5 - start) * (cells / max(end - start, 1e-6))
-    return np.maximum(1 - np.abs(in_cells[:, None] - (np.arange(cells) + 0.5)), 0).astype(np.float32)
+def bilinear_weights(pixels: Any, cells: Any, start: Any, end: Any) -> Any:
+    """Return each cell's share [..., P, M] in each pixel, along an axis where the grid lies from `start` to `end`.
+
+    `pixels` [P] and `cells` [M] are their numbers, as arrays or as tensors. The shares fade to 0 outside the grid.
+    """
+    in_cells = (pixels + 0.5 - start) * (len(cells) / (end - start).clip(min=1e-6))
+    return (1 - abs(in_cells[..., None] - (cells + 0.5))).clip(min=0)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -28,11 +29,15 @@ class ReadOptions:
     size_limits: tuple[float, float] | None = None  # on the short and the long side, if the image is resized next
 
 
-def resized_size(height: int, width: int, min_size: float, max_size: float) -> tuple[int, int]:
-    """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does."""
-    # torch.export keeps sizes open through min, max and math.trunc, but not through int.
-    scale = min(min_size / min(height, width), max_size / max(height, width))
-    return max(1, math.trunc(height * scale)), max(1, math.trunc(width * scale))
+def resized_size(
+    height: int, width: int, min_size: float, max_size: float, smaller: Any = min, larger: Any = max
+) -> tuple[int, int]:
+    """Scale the short side to `min_size`, unless the long one would pass `max_size`. Rounds as torchvision does.
+
+    A tracer passes its own `smaller` and `larger`, which leave the sizes open.
+    """
+    scale = smaller(min_size / smaller(height, width), max_size / larger(height, width))
+    return larger(1, math.trunc(height * scale)), larger(1, math.trunc(width * scale))
 
 
 def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:

@@ -18,14 +18,13 @@ from torchvision.transforms.v2 import functional
 
 import detector
 from detector import UserError
-from detector.batch import resized_size
 from detector.deploy.comparison import exact_resized_size
 from detector.deploy.runner_file import runner_source
 from detector.portable import onnx_file, runner
 from detector.portable.command_line import main
 from detector.portable.detections import Detections
 from detector.portable.masks import Masks
-from detector.portable.pixels import resize_bilinear
+from detector.portable.pixels import resize_bilinear, resized_size
 from tests.deploy.test_masks import model as mask_model  # noqa: F401
 
 onnx = pytest.importorskip("onnx")
@@ -200,8 +199,6 @@ def test_what_the_runner_restates_equals_the_original():
     depths = onnx.ValueInfoProto(name="inner.depths")
     assert onnx.ModelProto(graph=onnx.GraphProto(output=[depths])).SerializeToString() == onnx_file._DEPTHS_OUTPUT
     assert onnx.NodeProto(output=[depths.name]).SerializeToString() == onnx_file._DEPTHS_AS_A_NODES_OUTPUT
-    for size in [(a * n, b * n) for a, b in [(1, 1), (2, 3), (5, 4), (3, 1), (1, 900)] for n in range(1, 200)]:
-        assert runner.resized_size(*size, 800, 1333) == resized_size(*size, 800, 1333)
 
 
 @pytest.mark.parametrize("size, antialias", [((96, 60), False), ((200, 131), False), ((1, 1), False), ((30, 41), True)])

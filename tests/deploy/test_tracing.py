@@ -17,7 +17,7 @@ from torch.nn import functional
 
 import detector
 from detector import UserError
-from detector.batch import resized_size, round_up
+from detector.batch import round_up
 from detector.config.export import ExportConfig
 from detector.deploy.comparison import exact_resized_size
 from detector.deploy.export import export
@@ -25,6 +25,7 @@ from detector.model.backbones.resnet import LAYOUTS
 from detector.model.heads import pooler
 from detector.model.heads.box_stage import BoxStage
 from detector.portable.migration import FORMAT_VERSION
+from detector.portable.pixels import resized_size
 from detector.runtime.log import log
 
 onnx = pytest.importorskip("onnx")

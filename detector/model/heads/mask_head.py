@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from detector.batch import Batch, resized_size
+from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import sizes_of, take
 from detector.model.heads.pooler import Pooler
@@ -31,6 +31,8 @@ from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
 from detector.ops.dispatch import is_eager, is_exporting
 from detector.ops.roi_align import pyramid_roi_align
+from detector.portable.pasting import bilinear_weights, grid_places
+from detector.portable.pixels import resized_size
 from detector.runtime.torch_private import assume_in_trace, in_dispatch_mode
 
 MASK_SIZE = 28  # cells along a grid's side
@@ -186,26 +188,11 @@ def mask_targets(batch: Batch, boxes: Tensor, gt_index: Tensor, valid: Tensor, a
 
 def paste(grids: Tensor, boxes: Tensor, size: Sequence[int], aligned: bool) -> Tensor:
     """Stretch grids [N, 28, 28] over their boxes in an image of that height and width, which gives [N, 1, H, W]."""
-    boxes = boxes if aligned else _torchvision_boxes(boxes)
-    rows = _bilinear_weights(boxes[:, 1], boxes[:, 3], size[0])
-    columns = _bilinear_weights(boxes[:, 0], boxes[:, 2], size[1])
+    x1, y1, x2, y2 = grid_places(boxes, MASK_SIZE, aligned, torch)[..., None].unbind(1)
+    y, x, cells = (torch.arange(count, device=boxes.device) for count in (*size, MASK_SIZE))
+    rows, columns = bilinear_weights(y, cells, y1, y2), bilinear_weights(x, cells, x1, x2)
     with torch.autocast(grids.device.type, enabled=False):
         return (rows @ grids @ columns.mT).clamp_(max=1)[:, None]
-
-
-def _torchvision_boxes(boxes: Tensor) -> Tensor:
-    """Return where torchvision puts the grids. It gives each a border of one cell, and rounds that to whole pixels."""
-    centres, reach = (boxes[:, :2] + boxes[:, 2:]) * 0.5, sizes_of(boxes) * 0.5 * ((MASK_SIZE + 2) / MASK_SIZE)
-    first, end = (centres - reach).trunc(), (centres + reach).trunc() + 1
-    border = (end - first) / (MASK_SIZE + 2)
-    return torch.cat([first + border, end - border], 1)
-
-
-def _bilinear_weights(starts: Tensor, ends: Tensor, pixels: int) -> Tensor:
-    """Return each cell's share [N, pixels, 28] in each pixel along one axis. They fade to zero outside the grid."""
-    pixel_centres, cell_centres = (torch.arange(count, device=starts.device) + 0.5 for count in (pixels, MASK_SIZE))
-    in_cells = (pixel_centres - starts[:, None]) * (MASK_SIZE / (ends - starts).clamp(min=1e-6))[:, None]
-    return (1 - (in_cells[..., None] - cell_centres).abs()).clamp(min=0)
 
 
 def _checked_masks(masks: object, name: str, shape: list[int]) -> Tensor:
