@@ -33,7 +33,9 @@ def assert_equals_the_model(outputs, model, images):
     assert boxes.shape == (len(images), model.config.max_detections, 4) and counts.sum() >= len(images) - 1
     for i, (image, count) in enumerate(zip(images, counts.tolist(), strict=True)):
         found = {"boxes": boxes[i, :count], "scores": scores[i, :count], "labels": labels[i, :count]}
-        torch.testing.assert_close(found, detector.predict(model, image)[0], rtol=0, atol=0.02)
+        with torch.no_grad():
+            [expected] = model([image])
+        torch.testing.assert_close(found, expected, rtol=0, atol=0.02)
         assert not (boxes[i, count:].any() or scores[i, count:].any() or labels[i, count:].any())
 
 
