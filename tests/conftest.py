@@ -10,7 +10,7 @@ from detector.datasets.shapes import generate_shapes
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of public data sets that docs/architecture.md lists."""
+    """The folder of public data sets that docs/development/architecture.md lists."""
     folder = Path(os.environ.get("DETECTOR_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
         pytest.skip("no real data sets: set DETECTOR_TEST_DATA")

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that a program can check."""
+"""The rules of docs/development/architecture.md that a program can check."""
 
 import ast
 import subprocess
