@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from detector.config.export import ExportConfig
-from detector.config.inference import EvalConfig, StreamConfig
+from detector.config.inference import EvalConfig, ExportConfig, StreamConfig
 from detector.config.keys import Config
 from detector.config.layers import Resolved, resolve
 from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from detector.portable.errors import UserError as UserError
+from detector.portable.user_error import UserError as UserError
 
 
 class TrainingFailed(RuntimeError):

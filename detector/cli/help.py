@@ -10,8 +10,7 @@ from msgspec import inspect
 from detector import __version__
 from detector.cli.overrides import Composer
 from detector.config.common import DoctorConfig
-from detector.config.export import ExportConfig
-from detector.config.inference import EvalConfig, PredictConfig
+from detector.config.inference import EvalConfig, ExportConfig, PredictConfig
 from detector.config.keys import alternatives, as_typed, declared_keys, flatten, meaning, to_dict
 from detector.config.model import DETECTION_KEYS
 from detector.config.presets import TRAINING_GROUPS

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from detector.config.export import ExportConfig
+from detector.config.inference import ExportConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.datasets.annotations import Annotations

@@ -53,7 +53,7 @@ class SourcesImporter(InspectLoader):
 
 sys.meta_path.append(SourcesImporter())
 Detector = import_module(PACKAGE + ".runner").Detector
-UserError = import_module(PACKAGE + ".errors").UserError
+UserError = import_module(PACKAGE + ".user_error").UserError
 
 if __name__ == "__main__":
     sys.exit(import_module(PACKAGE + ".command_line").main(model=Path(__file__).with_name("model.onnx")))

@@ -7,8 +7,7 @@ from typing import TypeVar
 import yaml
 
 from detector.config.data import DataConfig
-from detector.config.export import ExportConfig
-from detector.config.inference import EvalConfig
+from detector.config.inference import EvalConfig, ExportConfig
 from detector.config.keys import from_dict
 from detector.config.layers import Resolved
 from detector.portable.migration import migrated_run_config

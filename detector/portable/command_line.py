@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .detections import Detections
-from .errors import UserError
 from .images import IMAGE_SUFFIXES, RAW_SUFFIXES
 from .runner import Detector
+from .user_error import UserError
 
 
 def main(arguments: Sequence[str] | None = None, model: Path = Path("model.onnx")) -> int:

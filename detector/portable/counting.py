@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .detections import Detections
-from .errors import UserError
 from .tiles import Tiling
+from .user_error import UserError
 
 _USUAL_THRESHOLD = 0.5  # for a model that was never scored
 _LOWEST_COUNTED = 0.05  # a threshold below this asks for the tail of a ranking, which no cap could hold

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from .errors import UserError
 from .pixels import ReadOptions, exif_orientation, request_reduced_decoding, to_array
+from .user_error import UserError
 
 if TYPE_CHECKING:
     from detector.config.model import ModelConfig

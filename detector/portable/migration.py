@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from .user_error import UserError
 
 # Of checkpoints, exports and a run's config. Raise it only together with a migration from every earlier one.
 FORMAT_VERSION = 4

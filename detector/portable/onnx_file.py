@@ -7,8 +7,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
 from .migration import migrated_file
+from .user_error import UserError
 
 INNER = "inner."  # starts the name of a value that a graph keeps for us, without it being an output
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from .errors import UserError
+from .user_error import UserError
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -15,10 +15,10 @@ from PIL import Image
 from .counting import cap_note, counted_score, scale_note, with_best_threshold, with_binding_caps
 from .detecting import detect
 from .detections import Detections
-from .errors import UserError
 from .images import decode_array, read_options
 from .onnx_file import INNER, open_export
 from .pixels import array_to_rgb, resized_size, to_array
+from .user_error import UserError
 
 _OUTSIDE_THE_GRAPH = ("tile", "tile_overlap", "contrast")
 _BRIGHTEST_FLOAT = 4  # sharpening takes a float image somewhat past 1, and one in 0..255 goes far past

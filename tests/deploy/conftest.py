@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import detector
-from detector.config.export import ExportConfig
+from detector.config.inference import ExportConfig
 from detector.datasets.shapes import generate_shapes
 from detector.deploy.export import export
 from detector.model.faster_rcnn import FasterRCNN

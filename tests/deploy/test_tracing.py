@@ -18,7 +18,7 @@ from torch.nn import functional
 import detector
 from detector import UserError
 from detector.batch import round_up
-from detector.config.export import ExportConfig
+from detector.config.inference import ExportConfig
 from detector.deploy.comparison import exact_resized_size
 from detector.deploy.export import export
 from detector.model.backbones.resnet import LAYOUTS
