@@ -27,8 +27,8 @@ def test_kills_at_seeded_moments_change_no_bit(
     faults = [
         f"in_step({draw.randrange(2)}, kill, {draw.randrange(1, 20_000)})",  # before the first checkpoint
         f"in_save('last.pt', 2, kill, {draw.random()})",
-        f"in_save('best.pt', 1, kill, {draw.random()})",
         "in_evaluation(2, kill)",
+        f"in_save('best.pt', 1, kill, {draw.random()})",
         f"in_step({draw.randrange(6, 9)}, kill, {draw.randrange(1, 20_000)})",
         f"in_step({draw.randrange(9, 11)}, kill, {draw.randrange(1, 20_000)})",
     ]
