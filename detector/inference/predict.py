@@ -52,7 +52,7 @@ def predict_files(resolved: Resolved[PredictConfig], stop: Stop) -> None:
     for line in skipped.lines():
         log.info(line)
     log.info(
-        f"{_several(results.objects, 'object')} with a score of {predictor.counted_score:g} or more "
+        f"{_several(results.objects, 'object')} with a score of {predictor.counted_score:.3g} or more "
         f"in {_amount(results, files)}. Wrote {folder}"
     )
     if stop.signal:

@@ -18,6 +18,11 @@ _DEEP = 0.8
 _FAR_SMALLER = 2.0  # training's scales and jitter cover less than this
 
 
+def just_under(best: float) -> float:
+    """Return a threshold that keeps a detection of this score, also as another batch or runtime rounds it."""
+    return max(best - 1e-5, 0.0)
+
+
 def with_best_threshold(keys: Mapping[str, Any], best: float | None) -> dict[str, Any]:
     """Return the `model.*` keys with a number in the place of `score_threshold=best`."""
     if not isinstance(keys.get("score_threshold"), str) or keys["score_threshold"] != "best":
@@ -27,14 +32,13 @@ def with_best_threshold(keys: Mapping[str, Any], best: float | None) -> dict[str
             "model.score_threshold=best: this model has none stored, as only training's evaluations store one. "
             "Give the number that `detector eval` prints."
         )
-    # A model keeps the scores above its threshold, and `best` is the lowest one to keep.
-    return {**keys, "score_threshold": float(np.nextafter(np.float32(best), np.float32(0)))}
+    return {**keys, "score_threshold": just_under(best)}
 
 
 def counted_score(chosen: float | None, best: float | None, config: Any) -> float:
     """Return the score from which a detection counts: the user's, or else the one with the best F1."""
-    wanted = next(score for score in (chosen, best, _USUAL_THRESHOLD) if score is not None)
-    return max(wanted, config.score_threshold)
+    default = _USUAL_THRESHOLD if best is None else just_under(best)
+    return max(default if chosen is None else chosen, config.score_threshold)
 
 
 def counted(found: Detections, score: float) -> np.ndarray:

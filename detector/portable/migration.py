@@ -27,7 +27,7 @@ _DATA_KEYS = {"holdout": "seed"}
 
 def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return what a checkpoint or an export holds, or its header alone, in today's format."""
-    if _version(content, path) == FORMAT_VERSION:
+    if _format_of(content, path) == FORMAT_VERSION:
         return dict(content)
     content = _changed(content, "model", lambda model: {**_MODEL_KEYS, **model})
     renamed = partial(_renamed, has_masks=isinstance(content.get("model"), dict) and content["model"]["masks"])
@@ -39,7 +39,7 @@ def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
 def migrated_run_config(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Return the keys of a run's config.yaml in today's format, without `format_version`."""
     keys = {key: value for key, value in values.items() if key != "format_version"}
-    return keys if _version(values, path) == FORMAT_VERSION else _run_config(keys)
+    return keys if _format_of(values, path) == FORMAT_VERSION else _run_config(keys)
 
 
 def migrated_state_dict(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def unrecorded_pictures(folder: Path) -> set[str]:
     return set()
 
 
-def _version(content: Mapping[str, Any], path: Path) -> int:
+def _format_of(content: Mapping[str, Any], path: Path) -> int:
     version = content.get("format_version")
     if type(version) is not int or version < 1:
         raise UserError(f"{path} has no valid format version: {version!r}.")

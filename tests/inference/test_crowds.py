@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from torchvision.ops import box_iou
 
 import detector
 from detector.loading.decoding import read_image
@@ -15,12 +16,15 @@ WHOLE = {"min_size": 1024, "max_size": 1024}
 
 @pytest.fixture(scope="module")
 def crowd(shapes):
-    """64 of the model's images side by side, and their number of objects."""
+    """64 of the model's images side by side, and the boxes of their objects."""
     content = json.loads((shapes / "train.json").read_bytes())
-    chosen = [content["images"][number % 22] for number in range(64)]
-    parts = [read_image(shapes / image["file_name"]) for image in chosen]
-    count = sum(row["image_id"] == image["id"] for image in chosen for row in content["annotations"])
-    return torch.cat([torch.cat(parts[row : row + 8], 2) for row in range(0, 64, 8)], 1), count
+    picture, boxes = torch.zeros(3, 1024, 1024, dtype=torch.uint8), []
+    for number in range(64):
+        image, left, top = content["images"][number % 22], number % 8 * 128, number // 8 * 128
+        picture[:, top : top + 128, left : left + 128] = read_image(shapes / image["file_name"])
+        own = [row["bbox"] for row in content["annotations"] if row["image_id"] == image["id"]]
+        boxes += [[left + x, top + y, left + x + width, top + y + height] for x, y, width, height in own]
+    return picture, torch.tensor(boxes)
 
 
 @pytest.fixture
@@ -33,15 +37,17 @@ def count(model, image, **keys):
     return int((detector.predict(model, image, **keys)[0]["scores"] >= 0.5).sum())
 
 
+def recall(model, crowd, **keys):
+    [found] = detector.predict(model, crowd[0], **keys)
+    return float((box_iou(crowd[1], found["boxes"][found["scores"] >= 0.5]) > 0.5).any(1).float().mean())
+
+
 @pytest.mark.parametrize("cap, low", [("max_detections", 30), ("test_proposals", 40), ("test_candidates", 60)])
 def test_a_cap_is_raised_unless_the_user_set_it(trained, crowd, notes, tmp_path, cap, low):
-    image, truth = crowd
-    uncapped = count(trained, image, **WHOLE, **CAPS)
-    assert uncapped > 0.7 * truth > 100 and not notes
     stored = detector.save(detector.load(trained, **WHOLE, **CAPS | {cap: low}), tmp_path / "low.pt")
-    assert count(stored, image) == pytest.approx(uncapped, rel=0.02) and not notes
+    assert recall(stored, crowd) > 0.98 and not notes
     for model, keys in ((stored, {cap: low}), (detector.load(stored, **{cap: low}), {})):
-        assert count(model, image, **keys) < 0.5 * uncapped and f"model.{cap}={low}" in notes.pop()
+        assert recall(model, crowd, **keys) < 0.75 and f"model.{cap}={low}" in notes.pop()
 
 
 def test_a_cap_that_cuts_only_low_scores_is_neither_raised_nor_named(trained, shapes, notes, tmp_path):
@@ -79,12 +85,12 @@ def resumed(trained, shapes, tmp_path_factory):
 
 
 def test_a_larger_scene_is_named_once_with_its_tile(resumed, crowd, shapes, notes):
-    image, truth = crowd
+    image, _ = crowd
     detector.predict(resumed.best, [shapes / "val", image[:, :200, :200]])
     assert not notes
     detector.predict(resumed.best, [image, image])
     assert len(notes) == 1 and "8.0 times" in notes[0] and "model.tile=128" in notes[0]
-    assert count(resumed.best, image) < 0.2 * truth < 0.7 * truth < count(resumed.best, image, tile=128)
+    assert recall(resumed.best, crowd) < 0.2 and recall(resumed.best, crowd, tile=128) > 0.9
 
 
 def test_the_best_threshold_is_stored_and_counts_by_default(run, resumed, trained, shapes, tmp_path):
