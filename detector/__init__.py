@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from detector.api import (
         FasterRCNN,
         build,
+        check_data,
         draw,
         evaluate,
         export,
@@ -25,6 +26,7 @@ __all__ = [
     "Masks",
     "UserError",
     "build",
+    "check_data",
     "draw",
     "evaluate",
     "export",

@@ -1,7 +1,7 @@
 """The Python interface. docs/python.md shows it in use."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,13 @@ from detector.inference.sources.inputs import inputs_of, one_image
 from detector.model.faster_rcnn import FasterRCNN
 from detector.portable.counting import with_best_threshold
 from detector.portable.images import read_options
+from detector.reports.data_check import run_check
 from detector.reports.mask_pictures import masks_to_draw
 from detector.reports.pictures import draw_boxes
 from detector.runtime import ranks
+from detector.runtime.log import log
 from detector.training import run as training
+from detector.training.resume import preview_config
 from detector.weights import torchvision_import
 from detector.weights.checkpoint import Checkpoint, load_weights
 from detector.weights.opening import load_into, open_detector, unwrapped
@@ -35,24 +38,36 @@ from detector.weights.pretrained import initial_model
 PathLike = str | os.PathLike[str]
 
 
-def train(**keys: Any) -> training.Run:
+def train(*, on_evaluation: Callable[[dict[str, Any]], object] | None = None, **keys: Any) -> training.Run:
     """Train a detector. Takes the keys of `detector train`, as in `train(experiment="lite", data={"train": path})`.
 
     `model` may also be a detector that you have built, which is then trained in place.
+    `on_evaluation` is called on rank 0 with each evaluation's metrics, once they and the checkpoints are saved.
     """
     model = _pop_model(keys, "model")
     layers, names = keyword_layers(keys, TRAINING_GROUPS)
     if model is None:
-        return training.train(with_recipe(layers, names))
+        return training.train(with_recipe(layers, names), on_evaluation=on_evaluation)
     layers = replace(layers, recipe_note=names.get("experiment") or "none")
-    return training.train(layers, custom_model=unwrapped(model))
+    return training.train(layers, custom_model=unwrapped(model), on_evaluation=on_evaluation)
+
+
+def check_data(**keys: Any) -> dict[str, Any]:
+    """Check a dataset with the keys of `detector check-data`, write its report, and return what check.json holds."""
+    content, text = run_check(preview_config(with_recipe(*keyword_layers(keys, TRAINING_GROUPS))))
+    log.info(text)
+    return content
 
 
 def evaluate(**keys: Any) -> dict[str, Any]:
-    """Score a detector or a results file, with the keys of `detector eval`. `checkpoint` may also be a model."""
+    """Score a detector or a results file, with the keys of `detector eval`. `checkpoint` may also be a model.
+
+    A list of checkpoints or models is compared, and the result is what comparison.json holds.
+    """
+    several = keys.pop("checkpoint") if isinstance(keys.get("checkpoint"), list | tuple) else None
     model, resolved = _resolve_with_model(EvalConfig, keys, groups=["data"])
     with ranks.joined():
-        return evaluation.evaluate(resolved, model)
+        return evaluation.evaluate(resolved, several or model)
 
 
 def export(**keys: Any) -> Path:
@@ -70,15 +85,17 @@ def predict(
     frame_step: int = 1,
     batch_size: int | None = None,
     provider: str | None = None,
+    data: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> list[dict[str, Any]]:
-    """Return for each image its `boxes`, `scores` and `labels` on the CPU, and its `path` if it is a file.
+    """Return for each image its `boxes`, `scores` and `labels` on the CPU, their `names`, and a file's `path`.
 
     `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
     A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
+    `data` may hold `rename` and `classes`, which merge and select the model's classes. `labels` then count in those.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
-    options: dict[str, Any] = {"frame_step": frame_step, "batch_size": batch_size, "provider": provider}
+    options: dict[str, Any] = {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data}
     return list(stream(model, images, device=device, precision=precision, **options, **keys))
 
 
@@ -91,15 +108,17 @@ def stream(
     frame_step: int = 1,
     batch_size: int | None = None,
     provider: str | None = None,
+    data: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yield `predict`'s results one at a time. It reads no further ahead than a batch, and keeps no image."""
     all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
-    all_keys |= {"frame_step": frame_step, "batch_size": batch_size, "provider": provider}
+    all_keys |= {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data or {}}
     custom_model, resolved = _resolve_with_model(StreamConfig, all_keys)
     predictor = Predictor.open(resolved, custom_model)  # now, so that a mistake raises before the caller's loop
-    inputs = inputs_of(images, read_options(predictor.model.config), resolved.config.frame_step)
-    return (_as_result(prediction) for prediction in predictor.stream(predictor.batches(inputs)))
+    options = read_options(predictor.model.config, resolved.config.data.exif)
+    inputs = inputs_of(images, options, resolved.config.frame_step)
+    return (_as_result(one, predictor.classes) for one in predictor.stream(predictor.batches(inputs)))
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
@@ -154,14 +173,15 @@ def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> 
     return ours.train(model.training)
 
 
-def _as_result(prediction: Prediction) -> dict[str, Any]:
+def _as_result(prediction: Prediction, classes: Sequence[str]) -> dict[str, Any]:
     source, found = prediction
     columns = {
         name: torch.from_numpy(one) if isinstance(one, np.ndarray) else one for name, one in found.columns().items()
     }
     path = {"path": source.path} if source.path else {}
     place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
-    return {**columns, **found.of_image, **path, **place}
+    names = [classes[label - 1] for label in found.labels.tolist()]
+    return {**columns, "names": names, **found.of_image, **path, **place}
 
 
 def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:

@@ -35,8 +35,11 @@ def tensors(result):
 
 
 def test_the_whole_job_in_a_thread_and_twice(shapes, photo):
+    seen = []
+
     def job(output):
         keys = {"model": {"preset": "tiny", **TINY}, "train": {"steps": np.int64(2), "lr": np.float32(1e-3)}}
+        keys["on_evaluation"] = seen.append
         run = detector.train(**keys, data={"train": shapes / "train.json", "workers": 0}, device="cpu", output=output)
         metrics = detector.evaluate(checkpoint=run.best, data={"val": shapes / "val.json"}, device="cpu")
         return run, metrics, detector.export(checkpoint=run.folder, output=f"{output}-export")
@@ -44,7 +47,7 @@ def test_the_whole_job_in_a_thread_and_twice(shapes, photo):
     with ThreadPoolExecutor(1) as thread:
         (run, metrics, exported), (again, _, _) = thread.map(job, ["first", "second"])
     assert run.best == run.folder / "best.pt" and run.metrics == json.loads((run.folder / "metrics.json").read_text())
-    assert metrics["AP"] == run.metrics["AP"]
+    assert metrics["AP"] == run.metrics["AP"] and seen == [run.metrics, again.metrics]
     found = [detector.predict(path, photo, score_threshold=0, device="cpu")[0] for path in (exported, again.folder)]
     assert len(found[0]["boxes"])
     torch.testing.assert_close(tensors(found[0]), tensors(found[1]), rtol=0, atol=0)
@@ -86,8 +89,18 @@ def test_predict_takes_an_image_in_any_form(model, photo):
     for found in [*together, *detector.predict(model, array), *detector.predict(model, tensor)]:
         torch.testing.assert_close(tensors(found), tensors(expected), rtol=0, atol=1e-2)
     grey = picture.convert("L")
-    torch.testing.assert_close(detector.predict(model, np.asarray(grey)), detector.predict(model, grey))
+    torch.testing.assert_close(*(tensors(detector.predict(model, form)[0]) for form in (np.asarray(grey), grey)))
     assert detector.predict(model, []) == []
+
+
+def test_results_carry_their_names(model, photo):
+    [found] = detector.predict(model, photo)
+    assert found["names"] == [model.classes[label - 1] for label in found["labels"]] != []
+
+
+def test_check_data_returns_what_it_writes(shapes, tmp_path):
+    report = detector.check_data(data={"train": shapes / "train.json"}, model="tiny", output="check")
+    assert report == json.loads((tmp_path / "check/check.json").read_text())
 
 
 def test_predict_names_the_files_of_a_folder(model, shapes):

@@ -115,7 +115,8 @@ class Composer:
             if "format_version" in values:  # a run's own config.yaml
                 values = migrated_run_config(values, self.folders[0] / self.name)
             for key, _, value in (override.partition("=") for override in name_lists):
-                values.setdefault("data", {})[key.removeprefix("data.")] = _parse_names(value)
+                group, _, name = key.rpartition(".")
+                (values.setdefault(group, {}) if group else values)[name] = _parse_names(value)
             # Interpolations may name keys that have their default value.
             keys = flatten(_interpolated(values, OmegaConf.merge(to_dict(self.schema()), values)))
         on_line = set(map(_key_of, overrides))
@@ -145,7 +146,7 @@ def _key_of(override: str) -> str:
 def _is_path_or_class_list(key: str, value: str) -> bool:
     """Tell a list or mapping of paths or class names, which may hold characters that Hydra's grammar rejects."""
     in_brackets = re.fullmatch(r"\[.*]|\{.*}", value) and not os.path.exists(value)  # noqa: PTH110
-    return bool(in_brackets) and key in ("data.train", "data.classes", "data.rename")
+    return bool(in_brackets) and key in ("checkpoint", "data.train", "data.val", "data.classes", "data.rename")
 
 
 def _parse_names(value: str) -> Any:

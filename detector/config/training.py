@@ -49,6 +49,7 @@ class TrainConfig:
     patience: Annotated[Count | None, means("stop after this many evaluations without a better AP")] = None
     checkpoint_every: Annotated[Count, means("steps; last.pt is also saved at every evaluation")] = 500
     log_every: Annotated[Count, means("steps; in between, the host reads nothing from the device")] = 20
+    loggers: Annotated[tuple[Literal["mlflow", "wandb"], ...], means("where the scalars go besides TensorBoard")] = ()
 
     def learning_rate(self, step: int, total_steps: int) -> float:
         """Return the learning rate of a step, counted from 0."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from detector.autofit.check_data import data_paths
 from detector.autofit.choices import crowding_warning
@@ -52,7 +51,7 @@ _FULL_RECALL = 0.9  # from here on, a lower threshold has little left to find
 
 
 @advice_on_memory("data.val_batch_size")
-def evaluate(resolved: Resolved[EvalConfig], custom_model: nn.Module | None = None) -> dict[str, Any]:
+def evaluate(resolved: Resolved[EvalConfig], custom_model: Any = None) -> dict[str, Any]:
     """Score a checkpoint, the caller's model or a results file. A split without boxes has no metrics."""
     given = resolved.config
     if (custom_model is None and given.checkpoint is None) == (given.detections is None):

@@ -73,6 +73,11 @@ class Predictor:
             predictor.batch_size = config.batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
         return predictor
 
+    @property
+    def classes(self) -> list[str]:
+        """The names of the labels from 1 up."""
+        return self.model.classes
+
     def batches(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
         """Group consecutive images of one padded shape, so that no image's result depends on its neighbours."""
         batch: list[Input] = []

@@ -9,6 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from detector.config.training import RunConfig
 from detector.runtime.outputs import Outputs
 
 EVENTS = "events.out.tfevents."
@@ -18,7 +19,8 @@ _PICTURE_SIDE = 640
 class Board:
     """One events file in a run's folder. Only rank 0 may write."""
 
-    def __init__(self, outputs: Outputs) -> None:
+    def __init__(self, outputs: Outputs, config: RunConfig) -> None:
+        self._config = config
         self._outputs, self._name = (
             outputs,
             f"{EVENTS}{time.time():.6f}",

@@ -1,7 +1,7 @@
 """A training run: claim a folder, check everything that can be checked, and make the Trainer."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +24,7 @@ from detector.ops.check.doctor import ensure_kernels_checked
 from detector.portable.images import read_options
 from detector.portable.tiles import Tiling, input_count
 from detector.reports.board import Board
+from detector.reports.loggers import require_loggers
 from detector.runtime import ranks
 from detector.runtime.devices import deterministic_algorithms, fastest_precision, require_precision, select_device
 from detector.runtime.log import log
@@ -53,6 +54,7 @@ def train(
     stop: Stop | None = None,
     custom_model: FasterRCNN | None = None,
     stopwatch: Stopwatch | None = None,
+    on_evaluation: Callable[[dict[str, Any]], object] | None = None,
 ) -> Run:
     """Train a detector: `custom_model`, or the one that the keys describe. A mapping holds only the user's keys."""
     layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys))
@@ -60,7 +62,7 @@ def train(
         layers = with_custom_model(layers, custom_model.config)
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
         trainer = _set_up(layers, custom_model, stopwatch or Stopwatch(), stop or Stop(), cleanup)
-        trainer.train()
+        trainer.train(on_evaluation)
     return Run(trainer.checkpointer.folder, trainer.checkpointer.folder / BEST, trainer.checkpointer.metrics)
 
 
@@ -70,6 +72,7 @@ def _set_up(
     """Check the keys, the folder, the data and the weights. `cleanup` ends with the run."""
     start = ranks.on_first(lambda: find_start(layers))
     config = with_absolute_paths(start.resolved.config)
+    ranks.on_first(lambda: require_loggers(config.train.loggers))
     outputs = _claim_folder(config, start, cleanup)
     _refuse_early(config, custom_model)
     device = _set_up_device(config, cleanup)
@@ -92,7 +95,7 @@ def _set_up(
     batches = _batches(splits, config)
     plan = config.train, batches.steps_per_epoch, input_count(splits.val.sizes, batches.tiling), stepper.steps
     schedule = ranks.on_first(lambda: Schedule.of(*plan, stopwatch.total()))
-    checkpointer, board = Checkpointer(outputs, stepper, schedule, stopwatch), Board(outputs)
+    checkpointer, board = Checkpointer(outputs, stepper, schedule, stopwatch), Board(outputs, config)
     checkpointer.begin(history, start.checkpoint, start.origin)
     val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
 

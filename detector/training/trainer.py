@@ -1,10 +1,12 @@
 """The training loop: step, validate, save. step.py holds the step itself."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -50,9 +52,9 @@ class Trainer:
         self._last_line = self._first_step, self.stopwatch.in_steps()
         self._may_suggest_minutes = not self._config.minutes
 
-    def train(self) -> None:
+    def train(self, on_evaluation: Callable[[dict[str, Any]], object] | None = None) -> None:
         """Train until the last step, or until the patience is out."""
-        stepper, schedule = self.stepper, self.schedule
+        stepper, schedule, self._on_evaluation = self.stepper, self.schedule, on_evaluation
         with self._saying_how_to_go_on(), closing(self._bar), self._loader() as loader:
             self._begin()
             while (step := stepper.steps) < schedule.total and not self.validator.out_of_patience():
@@ -88,6 +90,8 @@ class Trainer:
         if is_last := self.stepper.steps == self.schedule.total or validator.out_of_patience():
             self._bar.close()
         log.info(validator.describe(scores, in_full=is_last))
+        if call := self._on_evaluation:
+            ranks.on_first(partial(_tell, call, self.checkpointer.metrics))
         self._allow_stopping()
 
     def _save(self) -> None:
@@ -220,6 +224,11 @@ class Trainer:
             log.info(f"{stepper.replayed_steps:,} steps were replayed as CUDA graphs.")
         log.info(self.stopwatch.describe())
         log.info(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.checkpointer.folder / BEST}")
+
+
+def _tell(on_evaluation: Callable[[dict[str, Any]], object], metrics: dict[str, Any]) -> None:
+    """Keep the caller's function from changing the run's own metrics, and its result from going to the other ranks."""
+    on_evaluation(copy.deepcopy(metrics))
 
 
 def _read(batches: TrainingBatches, step_and_progress: tuple[int, float]) -> list[Batch]:

@@ -73,7 +73,7 @@ def array(picture):
 
 
 def assert_same(found, expected, pixels=0.02, score=1e-3):
-    assert set(found) == set(expected) - {"path"} and len(expected["boxes"]) > 0
+    assert set(found) == set(expected) - {"path", "names"} and len(expected["boxes"]) > 0
     assert [found[name].dtype for name in ("boxes", "scores", "labels")] == [np.float32, np.float32, np.int64]
     assert (np.diff(found["scores"]) <= 0).all() and len(found["boxes"]) == len(expected["boxes"])
     order = torch.cdist(expected["boxes"], torch.from_numpy(found["boxes"])).argmin(1).numpy()

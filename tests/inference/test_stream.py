@@ -63,7 +63,9 @@ def test_batches_give_the_results_of_single_images_in_order(model, shapes, batch
     images = [*pictures[:3], pictures[3][:, :80], pictures[4][:, :82], pictures[5][..., :70], *pictures[5:]]
     singles, calls = detector.predict(model, images), []
     model.register_forward_pre_hook(lambda module, inputs: calls.append(len(inputs[0])))
-    torch.testing.assert_close(detector.predict(model, images, batch_size=batch_size), singles, rtol=0, atol=1e-3)
+    for found, single in zip(detector.predict(model, images, batch_size=batch_size), singles, strict=True):
+        assert found.pop("names") == single.pop("names")
+        torch.testing.assert_close(found, single, rtol=0, atol=1e-3)
     assert calls == {2: [2, 1, 2, 1, 2], 3: [3, 2, 1, 2], 16: [3, 2, 1, 2]}[batch_size]
 
 
@@ -84,7 +86,7 @@ def test_a_generator_is_read_a_batch_ahead_and_may_reuse_its_tensor(model, shape
         read.clear()
         for number, found in enumerate(detector.stream(model, frames(), batch_size=batch_size)):
             assert len(read) <= number + batch_size
-            torch.testing.assert_close(found, expected[number], rtol=0, atol=1e-3)
+            torch.testing.assert_close(found | {"names": 0}, expected[number] | {"names": 0}, rtol=0, atol=1e-3)
         assert number == 13
 
 
@@ -109,7 +111,7 @@ def test_a_batch_that_does_not_fit_in_memory_goes_an_image_at_a_time(model, shap
 def test_what_else_a_model_returns_reaches_the_caller(model, shapes):
     model.register_forward_hook(lambda module, inputs, results: [one | {"mood": torch.ones(2)} for one in results])
     [found] = detector.predict(model, shapes / "val/00001.jpg")
-    assert list(found) == ["boxes", "scores", "labels", "mood", "path"] and found["mood"].tolist() == [1, 1]
+    assert list(found) == ["boxes", "scores", "labels", "mood", "names", "path"] and found["mood"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -18,10 +18,14 @@ def test_it_trains_in_fp16_and_comes_back_from_a_file(images, targets, tmp_path,
         losses = model(images, targets)
     sum(losses.values()).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    expected = detector.predict(model, images)
+    expected = [found | {"names": 0} for found in detector.predict(model, images)]
     assert len(expected[0]["boxes"])
     torch.testing.assert_close(
-        detector.predict(detector.save(model, tmp_path / "a.pt"), images, device="cpu"), expected
+        [
+            found | {"names": 0}
+            for found in detector.predict(detector.save(model, tmp_path / "a.pt"), images, device="cpu")
+        ],
+        expected,
     )
 
 

@@ -114,7 +114,9 @@ def test_version_2_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
     assert (config.version, config.head_norm, config.cascade_ious, config.tile) == (2, "bn", (0.5, 0.6), 96)
     [found] = detector.predict(path, scene(), device="cpu", max_detections=1, score_threshold=0)
     wanted = torch.tensor([[42.5269, 112.4653, 157.3135, 120.0, 0.2513, 1]])
-    torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torch.column_stack([found[key] for key in ("boxes", "scores", "labels")]), wanted, rtol=2e-4, atol=1e-4
+    )
 
 
 @both_fixtures
@@ -126,7 +128,9 @@ def test_version_3_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
     [found] = detector.predict(path, scene(), device="cpu", max_detections=1)
     assert found.pop("masks").areas().tolist() == pytest.approx([5713], abs=5)
     wanted = torch.tensor([[0.02967, 0.019, 72.4052, 101.4054, 0.11737, 2]])
-    torch.testing.assert_close(torch.column_stack(list(found.values())), wanted, rtol=2e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torch.column_stack([found[key] for key in ("boxes", "scores", "labels")]), wanted, rtol=2e-4, atol=1e-4
+    )
 
 
 @both_formats
