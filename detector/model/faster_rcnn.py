@@ -40,6 +40,7 @@ class FasterRCNN(nn.Module):
 
     given_keys: frozenset[str] = frozenset()  # the `model.*` keys that the user chose, which a predictor leaves alone
     reports_depths = False  # whether detections get their proposals' `depths`, which tell a predictor that a cap binds
+    wanted_classes: Tensor | None = None  # bool [K], where a predictor asks for only some
 
     def __init__(
         self,
@@ -122,7 +123,7 @@ class FasterRCNN(nn.Module):
             scores, boxes = joined_candidates(scores, boxes, batch.sizes)
             levels = [level[::2] for level in levels]  # from here on, the images themselves
             proposals = Proposals._make(None if column is None else column[::2] for column in proposals)
-        found = select_detections(scores, boxes, batch.sizes, self.config)
+        found = select_detections(scores, boxes, batch.sizes, self.config, self.wanted_classes)
         for head in filter(is_head, self._all_heads()):
             with _upcast_on_cpu(head, batch):
                 found = _with_columns(found, head.predict(levels, found))

@@ -82,8 +82,13 @@ def joined_candidates(scores: Tensor, boxes: Tensor, sizes: Tensor) -> tuple[Ten
     return torch.cat([scores[::2], scores[1::2]], 2), torch.cat([boxes[::2], mirrored_back], 2)
 
 
-def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig) -> PaddedDetections:
-    """Return the best of scores [B, K, R] and boxes [B, K, R, 4], after NMS within each class or across them."""
+def select_detections(
+    scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig, wanted: Tensor | None = None
+) -> PaddedDetections:
+    """Return the best of scores [B, K, R] and boxes [B, K, R, 4], after NMS within each class or across them.
+
+    A class that is not `wanted` [K] takes no slot. It still takes part in NMS, or its objects would get another class.
+    """
     proposal_count, all_scores, all_boxes = scores.shape[2], scores, boxes
     if config.agnostic_nms:  # one list of the best of all classes
         scores, boxes = scores.flatten(1)[:, None], boxes.flatten(1, 2)[:, None]
@@ -93,8 +98,11 @@ def select_detections(scores: Tensor, boxes: Tensor, image_sizes: Tensor, config
         scores, order = scores.sort(descending=True, stable=True)
     boxes = clip(take(boxes, order), image_sizes)
     valid = (scores > config.score_threshold) & (sizes_of(boxes) >= _MIN_DETECTION_SIZE).all(-1)
-    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, config.max_detections)
-    scores = scores.where(keep.view(scores.shape), -1).flatten(1)
+    most = scores.shape[2] if wanted is not None and config.agnostic_nms else config.max_detections
+    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, most).view(scores.shape)
+    if wanted is not None:
+        keep = keep & (wanted[order // proposal_count] if config.agnostic_nms else wanted[:, None])
+    scores = scores.where(keep, -1).flatten(1)
     scores, index = scores.topk(at_most(config.max_detections, scores.shape[1]))
     index_by_class = order[:, 0].gather(1, index) if config.agnostic_nms else index  # into [K * R]
     labels = index_by_class // proposal_count + 1
