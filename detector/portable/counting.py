@@ -52,7 +52,7 @@ def with_binding_caps(found: Detections, config: Any, score: float) -> Detection
     caps = ["max_detections"] if counts.sum() >= config.max_detections else []
     if depths is not None and (depths[counts] >= _DEEP).any():
         caps += ["test_candidates", "test_proposals"]
-    return replace(found.with_columns(depths=None), caps=frozenset(caps))
+    return replace(found.with_columns(list_depths=None), caps=frozenset(caps))
 
 
 def cap_note(image: object, found: Detections, config: Any, is_built_in: bool) -> str:

@@ -111,7 +111,7 @@ def test_a_batch_that_does_not_fit_in_memory_goes_an_image_at_a_time(model, shap
 def test_what_else_a_model_returns_reaches_the_caller(model, shapes):
     model.register_forward_hook(lambda module, inputs, results: [one | {"mood": torch.ones(2)} for one in results])
     [found] = detector.predict(model, shapes / "val/00001.jpg")
-    assert list(found) == ["boxes", "scores", "labels", "mood", "names", "path"] and found["mood"].tolist() == [1, 1]
+    assert list(found) == ["boxes", "scores", "labels", "names", "mood", "path"] and found["mood"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
