@@ -35,6 +35,8 @@ def compare(source: Path, threshold: float | None, output: Path, options: argpar
     keys = {"checkpoint": options.checkpoint, "device": str(options.device), "source": source, "output": output}
     resolved = resolve(PredictConfig, keyword_layers(keys | {"draw_threshold": threshold}, ())[0])
     predictor = Predictor.open(resolved)
+    if threshold is not None:  # at so low a threshold the caps would be raised, and the model's time would hide ours
+        predictor.model.given_keys |= {"max_detections", "test_proposals", "test_candidates"}
 
     def alone() -> list[np.ndarray]:
         batches = predictor.batches(inputs_of(source, read_options(predictor.model.config)))
