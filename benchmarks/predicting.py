@@ -1,7 +1,7 @@
 """The time of `detector predict` with pictures, as a multiple of the model's calls and the decoding alone.
 
-The two sides share one opened model. "Alone" decodes each photo as the model needs it, so a large JPEG at a reduced
-size, and then detects in it. The command also decodes such a photo in full, draws on it and writes all its files.
+The sides share one opened model. "Alone" decodes each photo as the model needs it, so a large JPEG at a reduced size,
+and then detects in it. The picture of such a photo needs a second decoding, in full, which the last ratio allows for.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.command import Table, option_parser
 from benchmarks.loading import write_photo
@@ -42,6 +43,12 @@ def compare(source: Path, threshold: float | None, output: Path, options: argpar
         batches = predictor.batches(inputs_of(source, read_options(predictor.model.config)))
         return [np.c_[found.coco_boxes(), found.scores] for _, found in predictor.stream(batches)]
 
+    def alone_with_all_decoding() -> None:
+        for one, _ in predictor.stream(predictor.batches(inputs_of(source, read_options(predictor.model.config)))):
+            if one.path and one.image.reduction > 1:
+                with Image.open(one.path) as image:
+                    image.load()
+
     def command() -> None:
         with patch.object(Predictor, "open", return_value=predictor):
             predict_files(resolved, Stop())
@@ -52,10 +59,11 @@ def compare(source: Path, threshold: float | None, output: Path, options: argpar
     pictures = sum(path.is_file() for path in (output / "pictures").rglob("*"))
     if not np.array_equal(np.reshape(rows, (-1, 5)), np.concatenate(expected)) or pictures != len(expected):
         raise SystemExit(f"{source}: the command's detections or pictures are not those of the model alone")
-    times = time_rounds([alone, command], predictor.device, options.rounds, burst=0)
+    *times, with_all = time_rounds([alone, command, alone_with_all_decoding], predictor.device, options.rounds, burst=0)
     per_photo = [milliseconds([seconds / pictures for seconds in side]) for side in times]
     drawn = sum(row[4] >= predictor.counted_score for row in rows)
-    return [source.name, str(pictures), f"{drawn / pictures:.0f}", *per_photo, speed_up(*times[::-1])]
+    ratios = speed_up(times[1], times[0]), speed_up(times[1], with_all)
+    return [source.name, str(pictures), f"{drawn / pictures:.0f}", *per_photo, *ratios]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -65,7 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     keep_freed_memory()  # as the command line does
     size, count = ((640, 480), 3) if options.toy else ((4032, 3024), 24)
-    table = Table(options, "Times for one photo.", ["source", "photos", "boxes drawn", "alone", "predict", "ratio"])
+    columns = ["source", "photos", "boxes drawn", "alone", "predict", "ratio", "ratio to all decoding"]
+    table = Table(options, "Times for one photo.", columns)
     level = log.level
     log.setLevel(logging.ERROR)
     try:
