@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -55,7 +55,7 @@ class Trainer:
     def train(self, on_evaluation: Callable[[dict[str, Any]], object] | None = None) -> None:
         """Train until the last step, or until the patience is out."""
         stepper, schedule, self._on_evaluation = self.stepper, self.schedule, on_evaluation
-        with self._saying_how_to_go_on(), closing(self._bar), self._loader() as loader:
+        with self.board, self._saying_how_to_go_on(), closing(self._bar), self._loader() as loader:
             self._begin()
             while (step := stepper.steps) < schedule.total and not self.validator.out_of_patience():
                 self.stop.deferred = True  # from here a signal waits until the step is saved
@@ -117,7 +117,8 @@ class Trainer:
             kept = self.checkpointer.set_best_aside(history.best_step)
             log.info(f"val has changed, so the best AP and the patience start afresh. The earlier best is now {kept}")
             self.validator.forget_best()
-        ranks.on_first(lambda: self.board.start(self.stepper.steps))
+        runs = ranks.on_first(lambda: self.board.start(self.stepper.steps, history.logger_runs))
+        self.validator.history = replace(self.validator.history, logger_runs=runs)
         self.stopwatch.switch_to("steps")
         if self._evaluation_is_due():
             self._validate_and_save()

@@ -58,6 +58,7 @@ class History:
     evaluations_since_best: int = 0
     metrics: dict[str, Any] = field(default_factory=dict)  # of the last one
     val_digest: str | None = None  # names the split that was scored: by its content, or else by `data.val`
+    logger_runs: dict[str, str] = field(default_factory=dict)  # the run's id in each of `train.loggers`
 
 
 class Validator:
