@@ -10,6 +10,7 @@ from detector.config.model import ModelConfig
 from detector.errors import UserError
 
 Numbering = Literal["auto", "ids", "from_0", "from_1"]
+Checkpoints = Annotated[str | tuple[str, ...] | None, means("a run's folder or a model's file; [A,B] compares them")]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class InferenceConfig:
 
 @dataclass(frozen=True)
 class EvalConfig(InferenceConfig):
+    checkpoint: Checkpoints = None  # type: ignore[assignment]
     detections: Annotated[str | None, means("a COCO results file to score, instead of a checkpoint")] = None
     numbering: Annotated[Numbering, means("its category_id: the data's ids, or the class's place in order")] = "auto"
 

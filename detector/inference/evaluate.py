@@ -1,5 +1,6 @@
-"""`detector eval`: score a checkpoint or a results file."""
+"""`detector eval`: score a checkpoint or a results file, or compare several checkpoints."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -7,26 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from detector.autofit.check_data import data_paths
-from detector.autofit.choices import crowding_warning
 from detector.config.data import DataConfig
 from detector.config.inference import EvalConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
-from detector.datasets.annotations import Annotations
-from detector.datasets.classes import is_background
+from detector.datasets.annotations import Annotations, clean_name
+from detector.datasets.classes import match_classes
 from detector.datasets.splits import load_val
 from detector.errors import UserError, advice_on_memory
 from detector.inference.onnx_detector import Detector, OnnxDetector
 from detector.inference.predictor import Predictor
 from detector.inference.run_data import run_data, with_run_data
+from detector.inference.scored_split import Candidate, read_shared_val, read_val, unseen_by_all
 from detector.inference.sources.read_ahead import SplitSource
 from detector.portable.detections import Detections
 from detector.portable.pixels import ReadOptions
 from detector.reports.page import render_page
 from detector.reports.score_tables import (
     curve_numbers,
+    format_comparison,
     format_scores,
     lost_classes_warning,
     plot_curves,
@@ -37,62 +40,115 @@ from detector.runtime.files import atomic_write, write_json, write_text
 from detector.runtime.log import log
 from detector.runtime.outputs import Outputs
 from detector.scoring.analysis import analyse
+from detector.scoring.bootstrap import compare
 from detector.scoring.coco_metrics import score_and_match
 from detector.scoring.matching import Matches
 from detector.scoring.results import Results, open_results, read_results
 from detector.scoring.scores import Scores
-from detector.weights.torchvision_import import numbered_classes
 
-_DETECTIONS = "detections.json"
+_DETECTIONS, _COMPARISON = "detections.json", "comparison.json"
 REPORT_NAMES = ("metrics.json", "errors.json", "pr_curves.json", "pr_curves.png", "report.html")
 _USUAL_THRESHOLD = ModelConfig.score_threshold  # at which APs are compared
 _LOWEST_THRESHOLD = 0.001
 _FULL_RECALL = 0.9  # from here on, a lower threshold has little left to find
 
+Found = dict[Any, Detections]  # by the image's id; only rank 0 has any
+
 
 @advice_on_memory("data.val_batch_size")
-def evaluate(resolved: Resolved[EvalConfig], custom_model: Any = None) -> dict[str, Any]:
-    """Score a checkpoint, the caller's model or a results file. A split without boxes has no metrics."""
+def evaluate(resolved: Resolved[EvalConfig], own: nn.Module | Sequence[Any] | None = None) -> dict[str, Any]:
+    """Score a results file or the checkpoints, for which the caller's `own` models and paths may stand.
+
+    Returns the metrics, of which a split without boxes has none, or for several models their comparison.
+    """
     given = resolved.config
-    if (custom_model is None and given.checkpoint is None) == (given.detections is None):
+    sources = _listed(given.checkpoint if own is None else own)
+    if bool(sources) == bool(given.detections):
         raise UserError("Set one of checkpoint=FILE, a trained detector, and detections=FILE, a COCO results file.")
     if given.output and Path(given.output, "last.pt").expanduser().exists():  # its metrics.json may be yet to come
         raise UserError(f"output: {given.output} is a run's folder, whose metrics.json would be lost. Choose another.")
-    config = with_run_data(resolved)[0].config
-    names = REPORT_NAMES if config.detections else (*REPORT_NAMES, _DETECTIONS)
-    outputs = Outputs(config.output, "eval", names, [config.detections, *data_paths(config.data)])
+    paths = [source if isinstance(source, str) else None for source in sources] or [None]
+    each, runs = [replace(resolved, config=replace(given, checkpoint=path)) for path in paths], [*map(run_data, paths)]
+    lead = max((place for place, (run, _) in enumerate(runs) if run), default=0)  # the last run knows the newest data
+    data = with_run_data(each[lead])[0].config.data
+    names = [*REPORT_NAMES, *[_DETECTIONS] * bool(sources)]
+    if len(sources) > 1:
+        names = [_COMPARISON, *(f"{number}/{name}" for number in range(1, len(sources) + 1) for name in names)]
+    outputs = Outputs(given.output, "eval", names, [given.detections, *data_paths(data)])
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(outputs).folder)  # only rank 0 writes
-        if config.detections:
-            return ranks.on_first(lambda: _score_results_file(config, outputs))
-        predictor = Predictor.open(resolved, custom_model)
-        _report_inherited(given.data, config.data)
-        return _score_model(predictor, config, "score_threshold" in resolved.given_model_keys(), outputs)
+        if given.detections:
+            return ranks.on_first(lambda: _score_results_file(given, outputs))
+        candidates = []
+        for number, (source, path, keys, run) in enumerate(zip(sources, paths, each, runs), 1):
+            predictor = Predictor.open(keys, None if path else source)
+            candidates.append(Candidate(path or f"<model {number} in memory>", predictor, *run, predictor.classes))
+        if inherited := [f"data.{key}={value}" for key, value in vars(data).items() if value != vars(given.data)[key]]:
+            log.info(f"From the {'last ' * (len(sources) > 1)}run's config.yaml: {' '.join(inherited)}")
+        val = read_shared_val(candidates, candidates[lead], given.data, data)
+        val, notes = ranks.on_first(lambda: unseen_by_all(val, candidates)) if len(sources) > 1 else (val, [])
+        for one in candidates:
+            match_classes(val, one.classes, [])  # raises for a model that has none of the classes
+        found = []
+        for one in candidates:
+            val, own_found = _detect(one.predictor, val, data)
+            found.append(own_found)
+        threshold_given = "score_threshold" in resolved.given_model_keys()
+        return ranks.on_first(lambda: _score_models(candidates, val, found, notes, threshold_given, outputs))
 
 
-def _score_model(predictor: Predictor, config: EvalConfig, threshold_given: bool, outputs: Outputs) -> dict[str, Any]:
-    model, (trained_on, seed) = predictor.model, run_data(config.checkpoint)
-    val = read_val(config.data, seed, model.classes, model.config, model.config.masks, trained_on)
-    with closing(SplitSource(val, model.config, config.data, predictor.device)) as source:
-        found = {one.input.id: one.detections for one in predictor.stream(source)}
+def _listed(checkpoint: Any) -> list[Any]:
+    """Return the models and, as text, the paths."""
+    sources = checkpoint if isinstance(checkpoint, list | tuple) else [] if checkpoint is None else [checkpoint]
+    for source in sources:
+        if not isinstance(source, str | os.PathLike | nn.Module) or source == "":
+            raise UserError(f"checkpoint must list paths or models, not {source!r}.")
+    return [source if isinstance(source, nn.Module) else os.fspath(source) for source in sources]
+
+
+def _detect(predictor: Predictor, val: Annotations, data: DataConfig) -> tuple[Annotations, Found]:
+    with closing(SplitSource(val, predictor.model.config, data, predictor.device)) as source:
+        found = {one.input.id: predictor.renumbered(one.detections) for one in predictor.stream(source)}
     val, per_image = gather_detections(val, found)
+    return val, dict(zip(val.image_ids.tolist(), per_image))
 
-    def score_and_write() -> dict[str, Any]:
-        results = Results.of(per_image, val)
-        with outputs.writing(_DETECTIONS) as path:
+
+def _score_models(
+    candidates: list[Candidate],
+    split: Annotations,
+    found: list[Found],
+    notes: list[str],
+    threshold_given: bool,
+    outputs: Outputs,
+) -> dict[str, Any]:
+    """Write each model's report. Of several, each has a folder of its number, and only the comparison is printed."""
+    scored, models = [], []
+    for number, (one, by_id) in enumerate(zip(candidates, found), 1):
+        model, val = one.predictor.model, replace(split, classes=tuple(one.classes))
+        folder = f"{number}/" if len(candidates) > 1 else ""
+        results = Results.of([by_id[id] for id in val.image_ids.tolist()], val)
+        with outputs.writing(folder + _DETECTIONS) as path:
             write_json(path, results.rows(val), indent=None)
         if not val.labelled:
             log.info(f"{val.source} has no boxes, so nothing is scored. Wrote {path}")
             return {}
         scores, matches = score_and_match(val, results, model.config.max_detections)
         scores = replace(scores, score_threshold=model.config.score_threshold)
-        notes = [
-            stored_threshold_note(scores, model.best_threshold),
-            _cut_curve_warning(scores, model, threshold_given),
-        ]
-        return write_report(val, scores, matches, outputs, model.config, list(filter(None, notes)))
-
-    return ranks.on_first(score_and_write)
+        cut = _cut_curve_warning(scores, model, threshold_given)
+        own_notes = list(filter(None, [stored_threshold_note(scores, model.best_threshold), cut]))
+        metrics = write_report(val, scores, matches, outputs, model.config, own_notes, one.name, folder)
+        if not folder:
+            return metrics
+        notes = notes + [f"Model {number}: {cut}"] * bool(cut)
+        own = set(map(clean_name, one.classes))
+        lacks = [name for name in scores.classes if name not in own]
+        scored.append((own, results, scores))
+        models.append({"checkpoint": one.name, "lacks": lacks, "metrics": metrics})
+    comparison = {"models": models, "images": len(split), "notes": notes, "tables": compare(split, scored)}
+    with outputs.writing(_COMPARISON) as path:
+        write_json(path, comparison)
+    log.info(f"{format_comparison(comparison)}\nWrote {path}. Each model's report is in the folder of its number.")
+    return comparison
 
 
 def _score_results_file(config: EvalConfig, outputs: Outputs) -> dict[str, Any]:
@@ -101,7 +157,7 @@ def _score_results_file(config: EvalConfig, outputs: Outputs) -> dict[str, Any]:
     results = read_results(records, val, config.numbering)
     del records  # many times as large as the table
     scores, matches = score_and_match(val, results, config.model.max_detections)
-    return write_report(_with_images(val, config), scores, matches, outputs, config.model)
+    return write_report(_with_images(val, config), scores, matches, outputs, config.model, (), config.detections or "")
 
 
 def _cut_curve_warning(scores: Scores, model: Detector, threshold_given: bool) -> str | None:
@@ -138,63 +194,33 @@ def gather_detections(split: Annotations, found: Mapping[int, Detections]) -> tu
     return split if was_read.all() else split.select(was_read), [all_found[index] for index in sorted(all_found)]
 
 
-def _report_inherited(given: DataConfig, used: DataConfig) -> None:
-    if inherited := [f"data.{key}={value}" for key, value in vars(used).items() if value != getattr(given, key)]:
-        log.info(f"From the run's config.yaml: {' '.join(inherited)}")
-
-
-def read_val(
-    data: DataConfig,
-    seed: int,
-    classes: list[str] | None,
-    model: ModelConfig,
-    masks: bool,
-    trained_on: DataConfig | None = None,
-) -> Annotations:
-    """Read the split to score, for a model with these classes, and report its problems."""
-    if classes and classes == numbered_classes(len(classes)):
-        classes = _names_for_numbers(load_val(data, None, seed)[0], classes)
-    val, problems = load_val(data, classes, seed, masks, trained_on)
-    for problem in filter(None, [*problems, crowding_warning([val], model)]):
-        log.info(problem)
-    return val
-
-
-def _names_for_numbers(val: Annotations, numbers: list[str]) -> list[str]:
-    """Name the classes of a torchvision state dict, which has none. Its labels are positions, or else category ids."""
-    # A background category without boxes is the model's label 0.
-    used = set(val.box_categories.tolist())
-    categories = [entry for index, entry in enumerate(val.categories) if index in used or not is_background(entry.name)]
-    names = [category.name for category in categories]
-    if set(names) & set(numbers):  # the data's classes really are called that
-        return numbers
-    if len(names) == len(numbers):
-        log.info("The checkpoint names no classes, so its labels are taken as the data's classes in order.")
-        return names
-    log.info("The checkpoint names no classes, so its labels are taken as the data's category ids.")
-    by_id = {str(category.id): category.name for category in categories}
-    return [by_id.get(number, number) for number in numbers]
-
-
 def write_report(
-    val: Annotations, scores: Scores, matches: Matches, outputs: Outputs, model: ModelConfig, notes: Sequence[str] = ()
+    val: Annotations,
+    scores: Scores,
+    matches: Matches,
+    outputs: Outputs,
+    model: ModelConfig,
+    notes: Sequence[str] = (),
+    checkpoint: str = "",
+    folder: str = "",
 ) -> dict[str, Any]:
-    """Write the files of `REPORT_NAMES`, print the scores with the notes, and return the metrics."""
+    """Write the files of `REPORT_NAMES`, and return the metrics. Without a sub`folder`, print them with the notes."""
+    shown = Path(*Path(checkpoint).parts[-2:]).as_posix() if checkpoint else None  # the page gets passed on
     errors, curves = analyse(val, matches, scores), plot_curves(scores)
     warnings = [note for note in (lost_classes_warning(scores), *notes) if note and note.startswith("Warning")]
     options = ReadOptions(contrast=model.contrast or "stretch")
-    with outputs.writing("metrics.json") as path:
+    with outputs.writing(f"{folder}metrics.json") as path:
         write_json(path, scores.metrics)
     for name, numbers in (("errors.json", errors), ("pr_curves.json", curve_numbers(scores))):
-        with outputs.writing(name) as path:
+        with outputs.writing(folder + name) as path:
             write_json(path, numbers, indent=None)
-    with outputs.writing("pr_curves.png") as path, atomic_write(path) as partial:
+    with outputs.writing(f"{folder}pr_curves.png") as path, atomic_write(path) as partial:
         partial.write_bytes(curves)
-    with outputs.writing("report.html") as page:
-        write_text(page, render_page(val, scores, matches, errors, curves, warnings, options))
-    log.info(
-        "\n".join([format_scores(scores, per_class=True), *notes, f"Wrote {outputs.folder}. {page} shows the errors."])
-    )
+    with outputs.writing(f"{folder}report.html") as page:
+        write_text(page, render_page(val, scores, matches, errors, curves, warnings, options, shown))
+    if not folder:
+        lines = [f"Scores of {checkpoint}", format_scores(scores, per_class=True), *notes]
+        log.info("\n".join([*lines, f"Wrote {outputs.folder}. {page} shows the errors."]))
     return scores.metrics
 
 

@@ -17,8 +17,10 @@ from detector.config.inference import InferenceConfig, StreamConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.errors import UserError, is_out_of_memory
+from detector.inference.class_choice import ClassChoice, renaming
 from detector.inference.count_notes import CountNotes
 from detector.inference.onnx_detector import Detector, OnnxDetector
+from detector.inference.run_data import run_data
 from detector.inference.sources.inputs import Input, as_bytes
 from detector.model.preprocess import require_unit_range
 from detector.portable.counting import counted, counted_score, with_binding_caps
@@ -47,6 +49,7 @@ class Predictor:
     free_memory: Callable[[], bool] = lambda: False  # called when memory runs out; returns whether it freed any
     batch_size: int = 1
     counted_score: float = np.inf  # caps are raised for the detections from here up. Scoring keeps its caps
+    choice: ClassChoice | None = None
 
     @staticmethod
     def open(resolved: Resolved[Any], custom_model: nn.Module | None = None) -> "Predictor":
@@ -71,12 +74,23 @@ class Predictor:
                 chosen = model.config.score_threshold
             predictor.counted_score = counted_score(chosen, model.best_threshold, model.config)
             predictor.batch_size = config.batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
+            data = config.data
+            # A config file that also served to train holds the renaming that the model has learnt.
+            if data.rename and "data.rename" not in resolved.layers.user:
+                data = (
+                    replace(data, rename=None) if renaming(data) == renaming(run_data(config.checkpoint)[0]) else data
+                )
+            predictor.choice = ClassChoice(model.classes, data) if data.rename or data.classes else None
         return predictor
 
     @property
     def classes(self) -> list[str]:
         """The names of the labels from 1 up."""
-        return self.model.classes
+        return self.choice.renamed if self.choice else self.model.classes
+
+    def renumbered(self, found: Detections) -> Detections:
+        """Return them with labels that count the chosen classes alone, as files and scores do."""
+        return found.with_columns(labels=self.choice.labels[found.labels - 1]) if self.choice else found
 
     def batches(self, inputs: Iterable[Input]) -> Iterator[list[Input]]:
         """Group consecutive images of one padded shape, so that no image's result depends on its neighbours."""
@@ -148,7 +162,8 @@ class Predictor:
 
     def _network(self, images: Sequence[Any], are_tiles: bool) -> list[Detections]:
         if isinstance(self.model, OnnxDetector):
-            return self.model.run(images, are_tiles, self.counted_score)
+            results = self.model.run(images, are_tiles, self.counted_score)  # all classes share the graph's caps
+            return [self.choice.apply(one, self.model.config.nms_iou) for one in results] if self.choice else results
         config = self.model.config
         if are_tiles:  # limits that leave their size as it is
             config = replace(config, min_size=min(images[0].shape[:2]), max_size=max(images[0].shape[:2]))
@@ -180,11 +195,17 @@ class Predictor:
         """Call the model with this config, through its hooks and a subclass's own `forward`."""
         model: Any = copy.copy(self.model)
         model.config, model.reports_depths = config, self.counted_score <= 1
+        if choice := self.choice:  # with room for the duplicates that merging removes
+            model.config = replace(config, max_detections=config.max_detections * choice.most_merged)
+            model.wanted_classes = torch.from_numpy(choice.labels > 0).to(self.device)
         # Masks stay the head's small grids, unless a subclass's `forward` can only give them at the image's size.
         options = {"pasted": False} if config.masks and "pasted" in inspect.signature(model.forward).parameters else {}
         with replace(self, model=model).running():
             results = model([torch.as_tensor(image).permute(2, 0, 1) for image in images], **options)
-        return [with_binding_caps(_as_detections(result), config, self.counted_score) for result in results]
+        found = list(map(_as_detections, results))
+        if choice:
+            found = [choice.apply(one, config.nms_iou).select(slice(config.max_detections)) for one in found]
+        return [with_binding_caps(one, config, self.counted_score) for one in found]
 
 
 def open_model(

@@ -37,10 +37,12 @@ def render_page(
     curves: bytes,
     warnings: Sequence[str],
     options: ReadOptions,
+    checkpoint: str | None,
 ) -> str:
     """`val` supplies the images, where they can be read, and `curves` is a PNG file."""
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True)
     return template.render(
+        checkpoint=checkpoint,
         errors=errors,
         metrics=scores.metrics,
         geometries=scores.geometries,

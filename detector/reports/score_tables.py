@@ -15,6 +15,12 @@ _SUMMARY = ("AP", "AP50", "AP75", "APs", "APm", "APl"), ("AR1", "AR10", "AR100",
 _MAX_ROWS, _WORST_ROWS = 100, 20  # of more classes than that, only the worst are printed
 _RECALLS = np.linspace(0, 1, 101)
 _NAMED_CURVES = 10  # as many as the default palette has colours
+_VERDICTS = {
+    "better": "model {} is better than model 1, by more than noise",
+    "worse": "model {} is worse than model 1, by more than noise",
+    "within noise": "the difference between model {} and model 1 may be only noise",
+    "too few images": "model {} cannot be told from model 1",
+}
 
 
 def format_scores(scores: Scores, per_class: bool) -> str:
@@ -86,6 +92,39 @@ def stored_threshold_note(scores: Scores, lowest_counted: float | None) -> str |
 
 def _describe(scores: Scores, threshold: float) -> str:
     return "{2:.3f} (precision {0:.3f}, recall {1:.3f})".format(*scores.above(threshold))
+
+
+def format_comparison(comparison: dict[str, Any]) -> str:
+    """Write what comparison.json holds as a table for each metric, and the verdicts in words."""
+    models, lines = comparison["models"], []
+    for number, model in enumerate(models, 1):
+        lacks = f", which lacks {some(model['lacks'])} and so scores 0 there" if model["lacks"] else ""
+        lines.append(f"Model {number}: {model['checkpoint']}{lacks}")
+    lines += [f"All are scored on the same {comparison['images']:,} images.", *comparison["notes"]]
+    for key, table in comparison["tables"].items():
+        metric, rows, totals = key.replace("_", " "), list(table["per_class"].items()), {"all classes": table["all"]}
+        if table["shared"] and any(model["lacks"] for model in models):
+            totals["the classes that every model has"] = table["shared"]
+        titles = [f"{metric} {number}".rjust(5) for number in range(1, len(models) + 1)]
+        titles += [f"{number} - 1".rjust(6) + "  95% interval    " for number in range(2, len(models) + 1)]
+        lines += ["", "  ".join([*titles, "class"])]
+        if len(rows) > _MAX_ROWS:
+            lines.insert(-1, f"The {_WORST_ROWS} of {len(rows):,} classes that differ most. comparison.json has all.")
+            rows = sorted(rows, key=lambda row: -np.ptp(row[1]["values"]))[:_WORST_ROWS]
+        for name, row in [*rows, *totals.items()]:
+            cells = [_fraction(value).rjust(len(title)) for value, title in zip(row["values"], titles)]
+            cells += [f"{one['gain']:+.3f}  {_interval(one):<16}" for one in row["differences"]]
+            lines.append("  ".join([*cells, name]))
+        lines.append("")
+        for name, row in totals.items():
+            for number, one in enumerate(row["differences"], 2):
+                verdict = _VERDICTS[one["verdict"]].format(number)
+                lines.append(f"Over {name}, {verdict}: {metric} {one['gain']:+.3f} ({_interval(one)}).")
+    return "\n".join([*lines, "The noise is that of the choice of images. Training with another seed adds its own."])
+
+
+def _interval(difference: dict[str, Any]) -> str:
+    return "{:+.3f} to {:+.3f}".format(*difference["interval"]) if difference["interval"] else "too few images"
 
 
 def curve_numbers(scores: Scores) -> dict[str, Any]:

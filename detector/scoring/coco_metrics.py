@@ -1,7 +1,8 @@
 """COCO's metrics, by hotcoco. It is handed ids of our own, so that a file's ids cannot change its score."""
 
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import hotcoco
 import numpy as np
@@ -15,6 +16,15 @@ from detector.scoring.scores import ClassScores, Scores
 
 COCO_MAX_DETECTIONS = 100
 _CLASSES_AT_ONCE = 200  # hotcoco's tables take 0.4 MB a class, of which a twelfth is kept
+
+
+class Ranking(NamedTuple):
+    """A class's detections by falling score, as COCO's protocol judges them at each of its ten IoUs."""
+
+    images: np.ndarray  # [D] index into the split
+    hits: np.ndarray  # [10, D]
+    ignored: np.ndarray  # [10, D] neither right nor wrong, as on a crowd
+    object_images: np.ndarray  # the image of each object that counts
 
 
 def score(annotations: Annotations, detections: Results, max_detections: int = COCO_MAX_DETECTIONS) -> Scores:
@@ -53,6 +63,27 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     return Scores(metrics, cap, classes, curves, thresholds, tuple(one.name for one in geometries)), matches
 
 
+def rankings(split: Annotations, detections: Results, cap: int, geometry: ScoredGeometry | None) -> dict[str, Ranking]:
+    """Return the ranking of each class that has objects."""
+    evaluation = _evaluation(split, detections, np.unique(split.box_categories), cap, geometry, ranges=1)
+    evaluation.evaluate()
+    by_class, index_of_rank, ranked = defaultdict(list), image_ranks(split).argsort(), {}
+    for cell in sorted(filter(None, evaluation.eval_imgs), key=itemgetter("category_id", "image_id")):
+        by_class[cell["category_id"]].append(cell)
+    for category, cells in by_class.items():
+        images = index_of_rank[[cell["image_id"] for cell in cells]]
+        objects = images.repeat([len(cell["gtIgnore"]) - sum(cell["gtIgnore"]) for cell in cells])
+        order = np.argsort(-np.concatenate([cell["dtScores"] for cell in cells]), kind="stable")
+        matched, ignored = (
+            np.hstack([np.array(cell[key], bool).reshape(10, -1) for cell in cells])[:, order]
+            for key in ("dtMatches", "dtIgnore")
+        )
+        if len(objects):
+            found_in = images.repeat([len(cell["dtScores"]) for cell in cells])[order]
+            ranked[split.categories[category].name] = Ranking(found_in, matched & ~ignored, ignored, objects)
+    return ranked
+
+
 def _evaluate(
     split: Annotations, detections: Results, cap: int, geometry: ScoredGeometry | None = None
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -84,6 +115,22 @@ def _accumulate(
     split: Annotations, detections: Results, categories: np.ndarray, cap: int, geometry: ScoredGeometry | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return for these categories the precision [IoU, recall, class, size] and the recall [IoU, class, size, cap]."""
+    evaluation = _evaluation(split, detections, categories, cap, geometry)
+    evaluation.evaluate()
+    evaluation.accumulate()
+    tables: Any = evaluation.eval
+    return tables["precision"][..., -1].copy(), tables["recall"]
+
+
+def _evaluation(
+    split: Annotations,
+    detections: Results,
+    categories: np.ndarray,
+    cap: int,
+    geometry: ScoredGeometry | None,
+    ranges: int = 4,
+) -> hotcoco.COCOeval:
+    """Set up the matching of these categories, for the first `ranges` of COCO's sizes: all, small, medium, large."""
     ranks, sizes = image_ranks(split), split.sizes.tolist()
     boxes = np.flatnonzero(np.isin(split.box_categories, categories))
     images, found = split.box_images()[boxes], detections.select(np.isin(detections.categories, categories))
@@ -106,11 +153,12 @@ def _accumulate(
         results.update_anns([{geometry.key: value, "id": id} for id, value in enumerate(values, 1)])
     evaluation = hotcoco.COCOeval(truth, results, geometry.iou_type if geometry else "bbox")
     params, usual = evaluation.params, hotcoco.Params()  # keypoints would have other sizes
-    params.max_dets, params.area_rng, params.area_rng_lbl = [1, 10, cap], usual.area_rng, usual.area_rng_lbl
-    evaluation.evaluate()
-    evaluation.accumulate()
-    tables: Any = evaluation.eval
-    return tables["precision"][..., -1].copy(), tables["recall"]
+    params.max_dets, params.area_rng, params.area_rng_lbl = (
+        [1, 10, cap],
+        usual.area_rng[:ranges],
+        usual.area_rng_lbl[:ranges],
+    )
+    return evaluation
 
 
 def _best_f1_row(table: np.ndarray) -> list[Any]:

@@ -30,7 +30,10 @@ class Results:
     ) -> None:
         model, names = predictor.model, [file.name for file in files]
         has_videos = any(is_video(file.path) for file in files)
-        self._model, self._counted_score = model, predictor.counted_score
+        self._renumbered, self._counted_score = predictor.renumbered, predictor.counted_score
+        self._classes, self._ids = model.classes, model.category_ids
+        if choice := predictor.choice:
+            self._classes, self._ids = choice.names, [model.category_ids[label - 1] for label in choice.model_labels]
         self._saves_images = bool(config.labels and has_videos)
         pictures = picture_names(names) if config.pictures else {}
         claimed = [_DETECTIONS, COUNTS, *pictures.values(), *[IMAGES] * self._saves_images]
@@ -40,12 +43,10 @@ class Results:
         inputs = [config.checkpoint, *(file.path for file in files)]
         self.outputs = outputs = Outputs(config.output, "predict", claimed, inputs)
         self._detections = GrowingList(outputs, _DETECTIONS, "[", "\n]\n")
-        self._counts = CountsWriter(outputs, model.classes, has_videos)
-        self._labels = (
-            label_writer(outputs, config.labels, model.classes, model.category_ids) if config.labels else None
-        )
+        self._counts = CountsWriter(outputs, self._classes, has_videos)
+        self._labels = label_writer(outputs, config.labels, self._classes, self._ids) if config.labels else None
         options = read_options(model.config, config.data.exif)
-        self._pictures = PictureWriter(outputs, pictures, model.classes, options, skipped) if pictures else None
+        self._pictures = PictureWriter(outputs, pictures, self._classes, options, skipped) if pictures else None
         self.objects = self.images = self.frames = 0  # that are written
         self.videos: set[str] = set()
         self._order, self._end = threading.Condition(), math.inf  # no image from this number on is written
@@ -65,9 +66,9 @@ class Results:
         """Write each as it comes. If `predictions` raises, those before that are still written."""
 
         def numbered() -> Iterator[tuple[int, Prediction]]:
-            for item in enumerate(predictions):
+            for number, (source, found) in enumerate(predictions):
                 self._detections.create()  # the first removes an earlier result, before any thread writes
-                yield item
+                yield number, Prediction(source, self._renumbered(found))
 
         for _ in threads.map(self._write_one, numbered(), lambda item: math.prod(item[1].input.image.original_size)):
             pass
@@ -108,8 +109,8 @@ class Results:
         place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
         columns = found.coco_boxes().tolist(), found.scores.tolist(), found.labels.tolist(), found.json_fields()
         for box, score, label, fields in zip(*columns):
-            row = {"image_id": source.id, "category_id": self._model.category_ids[label - 1], "bbox": box}
-            row |= {"score": score, "file_name": source.name, **place, "category_name": self._model.classes[label - 1]}
+            row = {"image_id": source.id, "category_id": self._ids[label - 1], "bbox": box}
+            row |= {"score": score, "file_name": source.name, **place, "category_name": self._classes[label - 1]}
             yield row | fields | row  # a column of the user's comes last, and replaces none of these
 
     def _tally(self, counted: Prediction) -> None:
