@@ -1,6 +1,6 @@
-"""The padded batch that the loader makes and the model takes. B images, G box slots."""
+"""The padded batch that the loader makes and the model takes. B images, G box slots, K classes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,15 +15,19 @@ class Batch(NamedTuple):
     gt_boxes: Tensor  # [B, G, 4] xyxy
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
     columns: dict[str, Tensor] = {}  # noqa: RUF012  # [B, G, ...]: what else is known of each object, for the heads
+    # Only where some images are not labelled for every class. One that is no mosaic has four equal corners.
+    unlabelled: Tensor | None = None  # [B, 4, K] bool: those classes, in each corner of a mosaic, row by row
+    seams: Tensor | None = None  # [B, 2] int64: the x and y at which the corners meet
 
     def tensors(self) -> list[Tensor]:
-        return [self.images, self.sizes, self.gt_boxes, self.gt_labels, *self.columns.values()]
+        optional = [tensor for tensor in (self.unlabelled, self.seams) if tensor is not None]
+        return [self.images, self.sizes, self.gt_boxes, self.gt_labels, *self.columns.values(), *optional]
 
     @staticmethod
-    def of_tensors(column_names: Iterable[str], tensors: Iterable[Tensor]) -> "Batch":
+    def of_tensors(column_names: Collection[str], tensors: Iterable[Tensor]) -> "Batch":
         """Undo `tensors`."""
-        images, sizes, gt_boxes, gt_labels, *columns = tensors
-        return Batch(images, sizes, gt_boxes, gt_labels, dict(zip(column_names, columns, strict=True)))
+        images, sizes, gt_boxes, gt_labels, *rest = tensors
+        return Batch(images, sizes, gt_boxes, gt_labels, dict(zip(column_names, rest)), *rest[len(column_names) :])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         """Return the batch with `change` applied to each of its tensors."""

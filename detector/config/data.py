@@ -9,6 +9,7 @@ from detector.config.keys import Count, Fraction, means
 from detector.errors import UserError
 
 Name = str | int  # YAML reads a class called 7 as a number
+Paths = str | tuple[str, ...] | None
 Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 
 _GROWTH_START, _GROWTH_END = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale`
@@ -17,8 +18,8 @@ _MOSAIC_END = 0.9  # a run ends on whole images, like those that it will be give
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: Annotated[str | tuple[str, ...] | None, means("an annotation file or a dataset folder, or [A,B]")] = None
-    val: Annotated[str | None, means("a file or folder; null: the dataset's val split, or a tenth of train")] = None
+    train: Annotated[Paths, means("an annotation file or a dataset folder, or [A,B]")] = None
+    val: Annotated[Paths, means("a file, a folder or [A,B]; null: the dataset's val split, or a tenth of train")] = None
     images: Annotated[str | None, means("the image folder, where it is not found beside the annotations")] = None
     val_images: Annotated[str | None, means("val's image folder, where it differs")] = None
     root: Annotated[str | None, means("relative paths above start here")] = None

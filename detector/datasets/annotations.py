@@ -4,7 +4,7 @@ import json
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from detector.datasets.objects import Objects, box_areas, corners
+from detector.datasets.objects import SAME_OBJECT_IOU, Objects, best_overlaps, box_areas, corners
 from detector.datasets.parsing import Id
 from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
@@ -25,6 +25,7 @@ MAX_CLASSES = 10_000  # LVIS has 1,203. A box head for this many has 50 million 
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _IN_FULL = ReadOptions()
+_PER_IMAGE = ("image_ids", "paths", "sizes", "upright", "image_gaps")
 _SCORING_COLUMNS = ("boxes", "categories", "areas", "crowds")
 
 
@@ -46,11 +47,13 @@ class Annotations:
     paths: np.ndarray  # [N] UTF-8
     sizes: np.ndarray  # [N, 2] height and width; 0 until known
     upright: np.ndarray  # [N] whether the EXIF rotation is applied
+    image_gaps: np.ndarray  # [N] indices into `gaps`
     starts: np.ndarray  # [N + 1] image i owns the boxes starts[i]:starts[i + 1]
 
     objects: Objects  # [B] the columns that the properties below name, and any others
 
     left_out: tuple[Category, ...] = ()  # by data.classes
+    gaps: tuple[frozenset[str], ...] = (frozenset(),)  # each the classes that are unlabelled in some images
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -94,6 +97,26 @@ class Annotations:
         """The label of each category, or 0 where it is not a class."""
         labels = {clean_name(name): label for label, name in reversed(list(enumerate(self.classes, 1)))}
         return np.array([labels.get(category.name, 0) for category in self.categories], np.int64)
+
+    def unlabelled_in(self, index: int) -> np.ndarray:
+        """Tell of each class whether the image may show objects of it that have no box."""
+        gap = self.gaps[self.image_gaps[index]]
+        return np.array([clean_name(name) in gap for name in self.classes])
+
+    def are_scored(self, images: np.ndarray, categories: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """Tell which detections count. One of a class that is unlabelled in its image counts neither way, as in LVIS.
+
+        Where a merged class is labelled in part, those on its boxes count. `boxes` are x, y, width, height.
+        """
+        table = np.array([[category.name in gap for category in self.categories] for gap in self.gaps], bool)
+        scored, owners = ~table[self.image_gaps[images], categories], self.box_images()
+        in_gaps = np.flatnonzero(table[self.image_gaps[owners], self.box_categories])
+        for image in np.unique(owners[in_gaps]):
+            here, own = np.flatnonzero(images == image), in_gaps[owners[in_gaps] == image]
+            for category in np.unique(self.box_categories[own]):
+                rows, truths = here[categories[here] == category], own[self.box_categories[own] == category]
+                scored[rows] = best_overlaps(boxes[rows], self.boxes[truths], SAME_OBJECT_IOU) >= 0
+        return scored
 
     def image_id(self, index: int) -> Id:
         value = self.image_ids[index].item()
@@ -154,12 +177,17 @@ class Annotations:
     def select(self, keep: np.ndarray) -> "Annotations":
         """Keep the images where the mask `keep` is true."""
         chosen = self.select_boxes(keep[self.box_images()])
-        per_image = {name: getattr(self, name)[keep] for name in ("image_ids", "paths", "sizes", "upright")}
+        per_image = {name: getattr(self, name)[keep] for name in _PER_IMAGE}
         return replace(chosen, starts=np.append(0, chosen.starts[1:][keep]), **per_image)
 
     def select_boxes(self, keep: np.ndarray) -> "Annotations":
         """Keep all images, and the boxes where the mask `keep` is true."""
         return replace(self, starts=np.append(0, keep.cumsum())[self.starts], objects=self.objects.select(keep))
+
+    def with_unlabelled(self, names: Iterable[str]) -> "Annotations":
+        """Make these classes unlabelled in every image."""
+        more = frozenset(names)
+        return replace(self, gaps=tuple(gap | more for gap in self.gaps))
 
     def with_columns(self, **columns: Any) -> "Annotations":
         """Add columns to the objects, or replace them."""
@@ -205,6 +233,7 @@ def collect(
         paths=pack_names(paths, source),
         sizes=np.asarray(sizes, np.float64).clip(0, 2**31).round().astype(np.int64),
         upright=np.ones(len(paths), bool),
+        image_gaps=np.zeros(len(paths), np.int64),
         starts=np.append(0, counts.cumsum()),
         objects=objects.select(np.argsort(box_images, kind="stable")),
     )

@@ -1,26 +1,23 @@
 """Classes by name: renaming and choosing them, and matching a split to a model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 import numpy as np
 
 from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations, Category, clean_name
+from detector.datasets.parsing import id_key
 from detector.datasets.problems import Problems, some
 from detector.errors import UserError
 
 
-def choose_classes(annotations: Annotations, config: DataConfig, problems: Problems, strict: bool) -> Annotations:
-    """Apply data.rename and then data.classes. If `strict`, they may name only classes that the set has."""
-    new_names = {clean_name(str(old)): clean_name(str(new)) for old, new in (config.rename or {}).items()}
+def choose_classes(annotations: Annotations, config: DataConfig, problems: Problems) -> Annotations:
+    """Apply data.rename and then data.classes."""
+    new_names = _new_names(config)
     names = [new_names.get(name, name) for name in annotations.classes]
-    wanted = list(dict.fromkeys(clean_name(str(name)) for name in config.classes or names))
-    for key, given, known in (("rename", new_names, annotations.classes), ("classes", wanted, names)):
-        if strict and (unknown := [name for name, place in zip(given, positions_of([*given], known)) if place < 0]):
-            raise UserError(f"data.{key}: {annotations.source} has no class {some(unknown)}. It has {some(known)}.")
-
+    wanted = _wanted(config) or names
     renamed: dict[str, Category] = {}
     for name, category in zip(names, annotations.categories):
         if first := renamed.get(name):
@@ -35,9 +32,58 @@ def choose_classes(annotations: Annotations, config: DataConfig, problems: Probl
         categories=tuple(kept.values()),
         classes=tuple(kept),
         left_out=tuple(category for name, category in renamed.items() if name not in kept),
+        gaps=tuple(frozenset(new_names.get(name, name) for name in gap) for gap in annotations.gaps),
     )
     _note_suspicious_names(chosen.classes, problems)
     return chosen.select_boxes(~dropped) if dropped.any() else chosen
+
+
+def unknown_names(config: DataConfig, source: object, names: Sequence[str], starting: Sequence[str]) -> str | None:
+    """Return the error if data.rename or data.classes name a class that neither the data nor the weights have."""
+    new_names = _new_names(config)
+    renamed = [*(new_names.get(name, name) for name in names), *map(clean_name, starting)]
+    for key, given, known in (("rename", new_names, names), ("classes", _wanted(config), renamed)):
+        if unknown := [name for name, place in zip(given, positions_of([*given], known)) if place < 0]:
+            owner = "It and the starting weights have" if starting and key == "classes" else "It has"
+            return f"data.{key}: {source} has no class {some(unknown)}. {owner} {some([*dict.fromkeys(known)])}."
+    return None
+
+
+def unlabelled_classes(class_lists: Sequence[Set[str]], config: DataConfig) -> list[frozenset[str]]:
+    """Return for each set's class list the classes of the others that it does not label, by their new names.
+
+    Names that data.rename merges are taken for synonyms, unless one set tells them apart. A set that has only some
+    of that one's then labels only a part of the merged class.
+    """
+    new_names, wanted = _new_names(config), set(_wanted(config))
+    parts: dict[frozenset[str], dict[str, set[str]]] = {frozenset(names): {} for names in class_lists}
+    for names, own in parts.items():
+        for name in names:
+            own.setdefault(new_names.get(name, name), set()).add(name.casefold())
+    ways = {(new, frozenset(old)) for own in parts.values() for new, old in own.items() if not wanted or new in wanted}
+    gaps = {names: frozenset(new for new, old in ways if own.get(new, set()) < old) for names, own in parts.items()}
+    return [gaps[frozenset(names)] for names in class_lists]
+
+
+def with_kept_classes(train: Annotations, config: DataConfig, starting: Sequence[str], notes: list[str]) -> Annotations:
+    """Add the starting weights' classes that data.classes names and no set labels."""
+    available, own = set(map(clean_name, starting)), {category.name: category for category in train.categories}
+    if not (kept := [name for name in _wanted(config) if name in available and name not in own]):
+        return train
+    notes.append(f"train: classes of the starting weights that no set labels, kept and not trained: {some(kept)}")
+    ids = [id_key(id) for one in (*train.categories, *train.left_out) for id in (one.id, *one.merged_ids)]
+    first_id = max([0, *(id for id in ids if isinstance(id, int))]) + 1
+    own |= {name: Category(id, name) for id, name in enumerate(kept, first_id)}
+    names = tuple(name for name in _wanted(config) if name in own)
+    train = train.with_columns(categories=positions_of(train.classes, names)[train.box_categories])
+    return replace(train, classes=names, categories=tuple(own[name] for name in names)).with_unlabelled(kept)
+
+
+def unscored_labels(train: Annotations, val: Annotations) -> list[int]:
+    """Return the labels that have boxes in train, and none in val."""
+    _, labels, usable = train.all_targets()
+    scored = {val.categories[index].name for index in np.unique(val.box_categories[~val.crowds])}
+    return [label for label in np.unique(labels[usable]).tolist() if train.classes[label - 1] not in scored]
 
 
 def is_background(name: str) -> bool:
@@ -71,6 +117,14 @@ def positions_of(names: Sequence[str], among: Sequence[str]) -> np.ndarray:
     """Return each name's index in `among`, or -1."""
     positions = {name: index for index, name in enumerate(among)}
     return np.array([positions.get(name, -1) for name in names], np.int64)
+
+
+def _new_names(config: DataConfig) -> dict[str, str]:
+    return {clean_name(str(old)): clean_name(str(new)) for old, new in (config.rename or {}).items()}
+
+
+def _wanted(config: DataConfig) -> list[str]:
+    return list(dict.fromkeys(clean_name(str(name)) for name in config.classes or ()))
 
 
 def _note_suspicious_names(classes: Sequence[str], problems: Problems) -> None:

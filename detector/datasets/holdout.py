@@ -12,12 +12,14 @@ from pathlib import PurePath
 import numpy as np
 
 from detector.datasets.annotations import Annotations
+from detector.datasets.classes import unscored_labels
 from detector.datasets.locate import stem_of
 from detector.datasets.merging import first_copies
 from detector.errors import UserError
 from detector.portable.images import opened_image
 
 _SHARE = 0.1
+_FEWEST_IMAGES = 5  # of a class, for it to spare one
 _FEWEST_CLIPS = 5  # with fewer, a whole one is too much to lose for training, and too little to judge by
 # `predict` saves clip.mp4/clip_000005.jpg. Label Studio puts eight hex digits before that, and Roboflow _jpg after it.
 _SAVED_FRAME = re.compile(r"(?:[0-9a-f]{8}-)?(.+)_([0-9]{6,7})(?:_jpe?g|_png)?")
@@ -41,6 +43,31 @@ def hold_out(annotations: Annotations, rule: str, seed: int) -> tuple[Annotation
         held, how = _by_name(annotations, boxed_images, copies, _find_clips(annotations) if rule == "groups" else {})
     note = f"val: no validation split was found, so a tenth of train is held out by {how}: {held.sum():,} images"
     return annotations.select(~held), annotations.select(held), note
+
+
+def for_unscored_classes(train: Annotations, val: Annotations) -> np.ndarray:
+    """Pick images of train to give val the classes that it lacks: a tenth of each one's, by the rules of `groups`."""
+    held = np.zeros(len(train), bool)
+    if not (unscored := unscored_labels(train, val)):
+        return held
+    _, labels, usable = train.all_targets()
+    images, labels = np.unique([train.box_images()[usable], labels[usable]], axis=1)
+    pictures = [stem_of(os.fsdecode(path)).partition(".rf.")[0] for path in train.paths]
+    copies, counts = first_copies(train), np.bincount(labels)
+    leaders, added = _leaders(pictures, copies), frozenset[str]().union(*train.gaps)
+    for label in unscored:
+        own = images[labels == label]
+        groups = leaders if len(set(leaders[own])) > 1 else copies  # a folder for each image, say, and one name for all
+        # A class that a set was added for is worth scoring on less than one in the tail of a single set.
+        if held[own].any() or len(set(groups[own])) < (2 if train.classes[label - 1] in added else _FEWEST_IMAGES):
+            continue
+        part, links = train.select(np.isin(np.arange(len(train)), own)), np.unique(groups[own], return_inverse=True)[1]
+        chosen, _ = _by_name(part, np.arange(len(own)), links, _find_clips(part))
+        more = held | np.isin(groups, groups[own[chosen]])
+        # Training keeps most of the images, and half of those of every class.
+        if more.mean() <= 1 / 3 and (2 * np.bincount(labels, more[images]) <= counts).all():
+            held = more
+    return held
 
 
 def _by_name(

@@ -11,11 +11,9 @@ import numpy as np
 
 from detector.datasets.annotations import Annotations, Category, collect
 from detector.datasets.classes import positions_of
-from detector.datasets.objects import Objects, best_overlaps
+from detector.datasets.objects import SAME_OBJECT_IOU, Objects, best_overlaps
 from detector.datasets.parsing import distinct_ids
 from detector.datasets.problems import Problems
-
-_SAME_OBJECT_IOU = 0.5  # as in scoring
 
 
 def first_copies(*sets: Annotations) -> np.ndarray:
@@ -59,7 +57,7 @@ def merge(sets: Sequence[Annotations], problems: Problems, by_content: bool) -> 
     """Join several sets. Classes and images keep their ids if the sets agree on them, or else count from 1.
 
     An image that several sets list is there once, with the boxes of all. With `by_content` that goes for its copies
-    too, and an object that several sets have labelled is there once.
+    too, and an object that several sets have labelled is there once. A class is unlabelled in it if it is so in all.
     """
     if len(sets) == 1:
         return sets[0]
@@ -98,7 +96,18 @@ def merge(sets: Sequence[Annotations], problems: Problems, by_content: bool) -> 
         box_categories=objects.pop("categories"),
         **objects,
     )
-    return replace(merged, upright=upright[kept])
+    gaps: dict[int, frozenset[str]] = {}
+    for place, gap in zip(places.tolist(), (part.gaps[number] for part in sets for number in part.image_gaps)):
+        gaps[place] = gaps[place] & gap if place in gaps else gap
+    numbers = {gap: number for number, gap in enumerate(dict.fromkeys(gaps.values()))}
+    image_gaps = np.array([numbers[gaps[place]] for place in range(len(kept))])
+    return replace(merged, upright=upright[kept], gaps=tuple(numbers), image_gaps=image_gaps)
+
+
+def extended(val: Annotations, images: Annotations) -> Annotations:
+    """Add training images to a val split. The classes that only they bring are unlabelled in its own images."""
+    joined = merge([val.with_unlabelled({*images.classes} - {*val.classes}), images], Problems(), by_content=True)
+    return replace(joined, source=val.source, left_out=val.left_out)
 
 
 def _owners(sets: Sequence[Annotations]) -> np.ndarray:
@@ -120,5 +129,5 @@ def _repeated_objects(objects: Objects, box_images: np.ndarray, firsts: np.ndarr
         for rank in np.unique(ranks)[1:]:
             later = labelled[ranks == rank]
             earlier = labelled[(ranks < rank) & (box_images[labelled] != box_images[later[0]]) & ~repeated[labelled]]
-            repeated[later] = best_overlaps(boxes[later], boxes[earlier], _SAME_OBJECT_IOU) >= 0
+            repeated[later] = best_overlaps(boxes[later], boxes[earlier], SAME_OBJECT_IOU) >= 0
     return repeated

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+SAME_OBJECT_IOU = 0.5  # as in scoring
 _BLOCK = 256  # boxes whose overlaps are computed at once
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,20 +10,29 @@ from pathlib import Path
 
 from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations
-from detector.datasets.classes import choose_classes, match_classes
+from detector.datasets.classes import (
+    choose_classes,
+    match_classes,
+    unknown_names,
+    unlabelled_classes,
+    unscored_labels,
+    with_kept_classes,
+)
 from detector.datasets.discover.formats import READERS
 from detector.datasets.discover.layouts import find_own_split, find_sources, image_folders, sibling_splits
-from detector.datasets.holdout import hold_out
+from detector.datasets.holdout import for_unscored_classes, hold_out
 from detector.datasets.locate import files_in, stem_of
-from detector.datasets.merging import have_copies_in, merge
+from detector.datasets.merging import extended, have_copies_in, merge
 from detector.datasets.parsing import naming_unreadable_paths
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.sniff import LABEL_SUFFIXES, format_of
 from detector.datasets.readers.source import Reading, Source
+from detector.datasets.readers.yolo import lacks_images
 from detector.datasets.verify import ImageCheck, verify
 from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
 
+_WITH_CLASS_LIST = ("COCO", "YOLO")
 _FLATTERED = "val: images that are in train too, which flatters the score"
 
 
@@ -34,10 +44,13 @@ class Splits:
 
 
 @naming_unreadable_paths()
-def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool = False) -> Splits:
+def load_splits(
+    config: DataConfig, seed: int, decode: bool = False, masks: bool = False, starting_classes: Sequence[str] = ()
+) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end.
 
     `masks` is for a model with masks. With either, the objects keep their outlines.
+    `starting_classes` are those of the weights that a run starts from, which data.classes may name too.
     """
     paths, sources = _sources(config, "train")
     val_sources = _sources(config, "val")[1] if config.val else _bundled_split(sources, "val", config)
@@ -46,6 +59,10 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
     folders = {path for path in paths if path.is_dir()}
     reader = _SplitReader(config, "decoded" if decode else "probed", masks, folders)
     train, problems = reader.read(sources, "train")
+    if val_sources and unknown_names(config, train.source, reader.names, starting_classes):
+        reader.read(val_sources, "val")  # for its names
+    if error := unknown_names(config, train.source, reader.names, starting_classes):
+        raise UserError(error)
     if not train.all_targets()[2].any():
         fix = "Check that the labels belong to these images, and are laid out as docs/data.md shows."
         raise UserError(
@@ -60,7 +77,10 @@ def load_splits(config: DataConfig, seed: int, decode: bool = False, masks: bool
     train, val = _with_val(train, sources, val_sources, reader, seed, problems)
     if not val.labelled:
         raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
+    train = with_kept_classes(train, config, starting_classes, problems)
     val = match_classes(val, train.classes, problems)
+    if unscored := [train.classes[label - 1] for label in unscored_labels(train, val)]:
+        problems.append(f"val: classes with no boxes in val, which are not scored: {some(unscored)}")
     tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
     problems += [note for test in tests for note in reader.describe_test(test, val)]
     return Splits(train, val, problems + reader.notes_on_unused())
@@ -116,7 +136,7 @@ def _with_val(
     if not val_sources:
         train, val, note = hold_out(train, config.holdout, seed)
         problems.append(note)
-        return train, val
+        return (train, val) if val is train else _with_every_class(train, val, config, problems)
     val, val_problems = reader.read(val_sources, "val")
     copies = have_copies_in(train, val)
     rest, is_merged = train.select(~copies), len(sources) > 1 and not config.val
@@ -137,18 +157,30 @@ def _with_val(
         problems.append(f"val: data.val is not set, so the dataset's own split is used: {some(own)}")
     if not separates or (config.val and _trains_on(val_sources, sources, config)):
         problems += [f"{_FLATTERED}: {copies.sum():,}"] if copies.any() else []
-        return train, val
+        return _with_every_class(train, val, config, problems) if is_merged and not copies.any() else (train, val)
 
     notes = Problems()
     notes.add_where("images that are in val too, by their content, left out", copies, train.path)
-    completed = merge([val, train.select(copies)], Problems(), by_content=True)
+    completed = extended(val, train.select(copies))
     if (extra := len(completed.boxes) - len(val.boxes)) > 0:
         # A val split that the user or the set's authors chose stays as it is, so that scores can be compared.
         fate = "added to val" if is_merged else "not used, since val is scored as it is"
         notes.add(f"boxes that only those copies have, {fate}", train.source, extra)
-        val = replace(completed, source=val.source, left_out=val.left_out) if is_merged else val
+        val = completed if is_merged else val
     problems += notes.lines("train")
-    return rest, val
+    return _with_every_class(rest, val, config, problems) if is_merged else (rest, val)
+
+
+def _with_every_class(
+    train: Annotations, val: Annotations, config: DataConfig, problems: list[str]
+) -> tuple[Annotations, Annotations]:
+    """Move images to a val split of our own making, for the classes that it lacks."""
+    if config.holdout != "groups" or not (held := for_unscored_classes(train, val)).any():
+        return train, val
+    moved = train.select(held)
+    names = some([train.classes[label - 1] for label in unscored_labels(moved, val)])
+    problems.append(f"val: it had no {names}, so training images with these are held out too: {len(moved):,}")
+    return train.select(~held), extended(val, moved)
 
 
 def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
@@ -156,7 +188,9 @@ def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) 
     try:
         sources = _sources(run, "train")[1]
         has_val = bool(run.val or _bundled_split(sources, "val", run))
-        run_splits = None if has_val else load_splits(run, seed, masks=masks)
+        run_splits = (
+            None if has_val else load_splits(run, seed, masks=masks, starting_classes=[*map(str, run.classes or ())])
+        )
     except UserError as error:
         val, problems = _read_val(config, "probed", seed, masks)
         cause, fix = str(error).splitlines()[0], "If this is that set, name it as data.train to score the held-out part"
@@ -169,7 +203,7 @@ def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) 
         # The run's own set may have only train/, or images that only the run's keys find.
         named: list[Source] = []
         with suppress(UserError):
-            named = find_sources(_resolve(config, config.val), "train", config) if config.val else []
+            named = _sources(replace(config, train=config.val), "train")[1]
         if has_val or not named or not _trains_on(named, sources, run):
             raise
         images = _folder(run, "images")
@@ -206,14 +240,19 @@ class _SplitReader:
     folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
     files_read: set[Path] = field(default_factory=set)
     image_stems: set[str] = field(default_factory=set)
+    names: list[str] = field(default_factory=list)  # of the classes, as written
 
     def read(self, sources: Sequence[Source], split: str) -> tuple[Annotations, list[str]]:
         """Read the sources as one split, and return it with its notes."""
         problems = Problems()
-        sets = [self._read_one(source, split, problems) for source in sources]
+        shared = self._shared_folders(sources)
+        sets = [self._read_one(source, split, shared, problems) for source in sources]
         self.image_stems.update(stem_of(os.fsdecode(path)) for part in sets for path in part.paths)
+        self.names += [name for part in sets for name in part.classes]
+        sets, notes = self._with_gaps(sources, sets)
         annotations = merge(sets, problems, by_content=self.config.holdout == "groups")
-        return choose_classes(annotations, self.config, problems, strict=split == "train"), problems.lines(split)
+        annotations = replace(choose_classes(annotations, self.config, problems), gaps=annotations.gaps)  # are renamed
+        return annotations, problems.lines(split) + [f"{split}: {note}" for note in notes]
 
     def describe_test(self, source: Source, val: Annotations) -> list[str]:
         """Return a note on an unused test split. It is read only to be counted, so its faults stop nothing."""
@@ -247,11 +286,47 @@ class _SplitReader:
                 problems.add("images that the splits in use have no label file or entry for, left out", file)
         return problems.lines("unused")
 
-    def _read_one(self, source: Source, split: str, problems: Problems) -> Annotations:
+    def _with_gaps(self, sources: Sequence[Source], sets: list[Annotations]) -> tuple[list[Annotations], list[str]]:
+        """Mark in each set the others' classes that its own class list lacks, and return notes on them.
+
+        Where a format has no list, it is the classes that occur under the path that the user named. A set without
+        boxes whose list says nothing of the others' classes is background for all.
+        """
+        named = [*_paths(self.config, "train"), *_paths(self.config, "val")]
+        homes = [
+            source.path
+            if source.format in _WITH_CLASS_LIST or source.path in named
+            else next((path for path in named if path in source.path.parents), source.path)
+            for source in sources
+        ]
+        lists: dict[Path, set[str]] = {home: set() for home in homes}
+        for home, part in zip(homes, sets):
+            lists[home].update(part.classes)
+        boxed = {home for home, part in zip(homes, sets) if part.labelled}
+        known = {name for home in boxed for name in lists[home]}
+        lists = {home: names for home, names in lists.items() if names & known}
+        gaps = dict(zip(lists, unlabelled_classes([*lists.values()], self.config)))
+        note = "classes that {} does not label, so its images count neither for nor against them: {}"
+        notes = [note.format(home, some(sorted(gap))) for home, gap in gaps.items() if gap]
+        return [part.with_unlabelled(gaps.get(home, ())) for home, part in zip(homes, sets)], notes
+
+    def _shared_folders(self, sources: Sequence[Source]) -> set[Path] | None:
+        """Return the image folders that are likely for several of the merged sets, or None if there is one set."""
+        paths = [source.path for source in sources] if len(sources) > 1 else _paths(self.config, "train")
+        counts = Counter(folder for path in paths for folder in image_folders(path))
+        return {folder for folder, count in counts.items() if count > 1} if len(paths) > 1 else None
+
+    def _read_one(self, source: Source, split: str, shared: set[Path] | None, problems: Problems) -> Annotations:
         key, named, likely = "data.images", _folder(self.config, "images"), image_folders(source.path)
+        # Of merged sets, one that has its images by itself keeps them, whatever names the key's folder holds.
+        own, hints = [] if shared is None else [folder for folder in likely if folder not in shared], []
         if split != "train":
-            likely = [*sibling_splits(named, split), named, *likely] if named else likely
+            hints = [*sibling_splits(named, split), named] if named else []
             key, named = "data.val_images (or data.images)", _folder(self.config, "val_images")
+        is_one_of_several = shared is not None and (split == "train" or len(_paths(self.config, "val")) != 1)
+        if named and is_one_of_several and not (source.format == "YOLO" and lacks_images(source, self.config.encoding)):
+            hints, named = [named, *hints], None
+        likely = list(dict.fromkeys([*own, *hints, *likely])) if hints else likely
         self.files_read.add(source.path)
         if source.path.is_dir():
             self.folders.add(source.path)
@@ -264,14 +339,17 @@ class _SplitReader:
 
 def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
     """Return the paths that the split's key names, and the annotations found there."""
-    value = getattr(config, split)
-    if not value:
+    if not (paths := _paths(config, split)):
         other = (
             "experiment=demo trains on a generated set." if split == "train" else "Or set data.train, as in training."
         )
         raise UserError(f"No data: set data.{split} to an annotation file or a dataset folder.\n{other}")
-    paths = [_resolve(config, item) for item in ([value] if isinstance(value, str) else value)]
     return paths, list(dict.fromkeys(source for path in paths for source in find_sources(path, split, config)))
+
+
+def _paths(config: DataConfig, split: str) -> list[Path]:
+    value = getattr(config, split) or ()
+    return [_resolve(config, item) for item in ([value] if isinstance(value, str) else value)]
 
 
 def _bundled_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:

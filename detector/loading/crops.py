@@ -27,7 +27,8 @@ def mosaic(samples: Sequence[Sample], height: int, width: int, random: np.random
         part = _around_an_object(sample, bottom - top, right - left, random)
         image[:, top : top + part.size[0], left : left + part.size[1]] = part.image
         objects.append(part.moved(image, (1, 0, left), (0, 1, top)).objects)
-    return Sample(image, Objects.join(objects))
+    unlabelled = [sample.unlabelled[0] for sample in samples if sample.unlabelled is not None]
+    return Sample(image, Objects.join(objects), np.stack(unlabelled) if unlabelled else None, (x, y))
 
 
 def _around_an_object(sample: Sample, height: int, width: int, random: np.random.Generator) -> Sample:

@@ -1,7 +1,7 @@
 """An image with its objects, from the reader to the batch. Whatever moves the pixels moves the objects too."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -41,6 +41,8 @@ _GEOMETRIES: dict[str, Callable[[Any, Size], Geometry]] = {"segmentations": Samp
 class Sample:
     image: Tensor  # [3, H, W]
     objects: Objects  # `boxes`, `labels`, and any further columns
+    unlabelled: np.ndarray | None = None  # [4, K], as in a Batch
+    seams: tuple[int, int] = (0, 0)  # of a mosaic, which is moved no further
 
     @staticmethod
     def of(split: Annotations, index: int, image: DecodedImage) -> "Sample":
@@ -48,7 +50,8 @@ class Sample:
         objects, scale = split.target_objects(index), 1 / image.reduction
         for name in objects.keys() & _GEOMETRIES:
             objects[name] = _GEOMETRIES[name](objects[name], image.original_size)
-        return Sample(image.pixels, objects).moved(image.pixels, (scale, 0, 0), (0, scale, 0))
+        unlabelled = np.tile(split.unlabelled_in(index), (4, 1)) if any(split.gaps) else None
+        return Sample(image.pixels, objects, unlabelled).moved(image.pixels, (scale, 0, 0), (0, scale, 0))
 
     @property
     def boxes(self) -> np.ndarray:
@@ -83,7 +86,7 @@ class Sample:
 
     def select(self, keep: np.ndarray) -> "Sample":
         """Keep the objects where `keep` is true."""
-        return Sample(self.image, self.objects.select(keep))
+        return replace(self, objects=self.objects.select(keep))
 
     def moved(self, image: Tensor, x_row: Row, y_row: Row) -> "Sample":
         """Return the objects in another image, to which these rows map this one."""
@@ -91,7 +94,8 @@ class Sample:
         x, y, shift = matrix[:2].T.astype(self.boxes.dtype)
         corners = self.boxes[:, ::2, None] * x + self.boxes[:, 1::2, None] * y + shift  # [N, 2, 2]
         others = {name: column.moved(matrix) for name, column in self._geometries().items()}
-        return Sample(image, Objects(self.objects, boxes=np.sort(corners, axis=1).reshape(-1, 4), **others))
+        boxes = np.sort(corners, axis=1).reshape(-1, 4)
+        return replace(self, image=image, objects=Objects(self.objects, boxes=boxes, **others))
 
     def resize(self, height: int, width: int, antialias: bool = False) -> "Sample":
         """Resize bilinearly. Without antialiasing, that is how the model resizes at inference."""
@@ -115,7 +119,7 @@ class Sample:
         cut, others = (boxes != shifted.boxes).any(1), shifted._geometries()
         for name, column in others.items():
             others[name], boxes = column.cropped(shifted.size, boxes, cut)
-        return Sample(shifted.image, Objects(shifted.objects, boxes=boxes, **others))
+        return replace(shifted, objects=Objects(shifted.objects, boxes=boxes, **others))
 
     def crop_visible(self, window: Window, least_share: float) -> "Sample":
         """Cut out a window, with the objects of whose box it shows at least that share."""
@@ -132,6 +136,13 @@ def collate(samples: Sequence[Sample], padded_size: Size | None = None) -> Batch
     height, width = padded_size or map(round_up, largest_size(samples))
     boxes, labels = zip(*(sample.as_target().values() for sample in samples))
     batch = pad_batch([sample.image for sample in samples], boxes, labels, height, width)
+    return completed(batch, samples)
+
+
+def completed(batch: Batch, samples: Sequence[Sample]) -> Batch:
+    """Add to a batch what its samples have besides pixels, boxes and labels."""
+    if unlabelled := [torch.from_numpy(one.unlabelled) for one in samples if one.unlabelled is not None]:
+        batch = batch._replace(unlabelled=torch.stack(unlabelled), seams=torch.tensor([one.seams for one in samples]))
     return batch.with_columns([sample.batch_columns() for sample in samples])
 
 

@@ -106,7 +106,8 @@ class FasterRCNN(nn.Module):
         proposals, rpn_outputs = self.propose(levels, batch, training=True)
         with _upcast_on_cpu(self.roi_heads, batch):
             losses, rois = self.roi_heads.losses(levels, proposals, batch)
-        losses = _merged(losses, self.rpn.losses(levels, rpn_outputs, batch), "losses")
+        judged = None if getattr(rois, "doubtful", None) is None else rois  # the user's own RoI heads judge none
+        losses = _merged(losses, self.rpn.losses(levels, rpn_outputs, batch, judged), "losses")
         for head in self._all_heads():
             with _upcast_on_cpu(head, batch):
                 losses = _merged(losses, (head.losses if is_head(head) else head)(levels, rois, batch), "losses")

@@ -21,6 +21,7 @@ class SampledRois(NamedTuple):
     valid: Tensor  # [B, S]: which slots hold a box
     positive: Tensor  # [B, S]: which of them lie on an object
     gt_index: Tensor  # [B, S]: that object's slot in the batch, and 0 where not positive
+    doubtful: Tensor | None = None  # [B, S]: which may lie on an unlabelled object, if the batch can have such
 
 
 class Backbone(Protocol):
@@ -45,7 +46,8 @@ class FirstStage(Protocol):
     ) -> tuple[Proposals, Any]:
         """Return the proposals, and the `outputs` for `losses`. `config` has the detector's current limits."""
 
-    def losses(self, levels: list[Tensor], outputs: Any, batch: Batch) -> Tensors: ...
+    def losses(self, levels: list[Tensor], outputs: Any, batch: Batch, rois: SampledRois | None) -> Tensors:
+        """Return the losses. `rois` come only with unlabelled classes, and tell what is background there."""
 
 
 class SecondStage(Protocol):

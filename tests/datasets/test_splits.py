@@ -40,7 +40,7 @@ def test_a_seeded_tenth_keeps_augmented_copies_together_and_has_boxes(coco, writ
         train, val = ({side.image_id(i) // 2 for i in range(len(side))} for side in (splits.train, splits.val))
         assert (len(splits.train), len(splits.val), train & val) == (36, 4, set())
         assert splits.train.labelled and splits.val.labelled
-        assert f"held out by seed {seed}: 4 images" in splits.problems[-1]
+        assert f"held out by seed {seed}: 4 images" in "\n".join(splits.problems)
         held.append(val)
     assert held[0] == held[1] != held[2]
 
@@ -52,7 +52,8 @@ def test_classes_are_matched_by_name(coco, load_coco, write, load):
     splits = load("set.json", val="other.json")
     assert (splits.val.classes, splits.val.category_ids) == (("cat", "dog"), (None, 1))
     assert splits.val.targets(0)[1].tolist() == [2]
-    assert "fox (2 boxes)" in splits.problems[-1] and "in train too" in splits.problems[-2]
+    *_, flattered, missed, unscored = splits.problems
+    assert "in train too" in flattered and "fox (2 boxes)" in missed and unscored.endswith("not scored: cat")
     with pytest.raises(UserError, match="matched by name"):
         load_val(DataConfig(val=str(splits.val.source)), ["ant"])
 

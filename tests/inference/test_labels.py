@@ -9,7 +9,7 @@ from PIL import Image
 
 import detector
 from detector.config.data import DataConfig
-from detector.datasets.splits import load_val
+from detector.datasets.splits import load_splits, load_val
 from tests.test_docs import blocks
 
 CLASSES = ["a & <b>", "猫 2", "#3"]
@@ -44,6 +44,27 @@ def test_our_readers_get_the_same_boxes_back(predict, tmp_path, format):
         boxes = range(val.starts[index], val.starts[index + 1])
         found = [(val.categories[val.box_categories[box]].name, val.boxes[box].tolist()) for box in boxes]
         assert found == expected[val.path(index).relative_to(tmp_path / "photos").as_posix()]
+
+
+@pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
+def test_labels_find_their_images_after_both_have_moved(predict, shapes, tmp_path, format):
+    predict(f"labels={format}", "pictures=false")
+    (moved := tmp_path / "moved/away").mkdir(parents=True)
+    for name in ("out", "photos"):
+        (tmp_path / name).rename(moved / name)
+    shutil.copytree(moved / "photos", moved / "images")  # where they would be looked for without the record
+    sets = str(shapes / "train.json"), str(moved / "out/labels")
+    for keys in {}, {"images": str(shapes)}:
+        splits = load_splits(DataConfig(train=sets, val=str(shapes / "val.json"), **keys), 0)
+        paths = map(splits.train.path, range(len(splits.train)))
+        assert sum(path.is_relative_to(moved / "photos") for path in paths) >= 3  # one is a copy of a val image
+
+
+def test_labels_find_their_images_from_a_linked_output_folder(predict, tmp_path):
+    (tmp_path / "disk/results").mkdir(parents=True)
+    (tmp_path / "out").symlink_to("disk/results")
+    predict("labels=coco", "pictures=false")
+    assert load_val(DataConfig(val="out/labels"), CLASSES)[0].path(0).is_relative_to(tmp_path / "photos")
 
 
 def test_labels_that_may_have_been_corrected_are_not_replaced(predict, tmp_path):

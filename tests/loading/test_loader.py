@@ -8,9 +8,12 @@ from torchvision.ops import box_iou
 
 import detector
 from detector.config.data import AugmentConfig, DataConfig
+from detector.config.model import ModelConfig
 from detector.datasets.splits import load_splits
 from detector.loading.augment import augment
 from detector.loading.loader import TrainingBatches
+from detector.model.unlabelled import unlabelled_at
+from detector.portable.tiles import Tiling
 from tests.loading.samples import sample_of
 
 STRONG = AugmentConfig(color=0.4, jitter=(0.3, 2.5), mosaic=0.5)
@@ -129,3 +132,23 @@ def test_training_and_prediction_see_a_large_jpeg_alike(shapes, trained, tmp_pat
         [x * width / picture.width for x in (10, 20, 60, 60)], rel=0.01
     )
     assert len(expected["boxes"]) and box_iou(found["boxes"], 8 * expected["boxes"]).amax(0).min() > 0.8
+
+
+@pytest.mark.parametrize("tiling", [None, Tiling.of(ModelConfig(tile=32, min_size=64, max_size=64))])
+def test_every_pixel_comes_with_the_unlabelled_classes_of_its_image(tmp_path, tiling):
+    for channel, name in enumerate("abc"):  # each set has a class and a colour of its own
+        Image.new("RGB", (80, 60), tuple(255 * (np.arange(3) == channel))).save(tmp_path / f"{name}.png")
+        content = {"images": [{"id": 1, "file_name": f"{name}.png"}], "categories": [{"id": 1, "name": name}]}
+        content["annotations"] = [{"image_id": 1, "category_id": 1, "bbox": [5, 5, 20, 30]}]
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    sets = "a.json", "b.json", "c.json"
+    train = load_splits(DataConfig(root=str(tmp_path), train=sets, val=sets), 0).train
+    config = AugmentConfig(mosaic=0.7, jitter=(0.5, 2.0), rotate90=0.5)
+    loader, mixed = TrainingBatches(train, config, 64, 96, 0, 3, tiling=tiling), 0
+    for (batch,) in map(loader.read, range(8)):
+        y, x = torch.meshgrid(*map(torch.arange, batch.images.shape[2:]), indexing="ij")
+        pixels = torch.stack([x, y, x + 1, y + 1], -1).view(1, -1, 4)
+        colours = batch.images.flatten(2).transpose(1, 2) > 200
+        assert (unlabelled_at(pixels, batch) == ~colours)[colours.any(2)].all()
+        mixed += int((colours.any(1).sum(1) > 1).sum())
+    assert 5 < mixed < 24

@@ -40,7 +40,11 @@ def cuda_autocast():
     torch.set_autocast_dtype("cuda", dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("dtype", "is_partial"),
+    [(torch.float16, False), (torch.bfloat16, False), (torch.float16, True)],
+    ids=["fp16", "bf16", "fp16-unlabelled"],
+)
 @pytest.mark.parametrize(
     "keys",
     [
@@ -53,7 +57,7 @@ def cuda_autocast():
     ],
     ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "dense"],
 )
-def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
+def test_training_forward_on_fake_cuda(cuda_autocast, dtype, is_partial, keys):
     torch.set_autocast_dtype("cuda", dtype)
     model = FasterRCNN(ModelConfig(**keys), ["a", "b"])
     with FakeTensorMode(), torch.no_grad():
@@ -68,6 +72,8 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, keys):
             torch.zeros(2, 32, 4),
             torch.zeros(2, 32, dtype=torch.int64),
         )
+        if is_partial:
+            batch = batch._replace(unlabelled=torch.zeros(2, 4, 2, dtype=torch.bool), seams=batch.sizes)
         batch = model.with_example_targets(batch)
         with Recorder() as recorder:
             losses = model.losses(batch.to(torch.device("cuda")))

@@ -17,7 +17,7 @@ from detector.training.health import trial_loss
 from detector.training.step import Stepper
 from tests.ops.support import NEEDS_GPU
 from tests.training.recording import record, with_graphs
-from tests.training.test_step import make_batch, make_stepper
+from tests.training.test_step import make_batch, make_stepper, partly_labelled
 
 SMALL = {"stem_channels": 4, "train_proposals": 40, "roi_samples": 16, "rpn_samples": 32}
 GPU = torch.device("cuda", 0)
@@ -136,14 +136,21 @@ def test_a_recording_that_fails_halfway_costs_no_step(failing, error, reason, wa
     assert reason in warning and len(calls) == failing
 
 
+@pytest.mark.parametrize("first_stage", ["rpn", "dense"])
+def test_a_replay_heeds_each_batchs_unlabelled_classes(first_stage, warnings):
+    graphed, eager = pair(precision="fp16", model={"first_stage": first_stage})
+    assert_same_steps((graphed, eager), 6, lambda step: [partly_labelled(make_batch(seed=step), step)])
+    assert graphed.replayed_steps == 3 and not warnings()
+
+
 def test_graphs_give_way_when_an_eager_step_finds_no_memory(warnings):
     graphed, eager = pair(model={"norm": "bn"})
     losses = graphed.model.rpn.losses
 
-    def short_of_memory(levels, anchors, batch):
+    def short_of_memory(levels, anchors, batch, rois):
         if graphed.replayer.graphs and batch.images.shape[2] == 128:
             raise torch.OutOfMemoryError
-        return losses(levels, anchors, batch)
+        return losses(levels, anchors, batch, rois)
 
     graphed.model.rpn.losses = short_of_memory
     assert_same_steps((graphed, eager), 6, lambda step: [make_batch(height=128 if step == 4 else 64, seed=step)])

@@ -24,6 +24,12 @@ def make_batch(count=2, height=64, width=96, boxes=2, seed=0):
     return pad_batch(images, list(gt_boxes), list(torch.ones(count, boxes, dtype=torch.int64)), height, width)
 
 
+def partly_labelled(batch, seed):
+    generator, count = torch.Generator().manual_seed(seed), len(batch.images)
+    unlabelled = torch.rand(count, 4, 1, generator=generator) < 0.5
+    return batch._replace(unlabelled=unlabelled, seams=torch.randint(64, (count, 2), generator=generator))
+
+
 def poisoned(batch):
     return batch._replace(images=torch.full(batch.images.shape, math.inf))
 
@@ -143,7 +149,8 @@ def test_a_step_never_waits_for_the_gpu(precision, optimizer):
 
 
 @pytest.mark.slow
-def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one(monkeypatch):
+@pytest.mark.parametrize("has_unlabelled", [False, True])
+def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one(monkeypatch, has_unlabelled):
     graphs = []
 
     def recording(graph, inputs):
@@ -155,7 +162,8 @@ def test_compiled_step_is_one_graph_for_all_sizes_and_equals_the_eager_one(monke
     compiled, eager = (make_stepper("fp16", compile=flag, optimizer="sgd") for flag in (True, False))
     for height, width, boxes in [(128, 160, 2), (192, 128, 40), (128, 128, 0), (224, 352, 70), (160, 224, 5)]:
         for stepper in (compiled, eager):
-            stepper.step([make_batch(2, height, width, boxes)], 1e-3)
+            batch = make_batch(2, height, width, boxes)
+            stepper.step([partly_labelled(batch, boxes) if has_unlabelled else batch], 1e-3)
         assert compiled.read().losses == pytest.approx(eager.read().losses, rel=1e-3, abs=1e-6)
     (shapes,) = graphs
     assert re.search(r"\bs\d+", str(shapes)) and "Min(" not in str(shapes)  # Inductor cannot lay those out

@@ -283,8 +283,6 @@ def _has_yolo_labels(place: Path, config: DataConfig) -> bool:
 
 def _at_most_one(sources: list[Source], split: str) -> list[Source]:
     if len(sources) > 1:
-        several = ", or several as data.train=[A,B]" if split == "train" else ""
-        raise UserError(
-            f"data.{split} could mean any of {some([source.path for source in sources])}.\nName one{several}."
-        )
+        paths = some([source.path for source in sources])
+        raise UserError(f"data.{split} could mean any of {paths}.\nName one, or several as data.{split}=[A,B].")
     return sources

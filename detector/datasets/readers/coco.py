@@ -14,12 +14,12 @@ import numpy as np
 from pycocotools import mask as masks
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations, Category, check_class_count, clean_name, collect
+from detector.datasets.annotations import Category, check_class_count, clean_name, collect
 from detector.datasets.objects import box_areas
 from detector.datasets.parsing import MAX_NUMBER, Id, id_key, id_order, paused_collector, read_json, to_number
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.entries import box_around_rotated, rotation_degrees
-from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.readers.source import IMAGE_FOLDER, Parsed, Reading, Source
 from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
 
@@ -39,6 +39,7 @@ class _Annotation(TypedDict, total=False):
 
 
 class _File(TypedDict, total=False):
+    info: Any
     images: Any
     categories: Any
     annotations: list[_Annotation]
@@ -126,12 +127,9 @@ class Records:
             raise self.error(index, f"has a bad {key}: {error}.") from error
 
 
-def read_coco(source: Source, reading: Reading) -> Parsed:
-    return Parsed(_parse(source.path, reading.config, reading.problems, reading.keeps_outlines))
-
-
 @paused_collector()
-def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: bool) -> Annotations:
+def read_coco(source: Source, reading: Reading) -> Parsed:
+    path, config, problems = source.path, reading.config, reading.problems
     content = read_json(path, config.encoding, _File)
     if not isinstance(content, dict) or "images" not in content:
         raise UserError(
@@ -160,7 +158,7 @@ def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: b
     )
     _note_annotation_ids(rows)
     _note_other_rules(images, rows)
-    return collect(
+    annotations = collect(
         path,
         classes,
         image_ids=images.column("id"),
@@ -171,8 +169,10 @@ def _parse(path: Path, config: DataConfig, problems: Problems, keeps_outlines: b
         box_categories=box_categories,
         areas=np.where(np.isnan(areas), box_areas(boxes), areas),
         crowds=_crowds(crowds > 0, rows, config),
-        segmentations=Segmentations.pack(rows.column("segmentation")) if keeps_outlines else None,
+        segmentations=Segmentations.pack(rows.column("segmentation")) if reading.keeps_outlines else None,
     )
+    recorded = content["info"].get(IMAGE_FOLDER) if isinstance(content.get("info"), dict) else None
+    return Parsed(annotations, likely_folders=reading.with_recorded(path.parent, recorded))
 
 
 def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.ndarray]:

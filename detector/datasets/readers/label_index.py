@@ -11,7 +11,7 @@ from typing import NamedTuple
 from detector.datasets.locate import files_in
 from detector.datasets.parsing import read_json
 from detector.datasets.readers.entries import record_errors
-from detector.datasets.readers.source import Reading
+from detector.datasets.readers.source import IMAGE_FOLDER, Reading
 
 INDEX_NAME = "detector.index"
 CLASS_LIST = "classes.txt"
@@ -22,6 +22,7 @@ class LabelIndex(NamedTuple):
     format: str
     classes: Sequence[str]
     images: Sequence[str]  # their paths within the image folder
+    image_folder: object
 
 
 def label_name(image: str, format: str) -> str:
@@ -38,7 +39,8 @@ def read_index(folder: Path) -> LabelIndex | None:
     with record_errors(path):
         if content["format"] not in SUFFIXES:
             raise ValueError(f"its format is {content['format']!r}")
-        return LabelIndex(content["format"], list(map(str, content["classes"])), list(map(str, content["images"])))
+        classes, images = (list(map(str, content[key])) for key in ("classes", "images"))
+        return LabelIndex(content["format"], classes, images, content.get(IMAGE_FOLDER))
 
 
 def labelled_images(folder: Path, index: LabelIndex, reading: Reading) -> dict[Path, str]:

@@ -1,5 +1,6 @@
 """What a reader is given, and what it returns."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.problems import Problems
 
+IMAGE_FOLDER = "image_folder"  # the key under which our labels record it, as a path from their own folder
 _OUTLINE_NOTE = "polygons, masks and other outlines, given the box around them"
 
 
@@ -48,6 +50,11 @@ class Reading:
     @property
     def image_folders(self) -> Sequence[Path]:
         return [self.named_folder] if self.named_folder else self.likely_folders
+
+    def with_recorded(self, home: Path, image_folder: object) -> Sequence[Path]:
+        """Return the likely folders, led by the one that `predict` recorded with the labels in `home`, if any."""
+        is_path = isinstance(image_folder, str) and "\0" not in image_folder
+        return [Path(os.path.realpath(home / str(image_folder))), *self.likely_folders] if is_path else ()
 
 
 class Parsed(NamedTuple):

@@ -38,7 +38,8 @@ def read_voc(source: Source, reading: Reading) -> Parsed:
         reading.files_read.update(images)
         # The image's own name is known, so <filename> need not be tried.
         entries = [replace(_entry(file, path, reading), image=image, other_name="") for file, image in images.items()]
-        return from_entries(source, entries, reading, index.classes)
+        folders = reading.with_recorded(path, index.image_folder)
+        return from_entries(source, entries, reading, index.classes)._replace(likely_folders=folders)
     if path.is_dir():
         folder, files = path, xml_files(path)
     elif path.suffix.lower() == ".xml" or format_of(path):

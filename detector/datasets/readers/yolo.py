@@ -57,7 +57,8 @@ def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
     settings = read_settings(class_list, reading.config.encoding)
     subfolders = sorted({file.parent for file in entries})
     categories = _add_objects(rows, class_list, settings, subfolders, reading, keypoints=False)
-    return Parsed(to_annotations(folder, list(entries.values()), categories, reading), normalised=True)
+    annotations = to_annotations(folder, list(entries.values()), categories, reading)
+    return Parsed(annotations, normalised=True, likely_folders=reading.with_recorded(folder, index.image_folder))
 
 
 def _add_objects(
@@ -79,6 +80,14 @@ def _add_objects(
 
 def holds_images(folder: Path) -> bool:
     return bool(folders_at(folder, ["images"]) or files_in(folder, IMAGE_SUFFIXES))
+
+
+def lacks_images(source: Source, encoding: str | None) -> bool:
+    """Tell whether only a key can say where the source's images are."""
+    place = yolo_settings.split_place(source.path, source.subset, encoding) if source.subset else source.path
+    return not (
+        place and (read_index(place) or any(map(Path.is_file, images_at(place, [source.path.parent], encoding))))
+    )
 
 
 def images_of(folder: Path) -> Path:

@@ -1,5 +1,6 @@
 """`predict labels=`: detections as annotations, which a labelling tool can open for correction."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 
 from detector.datasets.annotations import Id, clean_name
 from detector.datasets.readers.label_index import CLASS_LIST, INDEX_NAME, label_name
+from detector.datasets.readers.source import IMAGE_FOLDER
 from detector.errors import UserError
 from detector.inference.predictor import Prediction
 from detector.inference.sources.inputs import Input
@@ -29,16 +31,14 @@ class CocoLabels:
     The room is a share of the file's length, so the copies that make more take linear time in all.
     """
 
-    def __init__(self, outputs: Outputs, classes: Sequence[str], ids: Sequence[Id]) -> None:
-        info = {"description": "Model-labelled: these boxes are a detector's."}
-        categories = [{"id": id, "name": name} for id, name in zip(ids, classes)]
-        head = object_up_to("images", {"info": info, "categories": categories})
-        self._file = GrowingList(outputs, f"{LABELS}annotations.json", head + '\n],\n"annotations": [', "\n]\n}\n")
-        self._room_start = self._room_end = len(encode(head))
-        self._ids, self._count, self._separator = ids, 0, "\n"
+    def __init__(self, outputs: Outputs, classes: Sequence[str], ids: Sequence[Id], saves_images: bool) -> None:
+        self._outputs, self._classes, self._ids, self._saves_images = outputs, classes, ids, saves_images
+        self._count, self._separator, self._room_start, self._room_end = 0, "\n", 0, 0
 
     def add(self, prediction: Prediction) -> None:
         source, found = prediction
+        if not self._room_start:
+            self._start(source)
         height, width = source.image.original_size
         image = {"id": source.id, "file_name": _image_name(source), "width": width, "height": height}
         line, annotations = encode(self._separator + as_json(image)), []
@@ -63,9 +63,17 @@ class CocoLabels:
         self._room_start, self._separator = self._room_start + len(line), ",\n"
 
     def close(self) -> None:
-        if self._file.length:
+        if self._room_start and self._file.length:
             with suppress(UserError):  # on a full disk the room stays, and does no harm
                 self._leave_room(0)
+
+    def _start(self, first: Input) -> None:
+        info = {"description": "Model-labelled: these boxes are a detector's."}
+        info |= _image_folder(self._outputs, first, self._saves_images)
+        categories = [{"id": id, "name": name} for id, name in zip(self._ids, self._classes)]
+        head, name = object_up_to("images", {"info": info, "categories": categories}), f"{LABELS}annotations.json"
+        self._file = GrowingList(self._outputs, name, head + '\n],\n"annotations": [', "\n]\n}\n")
+        self._room_start = self._room_end = len(encode(head))
 
     def _fill_room(self, data: bytes) -> None:
         self._file.replace(self._room_start, self._room_start + len(data), data)
@@ -78,15 +86,20 @@ class CocoLabels:
 class LabelFiles:
     """Writes a YOLO or Pascal VOC file for each image, and the index that makes them one set."""
 
-    def __init__(self, outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id]) -> None:
-        self._outputs, self._format = outputs, _FILE_PER_IMAGE[format]
+    def __init__(
+        self, outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id], saves_images: bool
+    ) -> None:
+        self._outputs, self._format, self._saves_images = outputs, _FILE_PER_IMAGE[format], saves_images
         # One line each, never an empty one, and only letters that XML can hold.
         self._classes = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
-        about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
-        head = object_up_to("images", {"about": about, "format": self._format, "classes": self._classes})
-        self._index = GrowingList(outputs, LABELS + INDEX_NAME, head, "\n]\n}\n")
+        self._index: GrowingList | None = None
 
     def add(self, prediction: Prediction) -> None:
+        if self._index is None:
+            about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
+            fields = {"about": about, "format": self._format, "classes": self._classes}
+            head = object_up_to("images", fields | _image_folder(self._outputs, prediction.input, self._saves_images))
+            self._index = GrowingList(self._outputs, LABELS + INDEX_NAME, head, "\n]\n}\n")
         if self._format == "YOLO" and not self._index.length:
             with self._outputs.writing(LABELS + CLASS_LIST) as path:
                 write_text(path, "".join(f"{name}\n" for name in self._classes))
@@ -101,8 +114,13 @@ class LabelFiles:
         pass
 
 
-def label_writer(outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id]) -> CocoLabels | LabelFiles:
-    return LabelFiles(outputs, format, classes, ids) if format in _FILE_PER_IMAGE else CocoLabels(outputs, classes, ids)
+def label_writer(
+    outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id], saves_images: bool = False
+) -> CocoLabels | LabelFiles:
+    """`saves_images` says that the images are those of `adding_image`, and not the source's own."""
+    if format in _FILE_PER_IMAGE:
+        return LabelFiles(outputs, format, classes, ids, saves_images)
+    return CocoLabels(outputs, classes, ids, saves_images)
 
 
 def adding_image(outputs: Outputs, source: Input) -> AbstractContextManager[None]:
@@ -128,6 +146,21 @@ def require_own_files(format: str, names: Sequence[str]) -> None:
         owner = owners.setdefault(label_name(name, _FILE_PER_IMAGE[format]).casefold(), name)
         if owner != name:
             raise UserError(f"labels={format}: {name} and {owner} would share a file. Rename one, or set labels=coco.")
+
+
+def _image_folder(outputs: Outputs, source: Input, saves_images: bool) -> dict[str, str]:
+    """Return the field that leads from the labels to the folder where the images' names start."""
+    if saves_images:
+        return {IMAGE_FOLDER: f"../{IMAGES}"}
+    if not source.path:
+        return {}
+    labels, images = outputs.folder / LABELS, source.path.parents[len(PurePosixPath(source.name).parts) - 1]
+    with suppress(ValueError):  # on Windows, none leads to another drive
+        way = os.path.relpath(images, labels)
+        if (labels / way).resolve() != images.resolve():  # ".." leaves a link by its target
+            way = os.path.relpath(images.resolve(), labels.resolve())
+        images = Path(way)
+    return {IMAGE_FOLDER: images.as_posix()}
 
 
 def _image_name(source: Input) -> str:

@@ -12,6 +12,7 @@ from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
 from detector.model.losses import iou_aware_loss, regression_loss, weighted
 from detector.model.sampling import Samples, sample
+from detector.model.unlabelled import merged_into_background, unlabelled_at
 from detector.ops.match import match_boxes
 from detector.ops.reference import IGNORED
 
@@ -69,6 +70,8 @@ class BoxStage(nn.Module):
         labels = batch.gt_labels.gather(1, samples.gt_index).where(samples.positive, 0)
         pred_deltas, logits = _of_class(deltas, (labels - 1).clamp(min=0)), logits.to(boxes.dtype)
         gt_boxes = take(batch.gt_boxes, samples.gt_index)
+        if batch.unlabelled is not None:
+            logits = merged_into_background(logits, unlabelled_at(boxes, batch) & ~samples.positive[..., None])
         if self.config.iou_aware:
             refined = decode(pred_deltas.detach(), boxes, self.delta_weights)
             classification = iou_aware_loss(logits, labels, refined, gt_boxes, samples.valid)

@@ -12,6 +12,7 @@ from detector.model.boxes import Proposals
 from detector.model.heads.box_stage import BoxStage
 from detector.model.heads.pooler import DeformablePooler, Pooler
 from detector.model.parts import SampledRois
+from detector.model.unlabelled import doubtful_rois
 
 _ODDS_FACTOR = 2.5  # takes 0.29 to 0.5
 
@@ -39,9 +40,11 @@ class RoIHeads(nn.Module):
         losses = {}
         for number, stage in enumerate(self.stages, 1):
             proposals, samples = stage.sample(proposals, batch)
+            logits, deltas = self(levels, proposals, number - 1)
             if number == 1:
                 rois = SampledRois(proposals.boxes, proposals.valid, samples.positive, samples.gt_index)
-            logits, deltas = self(levels, proposals, number - 1)
+                if batch.unlabelled is not None:
+                    rois = rois._replace(doubtful=doubtful_rois(logits, rois, batch))
             for name, loss in stage.losses(logits, deltas, proposals.boxes, samples, batch).items():
                 losses[name if number == 1 else f"{name}_{number}"] = loss
             if number < len(self.stages):

@@ -19,8 +19,10 @@ from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import conv_norm, fold_layers
 from detector.model.layers.norms import make_norm
 from detector.model.losses import weighted
+from detector.model.parts import SampledRois, Tensors
 from detector.model.postprocess import select_proposals
 from detector.model.proposals.task_aligned import Grid, assign
+from detector.model.unlabelled import may_be_unlabelled
 from detector.ops.tensors import compute_dtype, wide_dtype
 
 _CONVOLUTIONS = 2
@@ -71,7 +73,7 @@ class DenseStage(nn.Module):
             proposals, logits = select_proposals([joined], anchors, batch.sizes, config, training)
         return proposals._replace(scores=self.sigmoid(logits)), DenseOutputs(joined, anchors)
 
-    def losses(self, levels: list[Tensor], outputs: DenseOutputs, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, levels: list[Tensor], outputs: DenseOutputs, batch: Batch, rois: SampledRois | None) -> Tensors:
         """Return the quality focal loss of all cells, and the GIoU loss of those that were assigned an object."""
         predictions, anchors = outputs
         cells, targets = assign(predictions, anchors, self._grids(levels), batch)
@@ -81,6 +83,9 @@ class DenseStage(nn.Module):
         wanted = torch.zeros_like(logits).scatter_reduce(1, cells.flatten(1), targets.flatten(1), "amax")
         cross_entropy = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
         focal = cross_entropy * (logits.sigmoid() - wanted).square()
+        if rois is not None:
+            boxes = decode(predictions[..., 1:].detach(), anchors, ANCHOR_DELTA_WEIGHTS)
+            focal = focal.where((wanted > 0) | ~may_be_unlabelled(boxes, rois, batch), 0)
 
         deltas = take(predictions[..., 1:], cells.flatten(1)).unflatten(1, cells.shape[1:])
         box_errors = giou_loss(decode(deltas, anchors[cells], ANCHOR_DELTA_WEIGHTS), batch.gt_boxes[:, :, None])

@@ -10,11 +10,14 @@ from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, encode, take
 from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import conv_norm, fold_layers, is_unmodified
 from detector.model.losses import regression_loss, weighted
+from detector.model.parts import SampledRois, Tensors
 from detector.model.postprocess import select_proposals
 from detector.model.proposals.anchors import AnchorGrid, Anchors
 from detector.model.sampling import sample
+from detector.model.unlabelled import may_be_unlabelled
 from detector.ops.cpu.widened import conv2d, linear
 from detector.ops.match import match_boxes
+from detector.ops.reference import IGNORED
 from detector.ops.roi_align import pyramid_roi_align
 from detector.ops.tensors import compute_dtype, wide_dtype
 
@@ -62,11 +65,13 @@ class RegionProposalNetwork(nn.Module):
             return proposals, anchors
         return proposals, Anchors(anchors.boxes, anchors.cells, predictions)
 
-    def losses(self, levels: list[Tensor], anchors: Anchors, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, levels: list[Tensor], anchors: Anchors, batch: Batch, rois: SampledRois | None) -> Tensors:
         """Return the objectness loss and the box loss of a random sample of the anchors."""
         config = self.config
         thresholds = config.rpn_negative_iou, config.rpn_positive_iou
         matches = match_boxes(anchors.boxes, batch.gt_boxes, batch.gt_labels > 0, *thresholds, rescue=True)
+        if rois is not None:
+            matches = matches.where((matches >= 0) | ~may_be_unlabelled(anchors.boxes, rois, batch), IGNORED)
         samples = sample(matches, config.rpn_samples, config.rpn_positive_fraction)
         if anchors.predictions is None:
             predictions = self.predict_at(levels, anchors, samples.index)

@@ -48,7 +48,7 @@ def test_the_lists_of_cvat_and_vott(write, write_voc, sides, load, lists):
     for name, text in lists.items():
         write(f"ImageSets/Main/{name}.txt", text)
     assert sides(".") == ("a:cat b:dog", "c:dog")
-    assert "held out by seed" in load(".", holdout="seed").problems[-1]  # as a run of 0.1 has it
+    assert "held out by seed" in load(".", holdout="seed").problems[-2]  # as a run of 0.1 has it
 
 
 @pytest.mark.parametrize(

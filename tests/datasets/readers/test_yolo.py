@@ -42,7 +42,8 @@ def test_splits_under_images_and_lists_of_images(export, write, write_image, loa
     write_image("set/images/val/unlisted.jpg")
     splits = load("set")
     assert seen(splits.train) + seen(splits.val) == clean
-    assert len(splits.problems) == 1 and "unlisted.jpg" in splits.problems[0]
+    unscored, unused = splits.problems
+    assert unscored.endswith("not scored: cat") and "unlisted.jpg" in unused
 
 
 def test_a_class_list_in_place_of_the_yaml_file(write, write_image, load, seen, clean):
