@@ -63,7 +63,7 @@ def read_shared_val(
     data = _composed(data, given, earlier, found, trained_classes) if has_keys else data
     if has_keys and is_own_split:
         val, problems = load_val(plain, found, seed, masks, run)
-        val = choose_classes(val, data, notes := Problems(), strict=False)
+        val = choose_classes(val, data, notes := Problems())
         problems += notes.lines("val")
         val = match_classes(val, classes, problems)
     else:
@@ -79,7 +79,8 @@ def unseen_by_all(val: Annotations, candidates: Sequence[Candidate]) -> tuple[An
         if run.generate and not run.train and isinstance(run.val, str):
             run = replace(run, train=str(Path(run.val).with_name("train.json")))
         try:
-            trained = have_copies_in(val, load_splits(run, one.seed, masks=one.predictor.model.config.masks).train)
+            masks, kept = one.predictor.model.config.masks, [*map(str, run.classes or ())]
+            trained = have_copies_in(val, load_splits(run, one.seed, masks=masks, starting_classes=kept).train)
         except UserError as error:
             cause = f"cannot be read ({str(error).splitlines()[0]})" if one.run else "is not known"
             notes.append(f"The training set of {one.name} {cause}. Any of its images here would flatter that model.")

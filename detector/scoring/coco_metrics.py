@@ -36,6 +36,7 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     if not annotations.labelled:
         raise UserError(f"data.val: {annotations.source} has no boxes to score against.\nName a labelled split.")
     cap = max(max_detections, COCO_MAX_DETECTIONS)
+    detections = detections.select(annotations.are_scored(detections.images, detections.categories, detections.boxes))
     matches = match(annotations, detections, cap)
     scores, hits = matches.found.scores, matches.kinds == HIT
     counts = np.bincount(annotations.box_categories[~annotations.crowds], minlength=len(annotations.categories))
@@ -65,6 +66,7 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
 
 def rankings(split: Annotations, detections: Results, cap: int, geometry: ScoredGeometry | None) -> dict[str, Ranking]:
     """Return the ranking of each class that has objects."""
+    detections = detections.select(split.are_scored(detections.images, detections.categories, detections.boxes))
     evaluation = _evaluation(split, detections, np.unique(split.box_categories), cap, geometry, ranges=1)
     evaluation.evaluate()
     by_class, index_of_rank, ranked = defaultdict(list), image_ranks(split).argsort(), {}

@@ -20,7 +20,7 @@ from detector.inference.predictor import Predictor
 from detector.inference.sources.read_ahead import SplitSource
 from detector.loading.crops import cut_tile
 from detector.loading.decoding import DecodedImage
-from detector.loading.sample import Sample, collate
+from detector.loading.sample import Sample, collate, completed
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers.norms import running_statistics
 from detector.model.preprocess import make_batch
@@ -154,7 +154,7 @@ def _image_losses(model: FasterRCNN, sample: Sample, device: torch.device) -> di
     else:
         target, class_count = sample.as_target(), len(model.classes)
         batch, _ = make_batch([sample.image], [target], model.config, class_count, torch.float32, device)
-        batches = [batch.with_columns([sample.batch_columns()])]
+        batches = [completed(batch, [sample])]
     return _mean([{name: float(loss) for name, loss in model.losses(batch.to(device)).items()} for batch in batches])
 
 

@@ -8,6 +8,8 @@ import pytest
 from detector.config.data import DataConfig
 from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
+from detector.scoring.coco_metrics import score
+from detector.scoring.results import Results
 
 BOX = [10, 10, 30, 20]
 
@@ -95,6 +97,13 @@ def test_detections_of_an_unlabelled_class_count_only_on_its_boxes(write_set, lo
     rows = [(0, 0, far, True), (0, 1, far, True), (1, 1, BOX, False), (1, 0, far, False), (1, 0, BOX, True)]
     *detections, expected = map(np.array, zip(*rows))
     assert val.are_scored(*detections[:2], detections[2].astype(float)).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("classes", "expected"), [(["dog"], 1), (["cat", "dog"], 0.5)])
+def test_a_false_detection_lowers_the_score_only_where_its_class_is_labelled(write_set, load, classes, expected):
+    sets = write_set("old/a", ["cat"], ["cat"]), write_set("new/b", classes, ["dog"])
+    cats = Results(np.array([0, 1]), np.array([0, 0]), np.array([BOX, BOX], float), np.array([0.8, 0.9]))
+    assert score(load(sets, val=sets).val, cats).metrics["per_class"]["cat"] == pytest.approx(expected)
 
 
 def test_data_classes_keeps_a_class_of_the_starting_weights(write_set, seen):

@@ -97,7 +97,7 @@ def test_photos_and_clips_become_one_labelled_set(predict, trained, clip, frames
     assert len(read_clip(tmp_path / "out/pictures/more/clip.MOV.mp4")[0]) == 2
 
     classes = detector.load(trained).classes
-    val, _ = load_val(DataConfig(val="out/labels", images="out/images"), classes)
+    val, _ = load_val(DataConfig(val="out/labels"), classes)
     labelled = {
         val.path(index).relative_to(tmp_path / "out/images").as_posix(): val.starts[index + 1] - val.starts[index]
         for index in range(len(val))

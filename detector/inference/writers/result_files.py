@@ -44,7 +44,11 @@ class Results:
         self.outputs = outputs = Outputs(config.output, "predict", claimed, inputs)
         self._detections = GrowingList(outputs, _DETECTIONS, "[", "\n]\n")
         self._counts = CountsWriter(outputs, self._classes, has_videos)
-        self._labels = label_writer(outputs, config.labels, self._classes, self._ids) if config.labels else None
+        self._labels = (
+            label_writer(outputs, config.labels, self._classes, self._ids, self._saves_images)
+            if config.labels
+            else None
+        )
         options = read_options(model.config, config.data.exif)
         self._pictures = PictureWriter(outputs, pictures, self._classes, options, skipped) if pictures else None
         self.objects = self.images = self.frames = 0  # that are written
