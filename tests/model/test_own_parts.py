@@ -48,7 +48,7 @@ class FirstStage(nn.Module):
         boxes = (predictions / 2 + torch.tensor([0, 0, 0.5, 0.5])) * batch.sizes.repeat(1, 2)
         return Proposals(boxes.detach()[:, None], torch.ones(len(boxes), 1, dtype=torch.bool)), boxes
 
-    def losses(self, levels, boxes, batch):
+    def losses(self, levels, boxes, batch, rois):
         return {"loss_first": functional.l1_loss(boxes, batch.gt_boxes[:, 0])}
 
 
