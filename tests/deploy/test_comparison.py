@@ -9,6 +9,7 @@ import detector
 from detector import UserError
 from detector.deploy import export as command
 from detector.deploy.comparison import Mismatch, compare_graph
+from detector.runtime.outputs import Outputs
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -20,12 +21,12 @@ def refused(trained, exported, tmp_path):
     """Exports over an earlier file, which has to stay."""
 
     def run(message, format="onnx", dtype="fp32", source=trained):
-        earlier = tmp_path / "out" / f"model.{format}"
-        earlier.parent.mkdir()
-        earlier.write_text("an earlier export")
+        name = f"model.{format}"
+        with Outputs(tmp_path / "out", f"export {format}", [name]) as outputs, outputs.writing(name) as earlier:
+            earlier.write_text("an earlier export")
         with pytest.raises(UserError, match=message):
             exported(source, format, dtype)
-        assert list(earlier.parent.iterdir()) == [earlier]
+        assert sorted(path.name for path in earlier.parent.iterdir()) == [".detector", name]
         assert earlier.read_text() == "an earlier export"
 
     return run
