@@ -188,7 +188,7 @@ def test_standard_operators_only(files, dtype):
     assert stored.ir_version == 9 and not stored.functions
     assert all(node.domain == "" and onnx.defs.has(node.op_type) for node in stored.graph.node)
     assert sum(node.op_type == "DeformConv" for node in stored.graph.node) == 2
-    assert sorted(path.name for path in files[dtype].parent.iterdir()) == ["model.onnx", "run_model.py"]
+    assert sorted(path.name for path in files[dtype].parent.iterdir()) == [".detector", "model.onnx", "run_model.py"]
 
 
 def test_fp16_is_for_the_layers_and_never_for_geometry(files):
