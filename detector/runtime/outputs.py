@@ -14,6 +14,7 @@ import filelock
 from detector.errors import UserError
 from detector.portable.migration import unrecorded_pictures
 from detector.runtime.files import write_error
+from detector.runtime.log import log
 from detector.runtime.written import RECORDS, Record, is_inside, records_in
 
 _LITTER = (".", "__pycache__", "Thumbs.db", "desktop.ini")  # how the names begin that other programs leave in a folder
@@ -190,6 +191,8 @@ class Outputs:
             (self.folder / name).unlink()
             self._record.forget(name)
         self._remove_empty_parents(stale)
+        if stale:
+            log.info(f"Replacing the earlier result of {self._command} in {self.folder}.")
 
     def _remove_empty_parents(self, names: Iterable[str]) -> None:
         parents = {parent for name in names for parent in PurePosixPath(name).parents[:-1]}
