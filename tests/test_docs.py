@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -37,14 +38,27 @@ def test_the_python_page_runs(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_walk_from_data_to_deployment_runs(run, quick, shapes, tmp_path):
+def test_the_walk_from_data_to_deployment_runs(run, trained, shapes, tmp_path):
     for split, source in (("train", "train"), ("valid", "val"), ("test", "val")):
         folder = shutil.copytree(shapes / source, tmp_path / "my_export" / split)
         (folder / "_annotations.coco.json").write_text(
             (shapes / f"{source}.json").read_text().replace(f"{source}/", "")
         )
+    shutil.copytree(shapes / "val", tmp_path / "new_photos")
+    for path in (tmp_path / "new_photos").iterdir():
+        Image.open(path).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(path)
     lines = "".join(blocks("docs/walkthrough.md", "sh")).replace("format=onnx", "format=safetensors").splitlines()
     for command, *arguments in (shlex.split(line, comments=True)[1:] for line in lines if line.startswith("detector ")):
-        smaller = [key for key in quick[1:] if not key.startswith("data.train")] if command == "train" else []
-        run(command, *arguments, *smaller, *["weights=null"] * bool(smaller))
-    assert all((tmp_path / name).is_file() for name in ("scores/test/metrics.json", "shipped/model.safetensors"))
+        smaller = []
+        if command == "train":  # the stored model stands in for half an hour of training
+            smaller = [
+                "device=cpu",
+                "data.workers=0",
+                "train.steps=2",
+                *[f"weights={trained}"] * (not Path("run").exists()),
+            ]
+        run(command, *arguments, *smaller)
+    assert all(
+        (tmp_path / name).is_file()
+        for name in ("scores/test/metrics.json", "shipped/model.safetensors", "compared/comparison.json")
+    )

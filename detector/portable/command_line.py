@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -55,11 +56,17 @@ def _threshold(text: str) -> float | str:
 
 
 def _image_files(path: Path) -> list[Path]:
-    """Return the path itself, or the images under a folder that are not hidden."""
+    """Return the path itself, or the images under a folder that are not hidden, nor pictures that `predict` drew."""
     if not path.is_dir():
         return [path]
     suffixes = IMAGE_SUFFIXES + RAW_SUFFIXES  # the latter are then named as skipped
-    return sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in suffixes and file.is_file())
+    drawn = {
+        record.parents[1] / json.loads(name)
+        for record in path.rglob(".detector/predict.files")
+        for name in re.findall(r'"(?:pictures|images)/.*"', record.read_text(errors="replace"))
+    }
+    files = (file for file in path.rglob("[!.]*") if file.suffix.lower() in suffixes and file not in drawn)
+    return sorted(filter(Path.is_file, files))
 
 
 def _as_json(found: Detections, classes: Sequence[str]) -> dict[str, Any]:

@@ -29,8 +29,8 @@ def with_best_threshold(keys: Mapping[str, Any], best: float | None) -> dict[str
         return dict(keys)
     if best is None:
         raise UserError(
-            "model.score_threshold=best: this model has none stored, as only training's evaluations store one. "
-            "Give the number that `detector eval` prints."
+            "model.score_threshold=best: this model has none stored. Training stores one once a detection is right on "
+            "val, and earlier releases did not. Give a number, such as the one that `detector eval` prints."
         )
     return {**keys, "score_threshold": just_under(best)}
 

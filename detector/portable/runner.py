@@ -95,7 +95,7 @@ class Detector:
     def _warn_once(self, cause: str, note: str | None) -> None:
         if note and cause not in self._warned_of:
             self._warned_of.add(cause)
-            warnings.warn(note, stacklevel=3)
+            warnings.warn(note.replace("set model.tile=", "set tile="), stacklevel=3)
 
 
 def graph_input(pixels: np.ndarray, is_batched: bool) -> dict[str, np.ndarray]:
