@@ -20,9 +20,8 @@ from benchmarks.command import Table, option_parser
 from benchmarks.loading import write_photo
 from benchmarks.measure import milliseconds, speed_up, time_rounds
 from detector.cli.allocator import keep_freed_memory
+from detector.config.composer import compose
 from detector.config.inference import PredictConfig
-from detector.config.layers import resolve
-from detector.config.presets import keyword_layers
 from detector.inference.predict import predict_files
 from detector.inference.predictor import Predictor
 from detector.inference.sources.inputs import inputs_of
@@ -34,7 +33,7 @@ from detector.runtime.stop import Stop
 def compare(source: Path, threshold: float | None, output: Path, options: argparse.Namespace) -> list[str]:
     """Return a row of the table, after checking that both sides find the same."""
     keys = {"checkpoint": options.checkpoint, "device": str(options.device), "source": source, "output": output}
-    resolved = resolve(PredictConfig, keyword_layers(keys | {"draw_threshold": threshold}, ())[0])
+    resolved = compose(PredictConfig, keys | {"draw_threshold": threshold})
     predictor = Predictor.open(resolved)
     if threshold is not None:  # at so low a threshold the caps would be raised, and the model's time would hide ours
         predictor.model.given_keys |= {"max_detections", "test_proposals", "test_candidates"}

@@ -17,8 +17,7 @@ from benchmarks.counting import count_ops, saved_bytes
 from benchmarks.measure import MIB, Work, keep_freed_memory, milliseconds, peak_bytes, speed_up, time_rounds
 from benchmarks.scenes import CLASSES, make_scenes, with_masks
 from benchmarks.sides import LEARNING_RATE, Side, backbone_weights, make_models, our_side, padded, their_side
-from detector.config.keys import from_dict
-from detector.config.presets import default_recipe
+from detector.config.composer import compose
 from detector.config.training import RunConfig
 from detector.model.faster_rcnn import FasterRCNN
 from detector.training.graphed_step import make_stepper
@@ -126,7 +125,7 @@ class Comparison:
 
     def default(self) -> None:
         """All tensors of `detector train` with no key set, at its largest batch: wide and tall images together."""
-        config = from_dict(RunConfig, default_recipe())
+        config = compose(RunConfig, {"experiment": "finetune"}).config
         as_from_coco = replace(config.model, norm="frozen_bn", head_norm="frozen_bn", frozen_stages=2)
         model = self._models(self.size, dcn=True)[1] if self.toy else FasterRCNN(as_from_coco, CLASSES)
         size = self.size if self.toy else (config.model.max_size, config.model.max_size)

@@ -1,5 +1,5 @@
 # These files hold choices only. `detector train --help` lists every key with its default.
-# A new run that names no experiment, weights or other architecture takes experiment=finetune.
+# A new run that names no experiment takes that of its weights' run, or else finetune, or quick without a GPU.
 defaults:
   - _self_
   - model: null

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,11 @@ import torch
 from PIL import Image
 from torch import nn
 
+from detector.config.composer import compose
 from detector.config.inference import EvalConfig, ExportConfig, StreamConfig
 from detector.config.keys import Config
-from detector.config.layers import Resolved, resolve
-from detector.config.presets import TRAINING_GROUPS, keyword_layers, read_preset, with_recipe
+from detector.config.layers import Resolved
+from detector.config.training import RunConfig
 from detector.deploy import export as deploy
 from detector.errors import UserError
 from detector.inference import evaluate as evaluation
@@ -45,16 +45,13 @@ def train(*, on_evaluation: Callable[[dict[str, Any]], object] | None = None, **
     `on_evaluation` is called on rank 0 with each evaluation's metrics, once they and the checkpoints are saved.
     """
     model = _pop_model(keys, "model")
-    layers, names = keyword_layers(keys, TRAINING_GROUPS)
-    if model is None:
-        return training.train(with_recipe(layers, names), on_evaluation=on_evaluation)
-    layers = replace(layers, recipe_note=names.get("experiment") or "none")
-    return training.train(layers, custom_model=unwrapped(model), on_evaluation=on_evaluation)
+    custom_model = None if model is None else unwrapped(model)
+    return training.train(compose(RunConfig, keys).layers, custom_model=custom_model, on_evaluation=on_evaluation)
 
 
 def check_data(**keys: Any) -> dict[str, Any]:
     """Check a dataset with the keys of `detector check-data`, write its report, and return what check.json holds."""
-    content, text = run_check(preview_config(with_recipe(*keyword_layers(keys, TRAINING_GROUPS))))
+    content, text = run_check(preview_config(compose(RunConfig, keys).layers))
     log.info(text)
     return content
 
@@ -65,14 +62,14 @@ def evaluate(**keys: Any) -> dict[str, Any]:
     A list of checkpoints or models is compared, and the result is what comparison.json holds.
     """
     several = keys.pop("checkpoint") if isinstance(keys.get("checkpoint"), list | tuple) else None
-    model, resolved = _resolve_with_model(EvalConfig, keys, groups=["data"])
+    model, resolved = _resolve_with_model(EvalConfig, keys)
     with ranks.joined():
         return evaluation.evaluate(resolved, several or model)
 
 
 def export(**keys: Any) -> Path:
     """Write a detector for deployment, with the keys of `detector export`. `checkpoint` may also be a model."""
-    model, resolved = _resolve_with_model(ExportConfig, keys, groups=["data"])
+    model, resolved = _resolve_with_model(ExportConfig, keys)
     return deploy.export_checkpoint(resolved, model)
 
 
@@ -92,7 +89,7 @@ def predict(
 
     `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
     A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
-    `data` may hold `rename` and `classes`, which merge and select the model's classes. `labels` then count in those.
+    `data` may hold `rename` and `classes`, which merge and select the model's classes. `labels` stay the model's own.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
     """
     options: dict[str, Any] = {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data}
@@ -140,7 +137,7 @@ def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **
     """
     source = None if weights is None else os.fspath(weights)
     overrides = with_best_threshold(overrides, None)
-    model = initial_model(read_preset("model", name) | overrides, _checked_classes(classes), source)
+    model = initial_model(name, overrides, _checked_classes(classes), source)
     model.given_keys = frozenset(overrides)
     return model
 
@@ -189,12 +186,10 @@ def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:
     return keys.pop(key) if isinstance(keys.get(key), nn.Module) else None
 
 
-def _resolve_with_model(
-    schema: type[Config], keys: dict[str, Any], groups: Sequence[str] = ()
-) -> tuple[nn.Module | None, Resolved[Config]]:
+def _resolve_with_model(schema: type[Config], keys: dict[str, Any]) -> tuple[nn.Module | None, Resolved[Config]]:
     """Resolve the keys, and return `checkpoint` apart if it is a model."""
     model = _pop_model(keys, "checkpoint")
-    return model, resolve(schema, keyword_layers(keys, groups)[0])
+    return model, compose(schema, keys)
 
 
 def _checked_classes(classes: Sequence[str]) -> list[str]:

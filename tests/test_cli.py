@@ -10,10 +10,7 @@ import pytest
 import yaml
 
 from detector.cli.help import COMMANDS as DECLARED
-from detector.cli.overrides import Composer
 from detector.config.keys import declared_keys, meaning
-from detector.config.presets import keyword_layers
-from detector.config.training import RunConfig
 from detector.runtime.paths import shipped_folder
 
 COMMANDS = ["train", "eval", "predict", "export", "check-data", "doctor"]
@@ -66,7 +63,6 @@ assert "torch" not in sys.modules
         ("train --config-name nothing", "nothing"),
         ("eval", "checkpoint="),
         ("eval checkpoint=nowhere.pt data.val=nowhere.json", "nowhere"),
-        ("eval train.lr=1", "Unknown key 'train.lr'"),
         ("predict", "source"),
         ("check-data", "data.train"),
     ],
@@ -98,17 +94,6 @@ def test_every_preset_is_valid_and_a_key_goes_over_it(run, group):
         assert (config["model"]["min_size"], config["train"]["epochs"]) == (77, 3)
 
 
-@pytest.mark.parametrize("model", [None, "r18_lite_dcn"])
-def test_python_reads_the_presets_as_hydra_does(model):
-    composer = Composer(RunConfig, "train", None, None)
-    for experiment in composer.choices("experiment"):
-        arguments = [f"experiment={experiment}", "data.root=coco", "model.min_size=77"]
-        arguments += [f"model={model}"] if model else []
-        keys = {"experiment": experiment, "data.root": "coco", "model": {"preset": model, "min_size": 77}}
-        in_python, _ = keyword_layers(keys, ("experiment", "model", "data"))
-        assert in_python.given == composer.jobs(arguments, False)[0].layers.given
-
-
 @pytest.mark.parametrize(
     "command, listed, left_out",
     [
@@ -121,7 +106,6 @@ def test_python_reads_the_presets_as_hydra_does(model):
 def test_help_lists_only_the_keys_that_a_command_uses(run, command, listed, left_out):
     keys = set(re.findall(r"^  ([\w.]+)=", run(command, "--help"), re.MULTILINE))
     assert set(listed.split()) <= keys and not keys & set(left_out.split())
-    run(command, "--cfg", "job", "model.rpn_samples=3")
 
 
 def test_every_key_says_what_it_means():

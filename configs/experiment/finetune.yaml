@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a GPU. It is the default of a new run that names no experiment, weights or other architecture.
+# Your own data on a GPU. It is the default recipe there.
 defaults:
   - override /model: r50_fpn_v2_dcn
 

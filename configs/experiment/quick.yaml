@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a CPU: ResNet-18 on small images. docs/benchmarks.md has its accuracy.
+# Your own data on a CPU, where it is the default recipe: ResNet-18 on small images. docs/benchmarks.md has its accuracy.
 defaults:
   - override /model: r18_dense
 

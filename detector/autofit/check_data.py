@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detector.autofit.anchor_fit import Geometry, better_input_size, sample_sides
-from detector.autofit.choices import crowding_warning, fit_keys, with_autofit
+from detector.autofit.choices import crowding_warning, fit_keys, settled_keys
 from detector.autofit.duplicates import find_duplicates
 from detector.config.data import DataConfig
 from detector.config.keys import as_overrides
@@ -52,10 +52,10 @@ def inspect_data(resolved: Resolved[RunConfig], data: DataConfig) -> DataCheck:
     for name, split in splits.items():
         problems += find_duplicates(split).lines(name)
 
-    as_trained = with_autofit(resolved, loaded)
-    overrides = as_trained.layers.autofit if config.autofit else fit_keys(loaded, config)
+    overrides = fit_keys(loaded, config, settled_keys(resolved) if config.autofit else ())
     fitted = resolved.with_layers(user={**resolved.layers.user, **overrides}).config.model
-    notes = crowding_warning(list(splits.values()), as_trained.config.model), _size_note(loaded.train, fitted)
+    as_trained = fitted if config.autofit else config.model
+    notes = crowding_warning(list(splits.values()), as_trained), _size_note(loaded.train, fitted)
     problems += filter(None, notes)
     return DataCheck(resolved, splits, counts, problems, overrides, fitted)
 

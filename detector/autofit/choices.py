@@ -10,7 +10,7 @@ from detector.autofit.anchor_fit import SMALL_BOX, Geometry, best_anchors, sampl
 from detector.autofit.budget_fit import affordable_tile, choose_augmentation, choose_size
 from detector.batch import round_up
 from detector.config.layers import Resolved
-from detector.config.model import ModelConfig
+from detector.config.model import TRAINING_KEYS, ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.splits import Splits
@@ -24,25 +24,30 @@ _CELLS_ACROSS_SMALL_BOX, _CELLS_ACROSS_SMALL_MASK = 2, 4
 _MOST_BOXES = 0.75
 _CHEAP_TO_READ = 0.5  # the least factor of resizing
 _LARGEST_CAP = 10_000
+FITTED_KEYS = [
+    f"model.{key}"
+    for key in (
+        *("tile", "min_size", "max_size", "anchor_sizes", "anchor_ratios", "dense_stride", "max_detections"),
+        *("train_candidates", "train_proposals", "test_candidates", "test_proposals"),
+    )
+]
 
 
-def with_autofit(resolved: Resolved[RunConfig], splits: Splits, pixels: float | None = None) -> Resolved[RunConfig]:
-    """Add autofit's layer, if the config asks for it. It leaves alone what the user or a stored run set.
-
-    It leaves a preset's keys too, unless that preset is what turned it on. `pixels` is how many of them
-    `train.minutes` can train on.
-    """
-    if not resolved.config.autofit:
-        return resolved
-    layers = resolved.layers
-    fixed = {*layers.stored, *layers.files, *layers.user, *([] if layers.presets.get("autofit") else layers.presets)}
-    return resolved.with_layers(autofit=fit_keys(splits, resolved.config, fixed, pixels))
+def settled_keys(resolved: Resolved[RunConfig]) -> set[str]:
+    """Return the keys that autofit leaves alone: the user's, and those that decide what the weights detect."""
+    return {
+        *resolved.layers.user,
+        *(key for key in resolved.layers.found if key.removeprefix("model.") not in TRAINING_KEYS),
+    }
 
 
 def fit_keys(
     splits: Splits, config: RunConfig, fixed: Collection[str] = (), pixels: float | None = None
 ) -> dict[str, Any]:
-    """Return the keys that should change for this data, other than those in `fixed`. Each choice sees the earlier."""
+    """Return the keys that should change for this data, other than those in `fixed`. Each choice sees the earlier.
+
+    `pixels` is how many of them `train.minutes` can train on.
+    """
     train, model, augment = splits.train, config.model, {}
 
     def adopt(keys: dict[str, Any]) -> ModelConfig:

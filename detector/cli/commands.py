@@ -8,17 +8,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detector.cli.allocator import keep_freed_memory
 from detector.cli.help import COMMANDS, command_parser, options_parser
-from detector.cli.overrides import Composer, Job
+from detector.cli.overrides import read_jobs
 from detector.cli.signals import stop_on_signals
-from detector.config.layers import Layers, Resolved, resolve
-from detector.config.presets import with_recipe
-from detector.config.training import RunConfig
+from detector.config.composer import Composer
+from detector.config.layers import Resolved
 from detector.errors import Interrupted, TrainingFailed, UserError
 from detector.runtime.log import log
 from detector.runtime.outputs import Outputs
@@ -64,11 +62,9 @@ def _fail(message: str, status: int) -> None:
 
 
 def _run_jobs(command: str, options: argparse.Namespace, stopwatch: Stopwatch) -> None:
-    schema = COMMANDS[command].schema
-    composer = Composer(schema, command, options.config_dir, options.config_name)
-    jobs = composer.jobs(options.overrides, options.multirun)
-    # All of a sweep is checked before its first job.
-    configs: list[Resolved[Any]] = [resolve(schema, _layers_of(job, composer)) for job in jobs]
+    composer = Composer(COMMANDS[command].schema, options.config_dir, options.config_name)
+    jobs = read_jobs(composer, options.overrides, options.multirun)  # all of a sweep is checked before its first job
+    configs = [job.resolved for job in jobs]
     if options.cfg:
         from detector.cli.preview import config_as_yaml
 
@@ -90,14 +86,6 @@ def _run_jobs(command: str, options: argparse.Namespace, stopwatch: Stopwatch) -
                 resolved = resolved.with_layers(user={**resolved.layers.user, "output": output})
                 log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(job.swept)}")
             _run(command, resolved, Stopwatch() if number else stopwatch)
-
-
-def _layers_of(job: Job, composer: Composer) -> Layers:
-    if composer.schema is not RunConfig:
-        return job.layers
-    if composer.uses_user_config and "experiment" not in job.preset_names:
-        return replace(job.layers, recipe_note=f"{composer.name.removesuffix('.yaml')}.yaml")
-    return with_recipe(job.layers, job.preset_names)
 
 
 def _run(command: str, resolved: Resolved[Any], stopwatch: Stopwatch) -> None:

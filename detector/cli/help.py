@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec import inspect
 
 from detector import __version__
-from detector.cli.overrides import Composer
+from detector.config.command_keys import COMMAND_KEYS, used_keys
 from detector.config.common import DoctorConfig
+from detector.config.composer import Composer
 from detector.config.inference import EvalConfig, ExportConfig, PredictConfig
 from detector.config.keys import alternatives, as_typed, declared_keys, flatten, meaning, to_dict
 from detector.config.model import DETECTION_KEYS
-from detector.config.presets import TRAINING_GROUPS
 from detector.config.training import RunConfig
 
 
@@ -22,12 +22,12 @@ class Command:
     schema: type
     purpose: str
     example: str
-    presets: tuple[str, ...] = ()
-    unused: tuple[str, ...] = ()  # patterns of keys that it takes, so that a config can serve several commands
-    used: tuple[str, ...] = ()  # the exceptions among them
+    unlisted: tuple[str, ...] = ()  # patterns of keys that it takes, but that few need
+    listed: tuple[str, ...] = ()  # the exceptions among them
 
-    def uses(self, key: str) -> bool:
-        return key in self.used or not any(fnmatch(key, pattern) for pattern in self.unused)
+    def lists(self, key: str) -> bool:
+        is_listed = key in self.listed or not any(fnmatch(key, pattern) for pattern in self.unlisted)
+        return is_listed and key in used_keys(self.schema)
 
 
 _DETECTION = tuple(f"model.{key}" for key in DETECTION_KEYS)
@@ -42,36 +42,34 @@ _GEOMETRY = (
 _TRAINING: tuple[str, ...] = ("train.*", "augment.*", "weights", "precision", "device", "resume", "compile*")
 _TRAINING += ("deterministic", "cuda_graph")
 COMMANDS = {
-    "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER", TRAINING_GROUPS),
+    "train": Command(RunConfig, "train a detector", "data.train=FILE_OR_FOLDER"),
     "eval": Command(
         EvalConfig,
         "score a checkpoint or a results file",
         "checkpoint=RUN data.val=FILE_OR_FOLDER",
-        presets=("data",),
-        unused=("model.*", "data.generate"),
-        used=_DETECTION,
+        unlisted=("model.*",),
+        listed=_DETECTION,
     ),
     "predict": Command(
         PredictConfig,
         "detect objects in images and videos",
         "checkpoint=RUN source=FILE_FOLDER_OR_GLOB",
-        unused=("model.*", "data.*"),
-        used=(*_DETECTION, "data.exif", "data.workers"),
+        unlisted=("model.*",),
+        listed=_DETECTION,
     ),
     "export": Command(
         ExportConfig,
         "write a checkpoint as safetensors, ONNX or pt2",
         "checkpoint=RUN format=onnx",
-        unused=("model.*", "data.*"),
-        used=(*_DETECTION, "data.val", "data.val_images"),
+        unlisted=("model.*", "data.*"),
+        listed=(*_DETECTION, "data.val", "data.val_images"),
     ),
     "check-data": Command(
         RunConfig,
         "read a data set and report on it",
         "data.train=FILE_OR_FOLDER",
-        presets=TRAINING_GROUPS,
-        unused=(*_TRAINING, "model.*", "data.workers", "data.val_batch_size"),
-        used=_GEOMETRY,
+        unlisted=(*_TRAINING, "model.*", "data.workers", "data.val_batch_size"),
+        listed=_GEOMETRY,
     ),
     "doctor": Command(DoctorConfig, "print versions and check every kernel against its reference", "device=cuda"),
 }
@@ -93,8 +91,10 @@ def command_parser() -> argparse.ArgumentParser:
 
 def options_parser(name: str) -> argparse.ArgumentParser:
     command = COMMANDS[name]
-    composer = Composer(command.schema, name, None, None)
-    presets = "".join(f"  {group}={'|'.join(composer.choices(group))}\n" for group in command.presets)
+    composer = Composer(command.schema)
+    presets = "".join(
+        f"  {group}={'|'.join(composer.choices(group))}\n" for group in COMMAND_KEYS[command.schema].presets
+    )
     parser = argparse.ArgumentParser(
         f"detector {name}",
         usage=f"detector {name} {command.example} [key=value ...]",
@@ -115,7 +115,7 @@ def _describe_keys(command: Command) -> str:
     defaults = flatten(to_dict(command.schema()))
     groups: dict[str, list[str]] = {"": []}
     for key, hint in declared_keys(command.schema).items():
-        if not command.uses(key):
+        if not command.lists(key):
             continue
         group = key.rpartition(".")[0]
         default = "(stored)" if group == "model" and "checkpoint" in defaults else as_typed(defaults.get(key))

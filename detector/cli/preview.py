@@ -18,18 +18,19 @@ def config_as_yaml(resolved: Resolved[Any]) -> str:
     notes: list[str] = []
     if isinstance(config, RunConfig):
         config, notes = _preview_run(resolved)
-    elif getattr(config, "checkpoint", None):
+    elif isinstance(getattr(config, "checkpoint", None), str):
         config, notes = _preview_checkpoint(resolved)
     comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
     return comments + yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
 
 
 def _preview_run(resolved: Resolved[RunConfig]) -> tuple[RunConfig, list[str]]:
-    from detector.training.resume import preview_config
-    from detector.weights.pretrained import needs_download
+    from detector.training.resume import find_start
+    from detector.weights.pretrained import needs_download, with_local_weights
 
-    resolved = preview_config(resolved.layers)
-    config, is_new = resolved.config, not resolved.layers.stored
+    start = find_start(resolved.layers)
+    resolved = start.resolved if start.checkpoint else with_local_weights(start.resolved)
+    config, is_new = resolved.config, not start.checkpoint
     notes = [f"Recipe: {resolved.layers.recipe_note}"]
     if is_new and needs_download(config):
         notes.append("The weights were not read. They add their norms, contrast, and RoIAlign's conventions.")

@@ -9,7 +9,7 @@ import functools
 import math
 import os
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -24,6 +24,26 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 NotNegative = Annotated[float, Meta(ge=0)]
 
 _MAPPING_KEYS = ("data.rename",)  # their value is a mapping, but no group of keys
+# What other detectors call our keys. The first that a command has is suggested, and + joins two that go together.
+_PEERS_WORDS = {
+    "conf conf_thres confidence threshold score_thresh box_score_thresh": "model.score_threshold",
+    "iou iou_thres nms nms_thresh box_nms_thresh": "model.nms_iou",
+    "imgsz img_size image_size size resolution": "model.min_size+model.max_size",
+    "max_det box_detections_per_img": "model.max_detections",
+    "batch batch_size bs": "train.batch_size batch_size data.val_batch_size",
+    "epoch epochs num_epochs max_epochs": "train.epochs",
+    "lr0 learning_rate": "train.lr",
+    "model weights": "checkpoint",
+    "data": "data.val source",
+    "checkpoint pretrained": "weights",
+    "project name save_dir output_dir": "output",
+    "amp half": "precision dtype",
+    "num_workers": "data.workers",
+    "vid_stride": "frame_step",
+    "save_txt": "labels",
+    "fliplr": "augment.flip",
+    "flipud": "augment.vertical_flip",
+}
 
 
 def means(description: str) -> Meta:
@@ -96,12 +116,19 @@ def nest(keys: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def unknown_key(key: str, known: Iterable[str]) -> UserError:
-    known = list(known)
-    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    close = same_ending or difflib.get_close_matches(key, known, n=1)
-    hint = f"Did you mean '{close[0]}'?" if close else "--help lists the keys."
-    return UserError(f"Unknown key '{key}'. {hint}")
+def unknown_key(key: str, known: Iterable[str], spell: Callable[[str], str] = str) -> UserError:
+    """Suggest the key that is meant, from those that the command knows. `spell` writes a key as its user does."""
+    known, word = list(known), key.rpartition(".")[2]
+    meant = [one for words, keys in _PEERS_WORDS.items() if word in words.split() for one in keys.split()]
+    close = [one for one in meant if set(one.split("+")) <= set(known)]
+    close += [name for name in known if name.rpartition(".")[2] == word]
+    close += [] if meant else difflib.get_close_matches(key, known, n=1)
+    if close:
+        names = [f"'{spell(name)}'" for name in close[0].split("+")]
+        hint = f"Did you mean {' and '.join(names)}{', both set to it' * (len(names) > 1)}?"
+    else:
+        hint = f"It would be '{meant[0]}', which has no effect here." if meant else "--help lists the keys."
+    return UserError(f"Unknown key '{spell(key)}'. {hint}")
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""Resolving a command's config from named layers of keys."""
+"""Resolving a config: the weights decide what the model is, the recipe how it trains, and the user's keys win."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, Generic
@@ -11,39 +11,35 @@ from detector.errors import UserError
 
 Keys = Mapping[str, Any]  # dotted, like {"train.lr": 0.01}
 
-# These values mean "choose for me". The stored run, the starting weights or the device then decide.
-_AUTOMATIC = {
-    "weights": "auto",
-    "precision": "auto",
-    "model.norm": None,
-    "model.head_norm": None,
-    "model.frozen_stages": None,
-    "model.contrast": None,
+# These values mean "choose for me", so they yield to what is found.
+_AUTOMATIC: dict[str, str | None] = {"weights": "auto", "precision": "auto"}
+_AUTOMATIC |= dict.fromkeys(["model.norm", "model.head_norm", "model.frozen_stages", "model.contrast"])
+# Each key would go unheard beside these, so it takes their place.
+_REPLACES = {
+    "train.epochs": ("train.steps", "train.minutes", "train.min_steps"),
+    "train.minutes": ("train.steps",),
+    "train.base_lr": ("train.lr",),
+    "model.roi_negative_iou": ("model.cascade_ious",),
+    "model.roi_positive_iou": ("model.cascade_ious",),
 }
 
 
 @dataclass(frozen=True)
 class Layers:
-    """Where keys come from. Each layer wins over those listed before it, and all win over the defaults."""
+    """Where keys come from. Each of the four wins over those before it, and all win over the defaults."""
 
-    device: Keys = field(default_factory=dict)  # only for keys that are left to it
-    weights: Keys = field(default_factory=dict)  # what the starting weights were trained with
-    stored: Keys = field(default_factory=dict)  # of a resumed run, or of a checkpoint and its run
-    recipe: Keys = field(default_factory=dict)  # the default recipe, where it applies
-    presets: Keys = field(default_factory=dict)  # the shipped presets that the user named
-    autofit: Keys = field(default_factory=dict)  # chosen from the data
-    files: Keys = field(default_factory=dict)  # the user's own YAML files
-    user: Keys = field(default_factory=dict)  # the command line, or a function's keywords
+    recipe: Keys = field(default_factory=dict)  # a shipped experiment's, or those of the run that `weights` is from
+    presets: Keys = field(default_factory=dict)  # a shipped model or data set that the user named
+    found: Keys = field(default_factory=dict)  # in a stored run or the weights, and by autofit
+    user: Keys = field(default_factory=dict)  # the user's YAML files, and over them what was typed
 
-    recipe_note: str = "none"  # for the log: the experiment that applies, or why none does
-
-    def in_order(self) -> list[Keys]:
-        return [self.weights, self.stored, self.recipe, self.presets, self.autofit, self.files, self.user]
+    typed: frozenset[str] = frozenset()  # on the command line, or as a function's keywords
+    recipe_name: str | None = None  # None: the user named none. Empty: that of a run which did not record it
+    recipe_reason: str = ""
 
     @property
-    def given(self) -> dict[str, Any]:
-        """The keys that the user set, directly or by naming a preset or a file."""
-        return {**self.presets, **self.files, **self.user}
+    def recipe_note(self) -> str:
+        return ", ".join(filter(None, [self.recipe_name, self.recipe_reason])) or "none"
 
 
 @dataclass(frozen=True)
@@ -54,31 +50,39 @@ class Resolved(Generic[Config]):
     layers: Layers
 
     def with_layers(self, **layers: Any) -> "Resolved[Config]":
-        """Add layers that are known only later, such as autofit's."""
         return resolve(type(self.config), replace(self.layers, **layers))
+
+    def inheriting(self, keys: Keys) -> "Resolved[Config]":
+        """Add stored keys to those found so far. A preset that the user named is the user's word on them."""
+        inherited = {key: self.layers.presets.get(key, value) for key, value in keys.items()}
+        return self.with_layers(found={**inherited, **self.layers.found})
 
     def given_model_keys(self) -> dict[str, Any]:
         """Return the checked values of the `model.*` keys that the user set, by their names within the group."""
-        given = [key for key in self.layers.given if key.startswith("model.")]
+        given = [key for key in self.layers.user if key.startswith("model.")]
         return {key.removeprefix("model."): attrgetter(key)(self.config) for key in given}
 
 
 def resolve(schema: type[Config], layers: Layers) -> Resolved[Config]:
     """Merge the layers into the dataclass `schema`. An unknown key or a wrong value raises a UserError."""
-    known = declared_keys(schema)
-    keys: dict[str, Any] = {}
-    for layer in _without_overruled_cascade(layers).in_order():
-        _require_known(layer, known)
-        keys |= _override_run_length(layer, keys)
-        # Steps override minutes, so that a saved config reproduces its run. A resumed run keeps its time budget.
-        if layer.get("train.steps") and layer is not layers.stored:
-            keys["train.minutes"] = None
-    for layer in (layers.stored, layers.weights, layers.device):
-        keys |= {key: layer[key] for key, value in _AUTOMATIC.items() if key in layer and keys.get(key) == value}
+    keys, known = overlay({**layers.recipe, **layers.presets, **layers.found}, layers.user), declared_keys(schema)
+    for key, automatic in _AUTOMATIC.items():
+        if key in layers.found and keys[key] == automatic:
+            keys[key] = layers.found[key]
+    if keys.get("train.steps"):
+        keys.pop("train.minutes", None)
     for key, value in keys.items():
+        if key not in known:
+            is_group = any(name.startswith(f"{key}.") for name in known)
+            raise UserError(f"{key} must be a group of keys, not {value!r}.") if is_group else unknown_key(key, known)
         if isinstance(value, str) and value == "???":  # a preset's mark for what the user has to give
             raise UserError(f"{key} is not set. Add {key}=VALUE.")
     return Resolved(from_dict(schema, nest(keys)), layers)
+
+
+def overlay(lower: Keys, higher: Keys) -> dict[str, Any]:
+    replaced = {other for key, value in higher.items() if value is not None for other in _REPLACES.get(key, ())}
+    return {**{key: value for key, value in lower.items() if key not in replaced}, **higher}
 
 
 def model_layer(model: ModelConfig | Mapping[str, Any]) -> dict[str, Any]:
@@ -95,35 +99,4 @@ def override_model(stored: ModelConfig, keys: Mapping[str, Any]) -> ModelConfig:
     """Lay the user's `model.*` keys over a stored model's config."""
     if not keys:
         return stored
-    return resolve(_ModelAlone, Layers(stored=model_layer(stored), user=model_layer(keys))).config.model
-
-
-def _without_overruled_cascade(layers: Layers) -> Layers:
-    """Drop a preset's cascade if the weights have their own, or if the user sets IoUs that a cascade would ignore."""
-    sets_ious = {"model.roi_negative_iou", "model.roi_positive_iou"} & {*layers.files, *layers.user}
-    if not sets_ious and not layers.weights.get("model.cascade_ious"):
-        return layers
-    recipe, presets = (
-        {key: value for key, value in layer.items() if key != "model.cascade_ious"}
-        for layer in (layers.recipe, layers.presets)
-    )
-    return replace(layers, recipe=recipe, presets=presets)
-
-
-def _override_run_length(layer: Keys, lower: Keys) -> dict[str, Any]:
-    """Return the layer's keys. If it sets the epochs, they also clear the steps and minutes of the `lower` layers."""
-    keys = dict(layer)
-    if "train.epochs" in layer:
-        keys = {"train.steps": None, "train.min_steps": 0, "train.minutes": None, "train.earlier_plans": ()} | keys
-    if layer.get("train.steps") not in (None, lower.get("train.steps")):
-        keys.setdefault("train.earlier_plans", ())
-    return keys
-
-
-def _require_known(layer: Keys, known: Collection[str]) -> None:
-    for key, value in layer.items():
-        if key in known:
-            continue
-        if any(name.startswith(f"{key}.") for name in known):
-            raise UserError(f"{key} must be a group of keys, not {value!r}.")
-        raise unknown_key(key, known)
+    return resolve(_ModelAlone, Layers(found=model_layer(stored), user=model_layer(keys))).config.model

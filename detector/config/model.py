@@ -26,6 +26,14 @@ DETECTION_KEYS = (
     "test_candidates",
     "test_proposals",
 )
+# The keys that give the pretrained tensors their shapes.
+SHAPE_KEYS = ("backbone", "stem_channels", "version", "fpn_channels", "head_channels", "roi_size")
+# The keys that say how a model trains. Its detections do not depend on them.
+TRAINING_KEYS = (
+    *("recompute", "train_norm_affine", "frozen_stages", "freeze_last_stage", "frozen_statistics", "box_loss"),
+    *("rpn_negative_iou", "rpn_positive_iou", "rpn_samples", "rpn_positive_fraction", "train_candidates"),
+    *("roi_negative_iou", "roi_positive_iou", "roi_samples", "roi_positive_fraction", "train_proposals"),
+)
 
 _RESNETS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
 

@@ -16,7 +16,6 @@ Decay = Annotated[float, Meta(ge=0, le=0.999999)]
 Steps = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(ge=1e-6)]
 Minutes = Annotated[float, Meta(ge=0.01, le=10**6)]
-Plans = tuple[Annotated[tuple[Count, ...], Meta(min_length=2, max_length=2)], ...]
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class TrainConfig:
     epochs: Annotated[Count, means("an epoch is as many images as the training set has")] = 12
     steps: Annotated[Count | None, means("optimiser steps; overrides epochs and minutes")] = None
     minutes: Annotated[Minutes | None, means("a budget of wall time; the schedule is fitted to it")] = None
-    earlier_plans: Annotated[Plans, means("set by train.minutes: its history of [until step, total steps]")] = ()
     min_steps: Annotated[Steps, means("a floor on the steps of a small set, unless you set the epochs")] = 0
     batch_size: Annotated[Count, means("images per optimiser step, over all ranks")] = 4
     micro_batch: Annotated[Count | None, means("the most images in one forward pass; lower it to save memory")] = None
@@ -66,7 +64,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class RunConfig:
-    weights: Annotated[str | None, means("coco, imagenet, null, a file or a hub name; auto: what fits")] = "auto"
+    weights: Annotated[str | None, means("a run, a file, coco, imagenet or null; auto: what fits")] = "auto"
     autofit: Annotated[bool, means("choose tiles, anchors and limits from the boxes; your keys win")] = False
     precision: Annotated[Literal["auto", Precision], means("auto: the fastest; tf32 is fp32 on tensor cores")] = "fp16"
     device: Device = "auto"

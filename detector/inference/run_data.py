@@ -4,13 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import yaml
-
 from detector.config.data import DataConfig
 from detector.config.inference import EvalConfig, ExportConfig
-from detector.config.keys import from_dict
 from detector.config.layers import Resolved
-from detector.portable.migration import migrated_run_config
+from detector.config.run_file import has_run_file, read_run_file
 
 Config = TypeVar("Config", EvalConfig, ExportConfig)
 _READING_KEYS = ("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable")
@@ -18,7 +15,7 @@ _PATH_KEYS = ("train", "val", "images", "val_images", "root")
 
 
 def with_run_data(resolved: Resolved[Config]) -> tuple[Resolved[Config], int]:
-    """Add the run's `data.*` keys as the stored layer, and return the run's seed too.
+    """Add the run's `data.*` keys, and return the run's seed too.
 
     How the run read its data always carries over. Its paths do unless the user names other data.
     """
@@ -27,21 +24,17 @@ def with_run_data(resolved: Resolved[Config]) -> tuple[Resolved[Config], int]:
     if stored is None:
         return resolved, seed
     keys = _READING_KEYS if config.data.val or config.data.train else _READING_KEYS + _PATH_KEYS
-    return resolved.with_layers(stored={f"data.{key}": getattr(stored, key) for key in keys}), seed
+    return resolved.inheriting({f"data.{key}": getattr(stored, key) for key in keys}), seed
 
 
 def run_data(checkpoint: str | None) -> tuple[DataConfig | None, int]:
     """Return the data and the seed of the checkpoint's run. No data means that no run's config.yaml lies beside it."""
     path = Path(checkpoint or "").expanduser()
     folder = path if path.is_dir() else path.parent
-    try:
-        values = yaml.safe_load((folder / "config.yaml").read_bytes()) if checkpoint else None
-    except (OSError, yaml.YAMLError):
-        values = None
-    if not isinstance(values, dict) or "format_version" not in values:
+    if not checkpoint or not has_run_file(folder):
         return None, 0
-    values = migrated_run_config(values, folder / "config.yaml")
-    data = from_dict(DataConfig, values.get("data", {}), "data.")
+    config = read_run_file(folder).config
+    data = config.data
     if data.generate and not data.train and not data.val and (folder / "data/val.json").is_file():
         data = replace(data, val=str((folder / "data/val.json").absolute()))
-    return data, values.get("seed", 0)
+    return data, config.seed

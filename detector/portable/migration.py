@@ -37,8 +37,8 @@ def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def migrated_run_config(values: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Return the keys of a run's config.yaml in today's format, without `format_version`."""
-    keys = {key: value for key, value in values.items() if key != "format_version"}
+    """Return the keys of a run's config.yaml in today's format, without `format_version` and `recipe`."""
+    keys = {key: value for key, value in values.items() if key not in ("format_version", "recipe")}
     return keys if _format_of(values, path) == FORMAT_VERSION else _run_config(keys)
 
 
@@ -83,6 +83,10 @@ def _renamed(weights: Mapping[Any, Any], has_masks: bool) -> dict[str, Any]:
 
 
 def _training_state(training: Mapping[str, Any], renamed: Change) -> dict[str, Any]:
+    train = training["config"].get("train") if isinstance(training.get("config"), Mapping) else None
+    if isinstance(train, Mapping):
+        plan = {"total": train.get("steps"), "earlier_plans": train.get("earlier_plans", [])}
+        training = {**training, "recipe": "", "schedule": plan}
     training = _changed(training, "config", _run_config)
     training = _changed(training, "stepper", lambda stepper: _changed(stepper, "raw_weights", renamed))
     return _changed(training, "history", lambda history: _history(history, training.get("config")))
@@ -98,7 +102,13 @@ def _history(history: Mapping[str, Any], config: Any) -> dict[str, Any]:
 
 
 def _run_config(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return _changed({"data": {}, **keys}, "data", _data_keys)
+    return _changed(_changed({"data": {}, **keys}, "data", _data_keys), "train", _train_keys)
+
+
+def _train_keys(train: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 3 wrote the plan that it had fitted to a budget among the keys."""
+    fitted = ("earlier_plans", "steps") if train.get("minutes") else ("earlier_plans",)
+    return {key: value for key, value in train.items() if key not in fitted}
 
 
 def _data_keys(data: Mapping[str, Any]) -> dict[str, Any]:

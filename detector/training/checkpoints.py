@@ -12,56 +12,53 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from detector.config.keys import from_dict, to_dict
+from detector.config.run_file import CONFIG, RunFile, has_run_file, read_run_file
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.portable.migration import FORMAT_VERSION, migrated_run_config
 from detector.reports.board import EVENTS
 from detector.runtime import ranks
 from detector.runtime.files import atomic_write, write_json, write_text
 from detector.runtime.outputs import Outputs
 from detector.runtime.written import Record
-from detector.training.schedule import Schedule
+from detector.training.schedule import Plan, Schedule
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
 from detector.training.validation import History
 from detector.weights.checkpoint import Checkpoint, in_model_order, read_file
 
-CONFIG, LAST, BEST, METRICS = "config.yaml", "last.pt", "best.pt", "metrics.json"
+LAST, BEST, METRICS = "last.pt", "best.pt", "metrics.json"
 
 
 class Checkpointer:
     """All ranks call its methods together, and rank 0 writes."""
 
-    def __init__(self, outputs: Outputs, stepper: Stepper, schedule: Schedule, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, outputs: Outputs, stepper: Stepper, schedule: Schedule, stopwatch: Stopwatch, recipe: str
+    ) -> None:
         self._outputs, self._stepper, self._schedule, self._stopwatch = outputs, stepper, schedule, stopwatch
+        self._run = RunFile(stepper.config, recipe)
         self.folder, self.saved_step = outputs.folder, stepper.steps
         self.metrics: dict[str, Any] = {}  # as in metrics.json
 
     def begin(self, history: History, last: Checkpoint | None, origin: Path) -> None:
         """Make the folder a run that can be resumed by itself. A resumed run's `last` is from the folder `origin`."""
         if last and origin != self.folder:
-            self._write(LAST, replace(last, training={**(last.training or {}), "config": self._config()}).save)
+            self._write(LAST, replace(last, training={**(last.training or {}), **self._plan()}).save)
             self._copy(origin / BEST, BEST)
             self._copy(origin / METRICS, METRICS)
-        self.save_config()
+        self._write(CONFIG, lambda path: write_text(path, self._run.text()))
         self.metrics = ranks.on_first(lambda: _read_metrics(self.folder))
         differs = self.metrics | {"seconds": None} != history.metrics | {"seconds": None}
         if last and differs and self.metrics.get("step", 0) <= history.evaluated_step:
             self.save_scores(history, replace(last, training=None))
-
-    def save_config(self) -> None:
-        text = yaml.safe_dump({"format_version": FORMAT_VERSION, **self._config()}, sort_keys=False, allow_unicode=True)
-        self._write(CONFIG, lambda path: write_text(path, text))
 
     def save(self, history: History, alone: bool = False) -> None:
         """Write last.pt. With `alone`, rank 0 does so without the others, which may have ended."""
 
         def write() -> None:
             past = asdict(history) | {"wall_seconds": self._stopwatch.seconds()}
-            training = {"config": self._config(), "stepper": self._stepper.state_dict(), "history": past}
+            training = {**self._plan(), "stepper": self._stepper.state_dict(), "history": past}
             with self._outputs.writing(LAST) as path:
                 replace(self._checkpoint(), training=training).save(path)
 
@@ -106,17 +103,16 @@ class Checkpointer:
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint.of(self._stepper.scored_model(), self._stepper.config.precision)
 
-    def _config(self) -> dict[str, Any]:
-        """Return the keys without `output` and `resume`, so that the folder can move and the config start a new run."""
-        keys = to_dict(replace(self._stepper.config, train=self._schedule.as_config()))
-        return {key: value for key, value in keys.items() if key not in ("output", "resume")}
+    def _plan(self) -> dict[str, Any]:
+        plan = to_dict(self._schedule.plan())
+        return {"config": self._run.stored_keys(), "recipe": self._run.recipe, "schedule": plan}
 
 
 def run_outputs(output: str | Path | None, is_resumed: bool, more: Sequence[str], inputs: Sequence[Path]) -> Outputs:
     """Return the claim on a run's folder. A new run never replaces an earlier one that has begun to train."""
     folder, own = Path(output or "").expanduser(), None
     if is_resumed:
-        own = [LAST, BEST, *[CONFIG] * _has_run_config(folder), *[METRICS] * bool(_read_metrics(folder))]
+        own = [LAST, BEST, *[CONFIG] * has_run_file(folder), *[METRICS] * bool(_read_metrics(folder))]
         record = Record(folder, "train")
         if record.is_unchanged(LAST):  # then the record is of this run, and shows what the user has changed
             own = [name for name in own if name not in record]
@@ -130,14 +126,19 @@ def run_outputs(output: str | Path | None, is_resumed: bool, more: Sequence[str]
 def holds_run(folder: Path) -> bool:
     """A config.yaml alone may be the user's copy of a run's, so there must be another sign that a run wrote it."""
     recorded = [name for name in Record(folder, "train") if name in (CONFIG, BEST) and (folder / name).exists()]
-    return bool((folder / LAST).exists() or recorded or (_has_run_config(folder) and any(folder.glob(f"{EVENTS}*"))))
+    return bool((folder / LAST).exists() or recorded or (has_run_file(folder) and any(folder.glob(f"{EVENTS}*"))))
 
 
 def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
     """Read the run's config, and its last checkpoint unless it was stopped before the first."""
     last, best = folder / LAST, folder / BEST
     if not last.exists() and not best.exists():
-        return _read_config(folder), None
+        if not (folder / CONFIG).is_file():
+            raise UserError(
+                f"resume: {folder} is not a run's folder: it has neither {LAST} nor {CONFIG}.\n"
+                "If a run was stopped there before it wrote them, give its first command again."
+            )
+        return read_run_file(folder).config, None
     try:
         checkpoint = read_file(last)
     except UserError as error:
@@ -151,7 +152,7 @@ def read_run(folder: Path) -> tuple[RunConfig, Checkpoint | None]:
         raise _invalid_state(last, error) from error
 
 
-def restore(last: Checkpoint, path: Path, stepper: Stepper, stopwatch: Stopwatch) -> History:
+def restore(last: Checkpoint, path: Path, stepper: Stepper, stopwatch: Stopwatch) -> tuple[History, Plan]:
     """Load the training state of the file at `path` into a Stepper that was made from its weights."""
     training = last.training or {}
     try:
@@ -159,7 +160,7 @@ def restore(last: Checkpoint, path: Path, stepper: Stepper, stopwatch: Stopwatch
         stepper.load_state_dict(training["stepper"] | {"optimizer": optimizer})
         history = dict(training["history"])
         stopwatch.add_earlier(history.pop("wall_seconds"))
-        return History(**history)
+        return History(**history), from_dict(Plan, training["schedule"], "schedule.")
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise _invalid_state(path, repr(error)) from error
 
@@ -167,26 +168,6 @@ def restore(last: Checkpoint, path: Path, stepper: Stepper, stopwatch: Stopwatch
 def quoted(path: Path) -> str:
     """Quote a path for a command that the user may paste into a shell."""
     return shlex.quote(str(path))
-
-
-def _read_config(folder: Path) -> RunConfig:
-    path = folder / CONFIG
-    if not path.is_file():
-        raise UserError(
-            f"resume: {folder} is not a run's folder: it has neither {LAST} nor {CONFIG}.\n"
-            "If a run was stopped there before it wrote them, give its first command again."
-        )
-    try:
-        return from_dict(RunConfig, migrated_run_config(dict(yaml.safe_load(path.read_bytes())), path))
-    except (OSError, yaml.YAMLError, TypeError, ValueError) as error:  # UserError too
-        raise UserError(f"resume: {path} is not a valid config: {error}") from error
-
-
-def _has_run_config(folder: Path) -> bool:
-    try:
-        return "format_version" in yaml.safe_load((folder / CONFIG).read_bytes())
-    except (OSError, yaml.YAMLError, TypeError, ValueError):
-        return False
 
 
 def _read_metrics(folder: Path) -> dict[str, Any]:

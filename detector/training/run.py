@@ -33,7 +33,7 @@ from detector.runtime.stop import Stop
 from detector.training.checkpoints import BEST, LAST, Checkpointer, restore, run_outputs
 from detector.training.graphed_step import make_stepper
 from detector.training.resume import CUSTOM_WEIGHTS, Start, find_start, with_absolute_paths, with_custom_model
-from detector.training.schedule import Schedule
+from detector.training.schedule import Plan, Schedule
 from detector.training.starting_model import build_model, in_class_order, prepare_custom_model, training_scale
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
@@ -57,7 +57,7 @@ def train(
     on_evaluation: Callable[[dict[str, Any]], object] | None = None,
 ) -> Run:
     """Train a detector: `custom_model`, or the one that the keys describe. A mapping holds only the user's keys."""
-    layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys))
+    layers = keys if isinstance(keys, Layers) else Layers(user=flatten(keys), recipe_name="none")
     if custom_model is not None:
         layers = with_custom_model(layers, custom_model.config)
     with ranks.joined(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as cleanup:
@@ -76,8 +76,9 @@ def _set_up(
     outputs = _claim_folder(config, start, cleanup)
     _refuse_early(config, custom_model)
     device = _set_up_device(config, cleanup)
-    precision = ranks.on_first(lambda: fastest_precision(device))
-    start = replace(start, resolved=start.resolved.with_layers(device={"precision": precision}))
+    if config.precision == "auto":
+        precision = ranks.on_first(lambda: fastest_precision(device))
+        start = replace(start, resolved=start.resolved.inheriting({"precision": precision}))
 
     splits = ranks.on_first(lambda: _read_data(config, outputs, start.in_place))
     if custom_model is None:
@@ -91,18 +92,19 @@ def _set_up(
     ensure_kernels_checked(device)
 
     stepper = cleanup.enter_context(closing(make_stepper(model, config, device)))
-    history = restore(start.checkpoint, start.origin / LAST, stepper, stopwatch) if start.checkpoint else History()
+    history, planned = History(), Plan()
+    if start.checkpoint:
+        history, planned = restore(start.checkpoint, start.origin / LAST, stepper, stopwatch)
     batches = _batches(splits, config)
     plan = config.train, batches.steps_per_epoch, input_count(splits.val.sizes, batches.tiling), stepper.steps
-    schedule = ranks.on_first(lambda: Schedule.of(*plan, stopwatch.total()))
-    checkpointer, board = Checkpointer(outputs, stepper, schedule, stopwatch), Board(outputs, config)
+    schedule = ranks.on_first(lambda: Schedule.of(*plan, stopwatch.total(), planned))
+    checkpointer = Checkpointer(outputs, stepper, schedule, stopwatch, resolved.layers.recipe_name or "")
+    board = Board(outputs, config)
     checkpointer.begin(history, start.checkpoint, start.origin)
     val = cleanup.enter_context(closing(SplitSource(splits.val, config.model, config.data, device)))
 
     log.info(f"Recipe  {resolved.layers.recipe_note}")
     log.info(_describe(stepper, splits, outputs.folder, schedule.total))
-    if resolved.layers.recipe and device.type == "cpu" and not stepper.steps:
-        log.info("This default recipe is meant for a GPU. On a CPU, stop it and add experiment=quick.")
     validator = Validator(stepper, val, board, history)
     return Trainer(stepper, batches, schedule, validator, checkpointer, board, stopwatch, stop)
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
 from time import monotonic
 
@@ -31,6 +31,14 @@ _SPENT = 0.9  # a finished run that used less has been given more time
 _EARLY_TOLERANCE = 0.1
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What last.pt holds of a schedule."""
+
+    total: int | None = None
+    earlier_plans: tuple[tuple[int, int], ...] = ()
+
+
 @dataclass
 class Schedule:
     """The rate and the image size follow a step's number over the planned total, which `train.minutes` may change."""
@@ -43,10 +51,13 @@ class Schedule:
     next_to_load: int = 0  # the loader reads ahead, so the steps before this one can no longer change
 
     @staticmethod
-    def of(config: TrainConfig, steps_per_epoch: int, val_inputs: int, steps: int, seconds_used: float) -> "Schedule":
+    def of(
+        config: TrainConfig, steps_per_epoch: int, val_inputs: int, steps: int, seconds_used: float, stored: Plan
+    ) -> "Schedule":
         """Make the plan to start with, before this process knows its pace. A resumed run has `steps` behind it."""
         total = config.steps or max(config.min_steps, config.epochs * steps_per_epoch)
-        plans = [(until, planned) for until, planned in config.earlier_plans]
+        total = stored.total if config.minutes and stored.total else total
+        plans = list(stored.earlier_plans) if total == stored.total else []
         if config.minutes and not steps:
             total, plans = MAX_STEPS, []
         elif config.minutes and steps >= total:
@@ -56,10 +67,8 @@ class Schedule:
             raise UserError(f"resume: the run is at step {steps}, past the {total} asked for. Raise train.steps.")
         return Schedule(config, total, steps_per_epoch, val_inputs * _INFERENCE_COST / config.batch_size, plans)
 
-    def as_config(self) -> TrainConfig:
-        """Return the keys that repeat this schedule."""
-        fitted = replace(self.config, steps=self.known_total(), earlier_plans=tuple(self.earlier_plans))
-        return fitted if self.config.minutes else self.config
+    def plan(self) -> Plan:
+        return Plan(self.total, tuple(self.earlier_plans))
 
     def known_total(self) -> int | None:
         return None if self.total == MAX_STEPS else self.total
@@ -122,7 +131,7 @@ class Schedule:
         return math.ceil(min(interval, total / 2)) if self._has_time_budget() else self._whole_epochs(interval)
 
     def _has_time_budget(self) -> bool:
-        """Return whether evaluations follow a total that `train.minutes` set, in this run or in the one it repeats."""
+        """Return whether evaluations follow a total that `train.minutes` set, now or before it was resumed."""
         has_budget = bool(self.config.minutes or self.earlier_plans)
         return has_budget and self.config.eval_every is None and not self.config.patience
 

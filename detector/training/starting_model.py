@@ -1,5 +1,7 @@
 """The model that a run starts with: a new one, a resumed run's, or the caller's own."""
 
+import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from time import monotonic
@@ -7,13 +9,16 @@ from time import monotonic
 import numpy as np
 import torch
 
-from detector.autofit.choices import with_autofit
+from detector.autofit.check_data import data_paths
+from detector.autofit.choices import fit_keys, settled_keys
 from detector.batch import Batch, round_up
+from detector.config.data import DataConfig
 from detector.config.keys import as_overrides, to_dict
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.annotations import clean_name
+from detector.datasets.problems import some
 from detector.datasets.splits import Splits
 from detector.errors import UserError
 from detector.model.faster_rcnn import FasterRCNN
@@ -22,30 +27,58 @@ from detector.runtime import ranks
 from detector.runtime.devices import autocast
 from detector.runtime.log import log
 from detector.training.checkpoints import LAST
-from detector.training.resume import Start
+from detector.training.resume import Start, run_of
 from detector.weights.checkpoint import Checkpoint, load_weights
-from detector.weights.pretrained import with_weights
+from detector.weights.pretrained import StartingWeights, with_weights
+from detector.weights.torchvision_import import COCO_CLASSES
+from detector.weights.transfer import match_classes
 
 _CPU_IMAGES, _MAX_CPU_SIDE = 2, 384  # a CPU is as fast on these as on more, while a GPU needs its real batch
 _SHARE_IN_PASSES = 0.75  # of a run's time; the rest is the optimiser, evaluations and the start
 
 
 def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Resolved[RunConfig], FasterRCNN]:
-    """Return the finished config, with the layers of the weights and of autofit, and the model that it describes."""
+    """Return the finished config, with what the weights and autofit decide, and the model that it describes."""
     if start.checkpoint:
         _require_same_classes(start.checkpoint, splits)
         return start.resolved, start.checkpoint.to_model(start.origin / LAST, to_dict(start.resolved.config.model))
     resolved, weights = with_weights(start.resolved)
-    fits_budget = resolved.config.autofit and resolved.config.train.minutes
-    pixels = _affordable_pixels(resolved.config, splits.train.classes, device) if fits_budget else None
-    resolved = with_autofit(resolved, splits, pixels)
-    if resolved.config.autofit:
-        log.info(f"Autofit {' '.join(as_overrides(resolved.layers.autofit)) or 'changes no anchors, tiles or caps'}")
+    if (config := resolved.config).autofit:
+        pixels = _affordable_pixels(config, splits.train.classes, device) if config.train.minutes else None
+        fitted = fit_keys(splits, config, settled_keys(resolved), pixels)
+        resolved = resolved.with_layers(found={**resolved.layers.found, **fitted})
+        log.info(f"Autofit {' '.join(as_overrides(fitted)) or 'changes no anchors, tiles or caps'}")
     torch.default_generator.manual_seed(resolved.config.seed)
     model = FasterRCNN(resolved.config.model, splits.train.classes)
     model.category_ids = [category.id for category in splits.train.categories]
     weights.load_into(model)
+    _name_lost_classes(weights, splits, config.data)
     return resolved, model
+
+
+def _name_lost_classes(weights: StartingWeights, splits: Splits, data: DataConfig) -> None:
+    """Say which of a checkpoint's classes have no boxes to train on, and how to keep them."""
+    source = weights.content
+    if weights.from_torchvision or not isinstance(source, Checkpoint) or source.classes == COCO_CLASSES:
+        return
+    _, labels, usable = splits.train.all_targets()
+    learnt = [splits.train.classes[label - 1] for label in np.unique(labels[usable])]
+    kept = match_classes(learnt, source.classes)
+    if not (lost := [name for place, name in enumerate(source.classes) if place not in kept]):
+        return
+    log.info(f"These classes of the weights have no boxes here, so the new model will not find them: {some(lost)}.")
+    run = run_of(source, weights.path)
+    earlier = run.config.data if run else DataConfig()
+    # A set that was read with keys of its own cannot be named by its path alone.
+    is_plain = earlier.train and not (earlier.images or earlier.rename)
+    new = [path for path in _training_sets(earlier) if is_plain and path not in _training_sets(data)]
+    sets = json.dumps([*(new or ["A_SET_OF_THEM"]), *_training_sets(data)], ensure_ascii=False, separators=(",", ":"))
+    selection = "Add them to data.classes too." if data.classes else ""
+    log.info(f"To keep them, train on their images as well: {shlex.quote(f'data.train={sets}')} {selection}".strip())
+
+
+def _training_sets(data: DataConfig) -> list[str]:
+    return [str(path.absolute()) for path in data_paths(DataConfig(train=data.train, root=data.root))]
 
 
 def in_class_order(splits: Splits, classes: Sequence[str]) -> Splits:

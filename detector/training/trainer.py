@@ -157,7 +157,6 @@ class Trainer:
         total = ranks.highest(self._pace.better_total(*now) if ranks.index() == 0 else 0)
         if total and self.schedule.change_total(total):
             self._bar.set_total(self.schedule.total)
-            self.checkpointer.save_config()
 
     def _log(self) -> None:
         """Report the steps since the last line, and stop a run whose steps keep failing. Waits for the device."""

@@ -8,13 +8,16 @@ from typing import Any
 
 import torchvision
 
-from detector.config.keys import to_dict
-from detector.config.layers import Layers, Resolved, model_layer, resolve
-from detector.config.model import ModelConfig
+from detector.config.command_keys import refuse_idle_keys
+from detector.config.composer import compose
+from detector.config.keys import as_typed, to_dict
+from detector.config.layers import Resolved, model_layer
+from detector.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from detector.config.training import RunConfig
 from detector.errors import UserError
 from detector.model.backbones.timm_backbone import timm_card, timm_features
 from detector.model.faster_rcnn import FasterRCNN
+from detector.runtime.log import log
 from detector.weights import download
 from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file, take_backbone, weights_file
 from detector.weights.torchvision_import import (
@@ -25,9 +28,9 @@ from detector.weights.torchvision_import import (
 )
 from detector.weights.transfer import with_new_offsets, with_new_parts, with_new_rows
 
-# What a detector's weights were trained with. These carry over to any model that starts from them.
-_CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std", "contrast"]
-_CONVENTIONS += ["version", "roi_aligned", "roi_sampling_ratio", "aligned_masks"]
+# What torchvision trains with. Its state dict holds none of this, nor sizes, anchors or caps.
+_CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std"]
+_CONVENTIONS += ["roi_aligned", "roi_sampling_ratio", "aligned_masks"]
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
@@ -51,20 +54,33 @@ class StartingWeights:
             return StartingWeights(name, path, from_state_dict(content, path), from_torchvision=True)
         return StartingWeights(name, path, content)
 
-    def model_keys(self, config: ModelConfig, backbone_is_named: bool) -> dict[str, Any]:
-        """Return the `model.*` keys that these weights bring. One of our files brings all, unless a model is named."""
+    def decided_keys(self) -> dict[str, Any]:
+        """Return the `model.*` keys that say what these weights are, whatever the recipe says."""
+        if not isinstance(self.content, Checkpoint):
+            return {}
+        keys = to_dict(self.content.config)
+        if self.from_torchvision:
+            return {key: keys[key] for key in (*SHAPE_KEYS, "first_stage")}
+        return {key: keys[key] for key in keys if key not in TRAINING_KEYS} | {"contrast": keys["contrast"] or "fixed"}
+
+    def suggested_keys(self, config: ModelConfig) -> dict[str, Any]:
+        """Return the `model.*` keys that suit these weights, where the recipe says nothing."""
         if not isinstance(self.content, Checkpoint):
             has_statistics = any(name.endswith("running_var") for name in self.content)
             pretrained = has_statistics or (config.from_timm and self.name is not None)
             return _keys_for_new_heads(config, pretrained) | {"contrast": "stretch"}
         keys = to_dict(self.content.config)
-        keys["contrast"] = "stretch" if self.from_torchvision else keys["contrast"] or "fixed"  # as null reads
-        return {key: keys[key] for key in _CONVENTIONS} if backbone_is_named or self.from_torchvision else keys
+        return {key: keys[key] for key in _CONVENTIONS} | {"contrast": "stretch"} if self.from_torchvision else keys
 
     def load_into(self, model: FasterRCNN) -> None:
         content, config, backbone = self.content, model.config, model.backbone
         if self.name is None:
             return
+        now, decided = to_dict(config), self.decided_keys().items()
+        if changes := [
+            f"model.{key} from {as_typed(old)} to {as_typed(now[key])}" for key, old in decided if old != now[key]
+        ]:
+            log.info(f"The run does not start where the weights left off, since you change {', '.join(changes)}.")
         if isinstance(content, Checkpoint):
             load_weights(model, with_new_parts(model, with_new_rows(model, content)), self.name)
         elif any(name.startswith("roi_heads.") for name in content):  # our own model's state dict
@@ -78,17 +94,23 @@ class StartingWeights:
 
 
 def with_weights(resolved: Resolved[RunConfig]) -> tuple[Resolved[RunConfig], StartingWeights]:
-    """Read the starting weights, and add the layer of keys that they bring."""
-    weights = StartingWeights.read(_weights_name(resolved.config), resolved.config.model)
-    keys = weights.model_keys(resolved.config.model, backbone_is_named="model.backbone" in resolved.layers.given)
-    return resolved.with_layers(weights=_implied_keys(resolved.config) | model_layer(keys)), weights
+    """Read the starting weights, and add the keys that they bring."""
+    resolved = _with_weights_name(resolved)
+    weights, recipe = StartingWeights.read(resolved.config.weights, resolved.config.model), resolved.layers.recipe
+    suggested = model_layer(weights.suggested_keys(resolved.config.model))
+    keys = {key: suggested[key] for key in suggested if key not in recipe} | model_layer(weights.decided_keys())
+    resolved = resolved.inheriting(keys)
+    refuse_idle_keys(resolved.config, resolved.layers.typed)
+    return resolved, weights
 
 
 def with_local_weights(resolved: Resolved[RunConfig]) -> Resolved[RunConfig]:
     """Like `with_weights`, for a command that only looks at the config, and so downloads nothing."""
-    if needs_download(resolved.config):
-        return resolved.with_layers(weights=_implied_keys(resolved.config))
-    return with_weights(resolved)[0]
+    if not needs_download(resolved.config):
+        return with_weights(resolved)[0]
+    resolved = _with_weights_name(resolved)
+    refuse_idle_keys(resolved.config, resolved.layers.typed)
+    return resolved
 
 
 def needs_download(config: RunConfig) -> bool:
@@ -96,10 +118,11 @@ def needs_download(config: RunConfig) -> bool:
     return name is not None and not weights_file(Path(name)).is_file()
 
 
-def initial_model(keys: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
-    """Build a model from `model.*` keys, of which `backbone` may be a module, and load the weights into it."""
+def initial_model(preset: str, keys: Mapping[str, Any], classes: Sequence[str], weights: str | None) -> FasterRCNN:
+    """Build a model from a preset and `model.*` keys, of which `backbone` may be a module, and load the weights."""
     keys, backbone = take_backbone(keys)
-    resolved, start = with_weights(resolve(RunConfig, Layers(user={"weights": weights, **model_layer(keys)})))
+    resolved = compose(RunConfig, {"weights": weights, "model": {"preset": preset, **keys}})
+    resolved, start = with_weights(resolved.with_layers(typed=frozenset()))  # the caller's own parts may use any key
     model = FasterRCNN(resolved.config.model, classes, backbone)
     start.load_into(model)
     return model
@@ -114,9 +137,13 @@ def _weights_name(config: RunConfig) -> str | None:
     return "imagenet" if _imagenet_name(config.model) else None
 
 
-def _implied_keys(config: RunConfig) -> dict[str, Any]:
-    """Return the keys that follow from the config alone. timm's backbones have no deformable stages."""
-    return {"weights": _weights_name(config)} | ({"model.dcn_stages": []} if config.model.from_timm else {})
+def _with_weights_name(resolved: Resolved[RunConfig]) -> Resolved[RunConfig]:
+    """Settle `weights=auto`, and add what is known of the weights before they are read."""
+    name = _weights_name(resolved.config)
+    keys: dict[str, Any] = {"dcn_stages": []} if resolved.config.model.from_timm else {}  # timm's have no such stages
+    if name == "coco":
+        keys |= _COCO_SHAPE | {"first_stage": "rpn"}
+    return resolved.inheriting({"weights": name} | model_layer(keys))
 
 
 def _keys_for_new_heads(config: ModelConfig, pretrained: bool) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.model.faster_rcnn import FasterRCNN
-from detector.model.heads.pooler import DeformablePooler
+from detector.model.heads.pooler import DeformablePooler, Pooler
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.layers.conv_linear import DeformableConv
 from detector.runtime.log import log
@@ -24,14 +24,22 @@ _ROWS_BY_CLASS = r"(roi_heads\.stages\.\d+\.regressor|heads\.masks\.predictor)\.
 
 def with_new_parts(model: FasterRCNN, state: Weights) -> Weights:
     """Return `state` with the model's deformable layers, box stages and heads."""
-    return _with_heads(model, _with_new_stages(model, with_new_offsets(model, state)))
+    return _with_heads(model, _with_stages(model, with_new_offsets(model, state)))
 
 
-def _with_new_stages(model: FasterRCNN, state: Weights) -> Weights:
-    """Return `state` with the box stages that it lacks. Each starts as a copy of the first, and moves boxes alike."""
+def _with_stages(model: FasterRCNN, state: Weights) -> Weights:
+    """Return `state` with the model's box stages. A new one starts as a copy of the first, and moves boxes alike."""
     assert isinstance(model.roi_heads, RoIHeads)
     first = {name.removeprefix(_FIRST_STAGE): one for name, one in state.items() if name.startswith(_FIRST_STAGE)}
-    state, stages = dict(state), model.roi_heads.stages
+    stages = model.roi_heads.stages
+    places = {name: int(match[1]) for name in state if (match := re.match(r"roi_heads\.stages\.(\d+)\.", name))}
+    state = {name: tensor for name, tensor in state.items() if places.get(name, 0) < len(stages)}
+    if (count := 1 + max(places.values(), default=0)) != len(stages):
+        change = "The later ones are left out" if count > len(stages) else "The new ones start as copies of the first"
+        log.info(f"The model has {len(stages)} box stages, and the weights {count}. {change}.")
+    if type(model.pooler) is Pooler and "roi_heads.pooler.predictor.weight" in state:
+        state = {name: tensor for name, tensor in state.items() if not name.startswith("roi_heads.pooler.")}
+        log.info("The offsets that the weights' RoI pooling has learnt are left out.")
     for index, stage in enumerate(stages):
         growth = stage.delta_weights[0] / stages[0].delta_weights[0]
         for name, tensor in first.items():
@@ -76,9 +84,11 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     if is_shared != source.config.shared_regressor:
         by_class = [name for name in state if re.match(_ROWS_BY_CLASS, name)]
         state |= {name: _convert_class_rows(state[name], source.classes, is_shared) for name in by_class}
+        start = "the mean of the classes' own" if is_shared else "a copy of the shared one, for each class"
+        log.info(f"The box regressor starts as {start}.")
 
     if model.classes != source.classes:
-        old_places = _match_classes(model.classes, source.classes)
+        old_places = match_classes(model.classes, source.classes)
         copies_background = len(source.classes) >= _MANY_CLASSES
         label_for_new = 0 if copies_background else None
         old_labels = [0, *(label_for_new if place is None else place + 1 for place in old_places)]
@@ -99,6 +109,8 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         log.info(
             f"The first stage starts afresh. model.first_stage={source.config.first_stage} keeps the weights' own."
         )
+    elif model.config.first_stage == "dense" and model.config.dense_stride < source.config.dense_stride:
+        log.info(f"The pyramid's levels below stride {source.config.dense_stride} start afresh.")
     elif model.config.first_stage == "rpn" and len(old_ratios) != len(ratios):
         old_places = [old_ratios.index(ratio) if ratio in old_ratios else None for ratio in ratios]
         rearrange("rpn.predictor", len(old_ratios), old_places)
@@ -106,7 +118,7 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
     return state
 
 
-def _match_classes(classes: Sequence[str], old_classes: Sequence[str]) -> list[int | None]:
+def match_classes(classes: Sequence[str], old_classes: Sequence[str]) -> list[int | None]:
     """Return each class's place in `old_classes`, or None. Failing an exact match, Teddy_Bear matches teddy bear."""
 
     def simplified(name: str) -> str:

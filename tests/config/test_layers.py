@@ -5,14 +5,14 @@ import random
 import shutil
 from dataclasses import replace
 
+import hydra
 import pytest
 import yaml
 
 import detector
-from detector.cli.overrides import Composer
+from detector.cli.overrides import read_jobs
+from detector.config.composer import Composer, compose
 from detector.config.keys import as_overrides, flatten, nest, to_dict
-from detector.config.layers import Layers, resolve
-from detector.config.presets import TRAINING_GROUPS, keyword_layers, with_recipe
 from detector.config.training import RunConfig
 from detector.weights.checkpoint import read_file
 
@@ -43,10 +43,6 @@ def random_keys(chance):
     return {key: chance.choice(VALUES[key]) for key in chance.sample(list(VALUES), chance.randint(0, 8))}
 
 
-def values_of(layers):
-    return flatten(to_dict(resolve(RunConfig, layers).config))
-
-
 def config_of(run, *arguments, command="train"):
     return flatten(yaml.safe_load(run(command, "--cfg", "job", *arguments)))
 
@@ -55,32 +51,22 @@ def stored_config(folder):
     return flatten(yaml.safe_load((folder / "config.yaml").read_text()))
 
 
-def test_the_highest_layer_that_sets_a_key_wins():
-    chance, names = random.Random(0), ["weights", "stored", "recipe", "presets", "autofit", "files", "user"]
-    for _ in range(100):
-        layers = {name: random_keys(chance) for name in names}
-        found = values_of(Layers(**layers))
-        for key in VALUES.keys() - {"weights"}:  # its auto leaves the choice to the stored run
-            for layer in reversed(layers.values()):
-                if key in layer or (key in ("train.steps", "train.min_steps") and "train.epochs" in layer):
-                    assert found[key] == layer.get(key, VALUES[key][0]), (key, layers)
-                    break
-            else:
-                assert found[key] == VALUES[key][0]
-
-
 def test_a_given_key_wins_and_the_command_line_agrees_with_python():
-    chance, composer = random.Random(0), Composer(RunConfig, "train", None, None)
+    chance, composer = random.Random(0), Composer(RunConfig)
     for _ in range(30):
-        keys = random_keys(chance) | {"data.root": "coco"}
-        names = {group: chance.choice(composer.choices(group)) for group in TRAINING_GROUPS if chance.random() < 0.4}
-        [job] = composer.jobs(as_overrides(keys | names), sweep=False)
-        on_line = with_recipe(job.layers, job.preset_names)
+        keys, groups = random_keys(chance) | {"data.root": "coco"}, ("experiment", "model", "data")
+        names = {group: chance.choice(composer.choices(group)) for group in groups if chance.random() < 0.4}
+        [job] = read_jobs(composer, as_overrides(keys | names), sweep=False)
         nested = nest(keys | {f"{group}.preset": name for group, name in names.items()})
-        for keywords in (keys | names, nested):
-            in_python = with_recipe(*keyword_layers(keywords, TRAINING_GROUPS))
-            assert values_of(in_python) == values_of(on_line) and in_python.given == on_line.given
-        assert keys.items() <= values_of(on_line).items() and on_line.user == keys
+        assert compose(RunConfig, keys | names) == compose(RunConfig, nested) == job.resolved
+        assert keys.items() <= flatten(to_dict(job.resolved.config)).items() and job.resolved.layers.user == keys
+
+
+def test_python_leaves_the_callers_hydra_alone(tmp_path):
+    (tmp_path / "train.yaml").write_text("theirs: 1")
+    with hydra.initialize_config_dir(str(tmp_path), version_base=None):
+        assert compose(RunConfig, {"experiment": "lite"}).config.model.backbone == "resnet18"
+        assert hydra.compose("train") == {"theirs": 1}
 
 
 @pytest.mark.parametrize(
@@ -99,12 +85,21 @@ def test_a_given_key_wins_and_the_command_line_agrees_with_python():
         ("--config-name train", "train.yaml"),
     ],
 )
-def test_only_weights_or_another_architecture_drop_the_default_recipe(run, arguments, cause):
-    printed = run("train", "--cfg", "job", *arguments.split())
+def test_only_other_weights_or_another_architecture_drop_the_default_recipe(run, arguments, cause):
+    printed = run("train", "--cfg", "job", "device=cuda", *arguments.split())
     config = yaml.safe_load(printed)
-    assert printed.startswith(f"# Recipe: {cause or 'finetune (the default)'}")
+    assert printed.startswith(f"# Recipe: {cause or 'finetune, the default'}")
     expected = (1, False, 0) if cause else (2, True, 3000)
     assert (config["model"]["version"], config["autofit"], config["train"]["min_steps"]) == expected
+
+
+@pytest.mark.parametrize(
+    "has_gpu, device, recipe", [(False, "auto", "quick"), (True, "cpu", "quick"), (True, "auto", "finetune")]
+)
+def test_the_default_recipe_suits_the_device(run, monkeypatch, has_gpu, device, recipe):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    assert config_of(run, f"device={device}") == config_of(run, f"device={device}", f"experiment={recipe}")
+    assert f"# Recipe: {recipe}, the default" in run("check-data", f"device={device}", "--cfg")
 
 
 def test_a_floor_that_is_given_holds_beside_a_presets_epochs(run, quick):
@@ -125,16 +120,9 @@ def test_epochs_in_ones_own_file_lift_only_an_inherited_floor(run, tmp_path):
 @pytest.mark.parametrize("recipe", [[], ["experiment=finetune"], ["experiment=quick"]])
 def test_a_presets_cascade_yields_to_the_users_ious(run, recipe):
     iou = "model.roi_positive_iou=0.6"
-    cases = [], [iou], [iou, "model.cascade_ious=[0.6,0.7]"]
+    cases = [], [iou], ["model.cascade_ious=[0.6,0.7]"]
     cascades = [list(config_of(run, *recipe, *case)["model.cascade_ious"]) for case in cases]
     assert cascades == [[0.5, 0.65], [], [0.6, 0.7]]
-
-
-def test_a_presets_cascade_yields_to_that_of_the_weights():
-    layers, _ = keyword_layers({"experiment": "finetune"}, TRAINING_GROUPS)
-    for stored, expected in [((), (0.5, 0.65)), ((0.5, 0.6, 0.7), (0.5, 0.6, 0.7))]:
-        config = resolve(RunConfig, replace(layers, weights={"model.cascade_ious": stored})).config
-        assert config.model.cascade_ious == expected
 
 
 def test_cfg_prints_the_config_that_runs(run, quick, trained, shapes, tmp_path):
@@ -147,7 +135,7 @@ def test_cfg_prints_the_config_that_runs(run, quick, trained, shapes, tmp_path):
         printed = config_of(run, *keys)
         run("train", *keys)
         stored = stored_config(tmp_path / folder)
-        assert {key for key in stored if stored[key] != printed.get(key)} == {"format_version"}
+        assert {key for key in stored if stored[key] != printed.get(key)} == {"format_version", "recipe"}
     assert config_of(run, "train.epochs=3")["train.min_steps"] == 0
     scoring = config_of(run, "checkpoint=new/last.pt", "model.nms_iou=0.3", command="eval")
     expected = {"model.max_detections": 7, "model.nms_iou": 0.3, "data.train": str(shapes / "train.json")}

@@ -1,6 +1,6 @@
-"""Every key and preset that a release's `--help` listed still works for its command.
+"""Every key and preset that a release's `--help` listed still works for its command, unless it has no effect there.
 
-Since 0.2 a command's help leaves out the keys that it takes but does not use, so the help itself shows nothing here.
+0.1 listed whole groups. Typing one of their idle keys is now an error, and a file may still hold it.
 """
 
 from pathlib import Path
@@ -9,10 +9,14 @@ import pytest
 import yaml
 
 import detector
-from detector.config.keys import as_typed, flatten, to_dict
+from detector.config.keys import as_typed, flatten, nest, to_dict
+from detector.config.model import TRAINING_KEYS
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released_keys.yaml").read_text())
 PRESET_GROUPS = ("experiment", "model", "data")
+TRAINING = {f"model.{key}" for key in TRAINING_KEYS}
+DATA = {f"data.{key}" for key in ("train", "val", "images", "val_images", "root", "skip_unreadable", "val_batch_size")}
+IDLE = {"eval": {*TRAINING, "data.generate"}, "predict": {*TRAINING, *DATA, "data.generate"}, "export": TRAINING}
 
 
 def listed(release, command):
@@ -31,7 +35,12 @@ def test_a_command_runs_with_all_of_a_releases_keys(run, trained, shapes, tmp_pa
     own |= {"data.train": shapes / "val.json", "data.val": shapes / "val.json", "data.workers": 0, "train.steps": 1}
     keys |= {key: value for key, value in (model | own).items() if key in keys}
     assert len(keys) > 15
-    run(command, *(f"{key}={value}" for key, value in keys.items()))
+    idle = {key: keys.pop(key) for key in IDLE.get(command, set()) & keys.keys()}
+    assert not idle or release == "0.1"
+    for key, value in idle.items():
+        assert f"{key} has no effect" in run(command, f"{key}={value}", status=2)
+    (tmp_path / "idle.yaml").write_text(yaml.safe_dump(nest({key: str(value) for key, value in idle.items()})))
+    run(command, "--config-dir=.", "--config-name=idle", *(f"{key}={value}" for key, value in keys.items()))
     assert list((tmp_path / "out").iterdir())
 
 

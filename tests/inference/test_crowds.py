@@ -81,7 +81,9 @@ def resumed(trained, shapes, tmp_path_factory):
     """A run of this release, with the weights of the stored model."""
     data = {"train": shapes / "train.json", "val": shapes / "val.json", "workers": 0}
     train, output = {"steps": 1, "lr": 1e-12}, tmp_path_factory.mktemp("run")
-    return detector.train(weights=trained, data=data, train=train, precision="fp32", device="cpu", output=output)
+    return detector.train(
+        experiment=None, weights=trained, data=data, train=train, precision="fp32", device="cpu", output=output
+    )
 
 
 def test_a_larger_scene_is_named_once_with_its_tile(resumed, crowd, shapes, notes):

@@ -3,15 +3,19 @@
 import json
 import random
 import re
+from unittest.mock import Mock
 
 import pytest
+import torch
 import yaml
 
+from detector.config.keys import to_dict
 from detector.config.layers import Layers, resolve
 from detector.config.training import RunConfig, TrainConfig
 from detector.training import validation
 from detector.training.schedule import Schedule
 from detector.training.step import Stepper
+from detector.training.trainer import Trainer
 
 
 class Clock:
@@ -66,12 +70,13 @@ def outcome(folder):
         (["train.eval_every=40"], lambda now: 3 if now < 100 else 1),
     ],
 )
-def test_a_run_ends_within_five_percent_of_its_budget(keys, slowdown, clock, run, growing, tmp_path):
+def test_a_run_ends_within_five_percent_of_its_budget(keys, slowdown, clock, run, growing, stored, tmp_path):
     clock.slowdown = lambda: slowdown(clock.now)
     printed = run(*growing, "train.minutes=6", *keys)
     seconds, evaluated_step, config = outcome(tmp_path / "run")
     assert 0.95 * 360 <= seconds <= 360 and "over train.minutes" not in printed
-    assert evaluated_step == config["train"]["steps"] > 50
+    assert evaluated_step == stored("run")["training"]["schedule"]["total"] > 50
+    assert (config["train"]["minutes"], config["train"]["steps"]) == (6, None)
 
 
 def test_a_resumed_run_uses_what_is_left_and_can_be_given_more(clock, run, growing, before_step, tmp_path):
@@ -92,14 +97,23 @@ def test_a_resumed_run_uses_what_is_left_and_can_be_given_more(clock, run, growi
     assert 0.95 * 540 <= outcome(tmp_path / "run")[0] <= 540
 
 
-def test_the_stored_config_repeats_the_run_bit_for_bit(clock, run, growing, assert_same_run, tmp_path):
-    clock.trains, clock.evaluation = True, 2.0
-    clock.slowdown = lambda: 2 if clock.now > 15 else 1
-    run(*growing, "train.minutes=0.7", "train.warmup_steps=2", "data.workers=1")
-    assert len(outcome(tmp_path / "run")[2]["train"]["earlier_plans"]) > 1
-    clock.slowdown = lambda: 100
-    run("train", "--config-dir=run", "--config-name=config", "output=again")
-    assert_same_run(tmp_path / "run", tmp_path / "again")
+@pytest.mark.parametrize("format", [3, 4])
+def test_a_resumed_run_goes_on_with_its_plans(format, clock, run, growing, before_step, stored, monkeypatch):
+    before_step([50], Mock(side_effect=KeyboardInterrupt))
+    clock.slowdown = lambda: 2 if clock.now > 30 else 1
+    run(*growing, "train.minutes=6", status=130)
+    content = stored("run")
+    plan = content["training"]["schedule"]
+    assert len(plan["earlier_plans"]) > 1
+    if format == 3:  # which held them among the keys
+        del content["training"]["schedule"], content["training"]["recipe"]
+        content["training"]["config"]["train"] |= {"steps": plan["total"], "earlier_plans": plan["earlier_plans"]}
+        torch.save(content | {"format_version": 3}, "run/last.pt")
+    plans = []
+    monkeypatch.setattr(Trainer, "train", lambda self, *_: plans.append(to_dict(self.schedule.plan())))
+    assert "6 minutes" in run("train", "resume=run")
+    run("train", "resume=run", "train.steps=70")
+    assert plans == [plan, {"total": 70, "earlier_plans": []}]
 
 
 def test_a_budget_that_is_too_short_still_gives_a_scored_model_and_says_so(clock, run, growing, tmp_path):

@@ -40,7 +40,7 @@ def test_each_checkpoint_has_the_threshold_of_its_own_evaluation(trained, keys, 
     start.best_threshold, start.training_scale = 0.9, 3.0  # of other weights and other images
     train, folder = {"steps": 6, "eval_every": 2, "ema_decay": ema_decay}, keys["output"]
     with pytest.raises(KeyboardInterrupt):
-        detector.train(weights=detector.save(start, folder.with_name("start.pt")), train=train, **keys)
+        detector.train(experiment=None, weights=detector.save(start, folder.with_name("start.pt")), train=train, **keys)
     assert findings(folder / "last.pt") == (None, 0.5)
     with pytest.raises(KeyboardInterrupt):
         detector.train(resume=folder)
@@ -74,7 +74,7 @@ def test_the_pictures_show_the_detections_from_the_threshold_up(trained, keys, s
     draw = Mock(wraps=validation.draw_boxes)
     monkeypatch.setattr(validation, "draw_boxes", draw)
     monkeypatch.setattr(validation, "_PICTURES", len(json.loads((shapes / "val.json").read_bytes())["images"]))
-    run = detector.train(weights=trained, train={"steps": 1}, **keys)
+    run = detector.train(experiment=None, weights=trained, train={"steps": 1}, **keys)
     lowest = min(score for call in draw.call_args_list for score in call.args[4].tolist())
     assert lowest == pytest.approx(run.metrics["best_f1_threshold"], abs=1e-4)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from torch import distributed
 
 import detector
@@ -139,7 +138,13 @@ def test_scores_do_not_depend_on_the_number_of_ranks(start_ranks, launch, traine
     data = {"train": str(shapes / "train.json"), "val": str(shapes / "val.json")}
     assert len(load_splits(DataConfig(**data), 0).val) == 7  # two batches: uneven on two ranks, and none for a third
     keys = "device=cpu train.steps=1 train.lr=0 train.batch_size=6 train.val_loss=true data.workers=0"
-    arguments = ["train", f"weights={trained}", *(f"data.{name}={path}" for name, path in data.items()), *keys.split()]
+    arguments = [
+        "train",
+        "experiment=null",
+        f"weights={trained}",
+        *(f"data.{name}={path}" for name, path in data.items()),
+        *keys.split(),
+    ]
     scores = []
     for count in (1, 2, 3):
         for job in start_ranks(launch, *arguments, f"output={count}", faults=[""] * count):
@@ -184,5 +189,5 @@ def test_ranks_agree_on_the_steps_that_fit_a_budget(launch, start_ranks, quick, 
     keys = [key for key in quick if not key.startswith("train.steps")]
     for job in start_ranks(launch, *keys, "train.minutes=0.15", "data.workers=1", "output=run"):
         job.finish()  # ranks that disagreed would hang, or lose each other
-    planned = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]["steps"]
+    planned = stored(tmp_path / "run")["training"]["schedule"]["total"]
     assert stored(tmp_path / "run")["training"]["history"]["evaluated_step"] == planned

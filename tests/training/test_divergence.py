@@ -21,7 +21,15 @@ RECKLESS = ["train", "resume=run", "train.steps=40", "train.lr=1", "train.warmup
 def healthy(trained, shapes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("healthy")
     keys = "train device=cpu data.workers=0 train.loss_scale=64 train.steps=1 train.batch_size=2"
-    main([*keys.split(), f"weights={trained}", f"data.train={shapes / 'train.json'}", f"output={folder}"])
+    main(
+        [
+            *keys.split(),
+            "experiment=null",
+            f"weights={trained}",
+            f"data.train={shapes / 'train.json'}",
+            f"output={folder}",
+        ]
+    )
     return folder
 
 

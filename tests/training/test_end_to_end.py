@@ -19,7 +19,15 @@ from detector.runtime.prefetch import prefetch
 def on_device(device, trained, shapes):
     """Arguments that fine-tune a trained detector."""
     data = [f"data.train={shapes / 'train.json'}", f"data.val={shapes / 'val.json'}"]
-    return ["train", f"device={device.type}", f"weights={trained}", *data, "train.loss_scale=64", "train.steps=4"]
+    return [
+        "train",
+        f"device={device.type}",
+        "experiment=null",
+        f"weights={trained}",
+        *data,
+        "train.loss_scale=64",
+        "train.steps=4",
+    ]
 
 
 @pytest.fixture

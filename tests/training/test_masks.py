@@ -95,7 +95,7 @@ def test_a_head_learns_the_shape_on_a_box_detector(trained, with_masks, run, tmp
     """The masks are triangles, so a head that fills the box gets an IoU of 0.5, and no AP75."""
     steps = "train.steps=120 train.batch_size=4 train.lr=2e-3 train.warmup_steps=5 train.eval_every=0 augment.flip=0"
     keys = [*with_masks, with_masks[1].replace("train", "val", 1), *steps.split(), "precision=fp32", "data.workers=0"]
-    run("train", f"weights={trained}", *keys, f"output={tmp_path / 'run'}")
+    run("train", "experiment=null", f"weights={trained}", *keys, f"output={tmp_path / 'run'}")
     assert json.loads((tmp_path / "run/metrics.json").read_bytes())["mask_AP75"] > 0.3
 
 

@@ -1,5 +1,7 @@
 """The v2 heads, a cascade, a timm backbone and tiles go through the whole job."""
 
+import shutil
+
 import pytest
 import torch
 import yaml
@@ -69,16 +71,13 @@ def test_autofit_prints_and_stores_its_choice_and_yields_to_the_user(run, quick,
     assert "Autofit" not in run("train", "resume=fitted", "train.steps=2")
 
 
-def test_the_default_recipe_holds_for_new_runs_alone_and_its_floor_yields_to_epochs(run, quick, shapes, monkeypatch):
-    model = {"backbone": "resnet10", "stem_channels": 2, "fpn_channels": 4, "head_channels": 4, "min_size": 32}
-    recipe = {"model": model | {"test_proposals": 5, "roi_samples": 8}, "train": {"min_steps": 3}}
-    monkeypatch.setattr("detector.config.presets.default_recipe", lambda: recipe)
-    keys = ["train", f"data.train={shapes / 'train.json'}", "data.workers=0", "device=cpu", "train.batch_size=16"]
-    recipe["train"]["epochs"] = 1
-    printed = run(*keys, "output=floor")
-    assert "3 steps of" in printed and "experiment=quick" in printed
-    assert "2 steps of" in run(*keys, "train.epochs=2", "output=epochs")
+def test_the_default_recipe_holds_for_new_runs_alone(run, quick, trained, shapes, tmp_path):
+    keys = [f"weights={shutil.copy(trained, tmp_path)}", f"data.train={shapes / 'val.json'}", "data.workers=0"]
+    assert "Recipe  quick, the default without a GPU\n" in run(
+        "train", *keys, "device=cpu", "train.steps=1", "output=new"
+    )
+    assert "# Recipe: quick, as stored" in run("train", "resume=new", "device=cuda", "--cfg")
 
     run(*quick, "train.steps=1", "output=other")
     printed = run("train", "resume=auto", "output=other", "train.steps=2")
-    assert "resumed at step 1" in printed and "experiment=quick" not in printed
+    assert "resumed at step 1" in printed and "Recipe  none, as stored" in printed

@@ -26,7 +26,15 @@ SCORES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "AR
 def fine_tuning(trained, shapes):
     """From a trained detector, so that the scores are not 0."""
     data = [f"data.train={shapes / 'train.json'}", f"data.val={shapes / 'val.json'}", "data.workers=0"]
-    return ["train", "device=cpu", f"weights={trained}", *data, "train.loss_scale=64", "train.warmup_steps=0"]
+    return [
+        "train",
+        "device=cpu",
+        "experiment=null",
+        f"weights={trained}",
+        *data,
+        "train.loss_scale=64",
+        "train.warmup_steps=0",
+    ]
 
 
 @pytest.fixture(scope="module")

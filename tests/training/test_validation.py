@@ -66,6 +66,7 @@ def test_with_tiles_the_loss_is_that_of_the_tiles(trained, shapes, tmp_path, mon
 
     monkeypatch.setattr(detector.FasterRCNN, "losses", recording)
     run = detector.train(
+        experiment=None,
         weights=trained,
         model={"tile": 128, "tile_overlap": 0, "min_size": 128},
         data={"train": tmp_path / "wide.json", "val": tmp_path / "wide.json", "workers": 0},
@@ -90,7 +91,8 @@ import detector
 print("the script begins", flush=True)
 multiprocessing.set_start_method({method!r})
 data = {{"train": {str(shapes / "train.json")!r}, "workers": 1}}
-run = detector.train(weights={str(trained)!r}, data=data, train={{"steps": 2, "eval_every": 1}}, device="cpu")
+run = detector.train(experiment=None, weights={str(trained)!r}, data=data,
+    train={{"steps": 2, "eval_every": 1}}, device="cpu")
 assert run.metrics["step"] == 2 and run.metrics["AP50"] > 0.5 and __spec__ is None
 """)
     variables = {**os.environ, "PYTHONPATH": str(Path(detector.__file__).parents[1])}
