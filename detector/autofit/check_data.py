@@ -1,5 +1,6 @@
 """What training would find in a data set, and what it would choose for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,13 +43,13 @@ def data_paths(data: DataConfig) -> list[Path]:
     return [Path(data.root or "").expanduser() / Path(name).expanduser() for name in names]
 
 
-def inspect_data(resolved: Resolved[RunConfig], data: DataConfig) -> DataCheck:
+def inspect_data(resolved: Resolved[RunConfig], data: DataConfig, starting_classes: Sequence[str]) -> DataCheck:
     """Read every image of both splits, and fit the config to them as `train` does."""
     config = resolved.config
-    loaded = load_splits(data, config.seed, decode=True, masks=config.model.masks)
+    loaded = load_splits(data, config.seed, decode=True, masks=config.model.masks, starting_classes=starting_classes)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
-    problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"], counts["val"]["per_class"])
+    problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"])
     for name, split in splits.items():
         problems += find_duplicates(split).lines(name)
 
@@ -81,14 +82,11 @@ def _count(split: Annotations) -> dict[str, Any]:
     }
 
 
-def _rare_class_notes(train: dict[str, int], val: dict[str, int]) -> list[str]:
+def _rare_class_notes(train: dict[str, int]) -> list[str]:
     kinds = {
         "train: classes without boxes, which cannot be learnt": [name for name in train if train[name] == 0],
         f"train: classes with under {_FEW_BOXES} boxes, too few to learn well": [
             f"{name} ({count})" for name, count in train.items() if 0 < count < _FEW_BOXES
-        ],
-        "val: classes with no boxes in val, which are not scored": [
-            name for name in train if train[name] and not val[name]
         ],
     }
     return [f"{kind}: {some(names)}" for kind, names in kinds.items() if names]

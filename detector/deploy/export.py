@@ -20,8 +20,8 @@ from detector.deploy.program import run_in_a_fresh_process, to_pt2
 from detector.deploy.runner_file import run_shipped, runner_source
 from detector.deploy.stored_weights import stored_weights
 from detector.errors import UserError
-from detector.inference.evaluate import read_val
 from detector.inference.run_data import with_run_data
+from detector.inference.scored_split import read_val
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.proposals.dense_stage import DenseStage

@@ -23,6 +23,7 @@ from detector.reports.mask_pictures import draw_masks
 from detector.reports.pictures import class_colour, draw_boxes, font, printable
 from detector.runtime.files import atomic_write, write_json
 from detector.runtime.outputs import Outputs
+from detector.weights.pretrained import starting_classes
 
 _NAMES = ("check.json", "box_sizes.png", "samples.jpg")
 _MOST_ROWS = 100  # of the printed table of classes
@@ -39,7 +40,7 @@ def run_check(resolved: Resolved[RunConfig]) -> tuple[dict[str, Any], str]:
         if generates:
             train, val = shapes_in(outputs, config.model.masks)
             data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
-        check = inspect_data(resolved, data)
+        check = inspect_data(resolved, data, starting_classes(resolved.config))
         options = ReadOptions(contrast=config.model.contrast or "stretch")
         sheet = _draw_sheet(check.splits, options, np.random.default_rng(config.seed))
         with outputs.writing("check.json") as path:

@@ -39,6 +39,7 @@ from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
 from detector.training.trainer import Trainer
 from detector.training.validation import History, Validator
+from detector.weights.pretrained import starting_classes
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _set_up(
         precision = ranks.on_first(lambda: fastest_precision(device))
         start = replace(start, resolved=start.resolved.inheriting({"precision": precision}))
 
-    splits = ranks.on_first(lambda: _read_data(config, outputs, start.in_place))
+    splits = ranks.on_first(lambda: _read_data(config, outputs, start))
     if custom_model is None:
         resolved, model = ranks.on_first(lambda: build_model(start, splits, device))
     else:
@@ -145,12 +146,13 @@ def _set_up_device(config: RunConfig, cleanup: ExitStack) -> torch.device:
     return device
 
 
-def _read_data(config: RunConfig, outputs: Outputs, is_resumed: bool) -> Splits:
+def _read_data(config: RunConfig, outputs: Outputs, start: Start) -> Splits:
     data = config.data
     if data.generate and not data.train:
-        train, val = shapes_in(outputs, config.model.masks, reuse=is_resumed)
+        train, val = shapes_in(outputs, config.model.masks, reuse=start.in_place)
         data = replace(data, train=str(train), val=data.val or str(val))
-    splits = load_splits(data, config.seed, masks=config.model.masks)
+    known = start.checkpoint.classes if start.checkpoint else starting_classes(config)
+    splits = load_splits(data, config.seed, masks=config.model.masks, starting_classes=known)
     for problem in splits.problems:
         log.info(problem)
     return splits

@@ -193,3 +193,10 @@ def _locate(weights: str, config: ModelConfig) -> Path:
     if weights not in known:
         raise UserError(f"weights: for {config.backbone} there are {' and '.join(known)}, but no {weights}.")
     return download.from_torchvision_url(known[weights], weights)
+
+
+def starting_classes(config: RunConfig) -> list[str]:
+    """Return the classes of the checkpoint that `weights=` names, if `data.classes` may want to keep some."""
+    path = weights_file(Path(config.weights or ""))
+    content = read_file(path) if config.data.classes and path.is_file() else None
+    return content.classes if isinstance(content, Checkpoint) else []
