@@ -109,7 +109,7 @@ def stream(
     **keys: Any,
 ) -> Iterator[dict[str, Any]]:
     """Yield `predict`'s results one at a time. It reads no further ahead than a batch, and keeps no image."""
-    all_keys = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
+    all_keys: dict[str, Any] = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
     all_keys |= {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data or {}}
     custom_model, resolved = _resolve_with_model(StreamConfig, all_keys)
     predictor = Predictor.open(resolved, custom_model)  # now, so that a mistake raises before the caller's loop

@@ -17,7 +17,8 @@ def find_duplicates(split: Annotations) -> Problems:
     problems, (clipped, labels, usable) = Problems(), split.all_targets()
     boxes = np.concatenate([clipped[:, :2], clipped[:, 2:] - clipped[:, :2]], 1, dtype=np.float64)
     for index in np.flatnonzero(np.diff(split.starts) > 1).tolist():
-        rows, originals = split.starts[index] + np.flatnonzero(usable[slice(*split.starts[index : index + 2])]), {}
+        rows = split.starts[index] + np.flatnonzero(usable[slice(*split.starts[index : index + 2])])
+        originals: dict[int, int] = {}
         _keep_originals(boxes, rows, rows[:0], originals)
         objects = set(originals.values())
         classes = {(original, labels[row]) for row, original in originals.items()}

@@ -174,8 +174,8 @@ class Predictor:
         while found.caps:
             # Room for more detections is of no use without more proposals, and the reverse.
             free = [cap for cap in _HIGHEST_CAPS if cap not in self.model.given_keys]
-            raised = {cap: min(_CAP_GROWTH * getattr(config, cap), _HIGHEST_CAPS[cap]) for cap in free}
-            raised = {cap: value for cap, value in raised.items() if value > getattr(config, cap)}
+            higher = {cap: min(_CAP_GROWTH * getattr(config, cap), _HIGHEST_CAPS[cap]) for cap in free}
+            raised: dict[str, Any] = {cap: value for cap, value in higher.items() if value > getattr(config, cap)}
             if found.caps.isdisjoint(raised) or "max_detections" in found.caps - raised.keys():
                 break
             config, before = replace(config, **raised), counted(found, self.counted_score).sum()

@@ -20,6 +20,7 @@ def with_run_data(resolved: Resolved[Config]) -> tuple[Resolved[Config], int]:
     How the run read its data always carries over. Its paths do unless the user names other data.
     """
     config = resolved.config
+    assert not isinstance(config.checkpoint, tuple)  # a comparison opens one at a time
     stored, seed = run_data(config.checkpoint)
     if stored is None:
         return resolved, seed

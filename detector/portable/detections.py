@@ -93,7 +93,8 @@ class Detections:
         (x1, y1, x2, y2), labels = self.boxes[by_left].T, self.labels[by_left] * (not across_classes)
         areas = (x2 - x1) * (y2 - y1)
         # Only the boxes from `first` to `end` in that order reach a box's columns of pixels.
-        first, end = np.maximum.accumulate(x2).searchsorted(x1), x1.searchsorted(x2)
+        first: Any = np.maximum.accumulate(x2).searchsorted(x1)
+        end: Any = x1.searchsorted(x2)
         dropped, kept = np.zeros(len(self), bool), []
         for best in by_left.argsort()[(-self.scores).argsort(kind="stable")].tolist():
             if not dropped[best]:
@@ -132,7 +133,8 @@ class Detections:
         for name, column in self.extra.items():
             if isinstance(column, np.ndarray):  # JSON has no NaN
                 fields = [
-                    {name: value} for value in np.where(np.isfinite(column), column.astype(object), None).tolist()
+                    {name: value}
+                    for value in np.where(np.isfinite(column), column.astype(object), np.array(None)).tolist()
                 ]
             else:
                 fields = column.json_fields()

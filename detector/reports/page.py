@@ -61,7 +61,7 @@ def render_page(
 
 def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
     """Leave out the empty classes. The first `own` of the rest are each one class."""
-    used = np.flatnonzero((counts.any(0) | counts.any(1))[:-1])
+    used = np.flatnonzero(counts[:, :-1].any(0) | counts[:-1].any(1))
     rows = [*used, len(classes)]
     names = [*(classes[index] for index in used), "background"]
     return {"names": names, "rows": counts[np.ix_(rows, rows)].tolist(), "own": (used < _MATRIX_CLASSES).sum()}

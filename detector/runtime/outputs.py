@@ -192,7 +192,7 @@ class Outputs:
             self._record.forget(name)
         self._remove_empty_parents(stale)
         if stale:
-            log.info(f"Replacing the earlier result of {self._command} in {self.folder}.")
+            log.info(f"Replacing the earlier result of {self._command} in {self.folder}")
 
     def _remove_empty_parents(self, names: Iterable[str]) -> None:
         parents = {parent for name in names for parent in PurePosixPath(name).parents[:-1]}

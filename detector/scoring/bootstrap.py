@@ -72,7 +72,7 @@ def _row(aps: Sequence[Mapping[str, np.ndarray]], images: Mapping[str, np.ndarra
     for gains in means[1:] - means[0]:
         low, high = np.quantile(gains[1:], [tail, 1 - tail]).tolist()
         verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
-        judged = {"interval": [low, high], "verdict": verdict}
+        judged: dict[str, Any] = {"interval": [low, high], "verdict": verdict}
         judged = judged if count >= _FEWEST_IMAGES else {"interval": None, "verdict": "too few images"}
         differences.append({"gain": float(gains[0]), **judged})
     return {"images": count, "values": means[:, 0].tolist(), "differences": differences}

@@ -57,9 +57,9 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     ):
         if name in curves:
             kept = hits[rows][scores[rows] >= (common or 0)]
-            at_common = len(kept), float(kept.mean()) if len(kept) else None, int(kept.sum()) / count
+            at_common: Any = len(kept), float(kept.mean()) if len(kept) else None, int(kept.sum()) / count
             at_own_best = _best_f1_row(threshold_table(scores[rows], hits[rows], count))
-            aps = metrics["per_class"][name], float(curves[name][0].mean())
+            aps: Any = metrics["per_class"][name], float(curves[name][0].mean())
             classes[name] = ClassScores(count, *aps, *at_common, *at_own_best)
     return Scores(metrics, cap, classes, curves, thresholds, tuple(one.name for one in geometries)), matches
 

@@ -84,7 +84,8 @@ def test_the_data_sets_own_folder_can_take_the_report_again_and_again(run, coco,
     source = load_coco(coco)[0].source
     before = files_in(tmp_path)
     first, second = (run("check-data", f"data.train={source}", f"data.val={source}", "output=.") for _ in range(2))
-    assert first == second and files_in(tmp_path).items() > before.items()
+    assert second == f"Replacing the earlier result of check-data in .\n{first}"
+    assert files_in(tmp_path).items() > before.items()
 
 
 @pytest.mark.slow

@@ -217,7 +217,7 @@ def test_a_stored_run_of_format_1_resumes(run, stored, tmp_path, files, origin):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["v2", "v3"])
+@pytest.mark.parametrize("version", ["v2", "v3", "v4"])
 def test_a_stored_run_of_a_later_format_resumes(version, run, stored, tmp_path):
     shutil.copy(FIXTURES.with_name(version) / "last.pt", tmp_path)
     assert "resumed at step 4" in run("train", f"resume={tmp_path}")

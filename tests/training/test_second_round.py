@@ -151,3 +151,6 @@ def test_classes_that_a_set_lacks_are_named_and_the_advice_keeps_them(run, quick
     [advice] = shlex.split(printed.partition("their images as well: ")[2].partition("\n")[0])
     assert "will not find" not in run(*second, advice, "output=wide")
     assert sorted(detector.load("wide").classes) == ["circle", "square", "triangle"]
+    run(*second, "data.classes=[circle,square]", "output=kept")
+    run("train", "resume=kept", "train.steps=2")
+    assert detector.load("kept").classes == ["circle", "square"]

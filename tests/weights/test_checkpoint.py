@@ -133,6 +133,19 @@ def test_version_3_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
     )
 
 
+@both_fixtures
+def test_version_4_opens_whole_and_gives_the_detections_it_gave_when_it_was_stored(name):
+    path = FIXTURES.with_name("v4") / name
+    model = detector.load(path)
+    assert (model.best_threshold, model.training_scale) == pytest.approx((0.117134, 0.5), abs=1e-6)
+    [found] = detector.predict(path, scene(), device="cpu", max_detections=1)
+    assert found["masks"].areas().tolist() == pytest.approx([5716], abs=5)
+    wanted = torch.tensor([[0.02897, 0.01876, 72.4247, 101.4057, 0.11737, 2]])
+    torch.testing.assert_close(
+        torch.column_stack([found[key] for key in ("boxes", "scores", "labels")]), wanted, rtol=2e-4, atol=1e-4
+    )
+
+
 @both_formats
 def test_what_is_saved_comes_back(tmp_path, suffix):
     saved = replace(read_file(FIXTURES / "best.pt"), classes=["猫", "no", "1"], category_ids=[7, "n02", 0])

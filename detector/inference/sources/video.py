@@ -217,7 +217,7 @@ def _stated_crop(container: "av.container.InputContainer", index: int) -> tuple[
     level = av.logging.get_level()
     av.logging.set_level(av.logging.INFO)  # PyAV gives the crop only in FFmpeg's description, which is logged
     try:
-        description = container.dumps_format()
+        description = container.dumps_format()  # type: ignore[attr-defined]
     finally:
         av.logging.set_level(level)
     track = re.split(r"\n +Stream #0:", re.split(rf"\n +Stream #0:{index}\b", description)[-1])[0]
