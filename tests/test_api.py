@@ -60,7 +60,7 @@ def test_the_whole_job_in_a_thread_and_twice(shapes, photo):
         ("train", {"train": {"epoch": 3}}, "Did you mean 'train.epochs'"),
         ("train", {"epochs": 3}, "Did you mean 'train.epochs'"),
         ("train", {"data": "coco"}, "data.root is not set"),
-        ("train", {"data": "my_export"}, r'data=\{"train"'),
+        ("train", {"data": "my_export"}, r"goes in data\.train"),
         ("train", {"experiment": {"epochs": 3}}, "experiment"),
         ("train", {}, "data.train"),
         ("evaluate", {}, "checkpoint="),

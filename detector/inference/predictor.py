@@ -76,7 +76,7 @@ class Predictor:
             predictor.batch_size = config.batch_size or (_GPU_BATCH if predictor.device.type == "cuda" else 1)
             data = config.data
             # A config file that also served to train holds the renaming that the model has learnt.
-            if data.rename and "data.rename" not in resolved.layers.user:
+            if data.rename and "data.rename" not in resolved.layers.typed:
                 data = (
                     replace(data, rename=None) if renaming(data) == renaming(run_data(config.checkpoint)[0]) else data
                 )
@@ -187,8 +187,8 @@ class Predictor:
                 raise
             count = counted(found, self.counted_score).sum()
             found = found.select(slice(max(count, self.model.config.max_detections)))
-            if count <= before:
-                return replace(found, caps=frozenset())
+            if count <= before:  # so the caps that were raised did not bind
+                return replace(found, caps=found.caps.difference(raised))
         return found
 
     def _forward(self, images: Sequence[Any], config: ModelConfig) -> list[Detections]:

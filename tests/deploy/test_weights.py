@@ -34,6 +34,7 @@ def test_the_metadata_has_overrides_and_names_but_no_training_state(altered, exp
         header = json.loads(file.metadata()["detector"])
         assert set(file.keys()) == set(read_file(source).weights)
     assert header.pop("model") == read_file(source).header()["model"] | {"min_size": 96}
+    assert (header.pop("best_threshold"), header.pop("training_scale")) == (None, None)
     assert header == {"format_version": FORMAT_VERSION, "classes": classes, "category_ids": ids, "precision": "fp16"}
     model = detector.load(path)
     assert (model.classes, model.category_ids, model.config.min_size) == (classes, ids, 96)

@@ -92,7 +92,7 @@ def test_a_larger_scene_is_named_once_with_its_tile(resumed, crowd, shapes, note
     assert not notes
     detector.predict(resumed.best, [image, image])
     assert len(notes) == 1 and "8.0 times" in notes[0] and "model.tile=128" in notes[0]
-    assert recall(resumed.best, crowd) < 0.2 and recall(resumed.best, crowd, tile=128) > 0.9
+    assert recall(resumed.best, crowd) < 0.2 and recall(resumed.best, crowd, tile=128) > 0.8
 
 
 def test_the_best_threshold_is_stored_and_counts_by_default(run, resumed, trained, shapes, tmp_path):

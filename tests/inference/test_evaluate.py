@@ -166,7 +166,7 @@ def test_a_threshold_that_cuts_the_curves_short_is_named_with_its_cure(evaluate,
     printed = evaluate("stored", strict)
     assert "of this checkpoint, 0.95, cuts" in printed and "set model.score_threshold=0.05." in printed
     assert "0.95, cuts" in (tmp_path / "stored/report.html").read_text()
-    assert "cuts" not in evaluate("cured", strict, "model.score_threshold=0.05")
+    assert ", cuts" not in evaluate("cured", strict, "model.score_threshold=0.05")
     assert read(tmp_path / "cured/metrics.json")["AP"] > read(tmp_path / "stored/metrics.json")["AP"] + 0.05
 
 

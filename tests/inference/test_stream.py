@@ -38,7 +38,7 @@ def test_a_stream_reads_on_demand_and_keeps_no_image(model, shapes):
 
 
 def test_a_stream_raises_for_a_wrong_key_at_the_call(model):
-    with pytest.raises(detector.UserError, match=r"Did you mean 'model\.score_threshold'"):
+    with pytest.raises(detector.UserError, match="Did you mean 'score_threshold'"):
         detector.stream(model, [], score_treshold=0.5)
 
 

@@ -113,5 +113,5 @@ def test_a_shared_regressor_starts_from_the_classes_own_and_back(tmp_path):
     torch.testing.assert_close(weight, sum(own.roi_heads.stages[0].regressor.weight.chunk(2)) / 2)
     logits, deltas = shared.roi_heads.stages[0](torch.randn(2, 32, 7, 7), torch.ones(1, 2, dtype=torch.bool))
     assert logits.shape == (1, 2, 4) and deltas.shape == (1, 2, 3, 4) and deltas.std(2).max() < 1e-7
-    back = detector.build("tiny", ["a", "c"], detector.save(shared, tmp_path / "shared.pt"))
+    back = detector.build("tiny", ["a", "c"], detector.save(shared, tmp_path / "shared.pt"), shared_regressor=False)
     assert torch.equal(back.roi_heads.stages[0].regressor.weight, weight.repeat(2, 1))

@@ -23,7 +23,9 @@ def test_it_trains_in_fp16_and_comes_back_from_a_file(images, targets, tmp_path,
     torch.testing.assert_close(
         [
             found | {"names": 0}
-            for found in detector.predict(detector.save(model, tmp_path / "a.pt"), images, device="cpu")
+            for found in detector.predict(
+                detector.save(model, tmp_path / "a.pt"), images, device="cpu", score_threshold=0
+            )
         ],
         expected,
     )
