@@ -64,7 +64,7 @@ def measure(data: Path, keys: Sequence[str], objects: int, folder: Path) -> tupl
         "train", f"data.train={data}", f"data.val={data}", *caps, *steps, *keys, f"output={folder}"
     )
     files = [f"checkpoint={folder}", f"source={data.parent / 'images'}", f"output={folder / 'found'}"]
-    predicting = peak_megabytes("predict", *files, "labels=coco", "draw_threshold=0")
+    predicting = peak_megabytes("predict", *files, *caps, "labels=coco", "draw_threshold=0")
     if (found := len(json.loads((folder / "found/detections.json").read_bytes()))) != _IMAGES * objects:
         raise SystemExit(f"There are {found} detections, and not one for each of the {_IMAGES * objects} objects.")
     return training, predicting
