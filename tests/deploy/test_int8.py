@@ -46,10 +46,10 @@ def fp32_layers(graph):
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [["batch=false"], ["batch=true", "model.tile=96"]], ids=["one", "batch in tiles"])
 def test_the_printed_ap_is_the_files_own(run, trained, shapes, tmp_path, openvino, picture, keys):
-    data, path = [f"data.val={shapes / 'train.json'}", "data.workers=0"], tmp_path / "out/model.onnx"
+    data, path = [f"data.val={shapes / 'train.json'}"], tmp_path / "out/model.onnx"
     rows = table(run("export", f"checkpoint={trained}", "format=onnx", "dtype=int8", "output=out", *data, *keys))
     for name, checkpoint in (("fp32", trained), ("int8", path)):
-        run("eval", f"checkpoint={checkpoint}", "device=cpu", f"output={name}", *data, *keys[1:])
+        run("eval", f"checkpoint={checkpoint}", "device=cpu", f"output={name}", "data.workers=0", *data, *keys[1:])
         assert rows[name][0] == pytest.approx(
             json.loads((tmp_path / name / "metrics.json").read_text())["AP"], abs=0.002
         )
