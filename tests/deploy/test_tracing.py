@@ -23,7 +23,6 @@ from detector.deploy.comparison import exact_resized_size
 from detector.deploy.export import export
 from detector.model.backbones.resnet import LAYOUTS
 from detector.model.heads import pooler
-from detector.model.heads.box_stage import BoxStage
 from detector.portable.migration import FORMAT_VERSION
 from detector.portable.pixels import resized_size
 from detector.runtime.log import log
@@ -216,6 +215,7 @@ def test_the_metadata_holds_names_in_any_script(altered, exported):
     path = exported(altered(classes=classes, category_ids=ids), "onnx", score_threshold=0.25)
     stored = {key: json.loads(text) for key, text in open_session(path).get_modelmeta().custom_metadata_map.items()}
     assert stored.pop("model").items() >= {"score_threshold": 0.25, "backbone": "resnet10"}.items()
+    assert (stored.pop("best_threshold"), stored.pop("training_scale")) == (None, None)
     assert stored == {"format_version": FORMAT_VERSION, "classes": classes, "category_ids": ids, "precision": "fp16"}
 
 
@@ -288,10 +288,10 @@ def test_trained_norms_and_proposals_on_every_level(untrained, export_model, pic
 
 def test_a_foreign_backbone_and_several_stages(untrained, plain_backbone, export_model, picture, capfd, monkeypatch):
     def parts(config):
-        return {"backbone": plain_backbone((8, 16, 32)), "stages": [BoxStage(config, 2) for _ in range(2)]}
+        return {"backbone": plain_backbone((8, 16, 32))}
 
     caps = {"test_candidates": 20, "test_proposals": 15, "rpn_nms_iou": 0.3, "max_detections": 7}
-    model = untrained(parts, backbone="custom", anchor_sizes=(24, 48, 96, 192), **caps).train()
+    model = untrained(parts, backbone="custom", anchor_sizes=(24, 48, 96, 192), cascade_ious=(0.5, 0.6), **caps).train()
     before = copy.deepcopy(model.state_dict())
     copy.deepcopy(model).eval()([picture(0)])  # compiling a kernel prints a line
     capfd.readouterr()
