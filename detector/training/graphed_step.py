@@ -72,7 +72,7 @@ class GraphedStepper(Stepper):
             self.replayed_steps += self.replayer.eager_runs == eager_runs
             return
         except torch.OutOfMemoryError:
-            if self.half_updated or not self.free_memory():
+            if self.is_updating or not self.free_memory():
                 raise
         self.step(batches, learning_rate)  # outside the handler, whose traceback holds the activations
 

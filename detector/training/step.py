@@ -40,7 +40,7 @@ class Stepper:
         self.norm_backup = NormBackup(model)
         self.log = StepLog(scale, device)
         self.steps = 0  # skipped ones too
-        self.half_updated = False  # stays true if an exception cuts an update short
+        self.is_updating = False  # stays true if an exception cuts an update short
         # A tensor, because a CUDA graph would freeze a number.
         self._learning_rate = torch.zeros((), dtype=torch.float64 if device.type == "cpu" else None, device=device)
         self._share_learning_rate()
@@ -60,17 +60,19 @@ class Stepper:
         except BaseException:
             self.norm_backup.restore()
             raise
-        self.half_updated = True
+        self.is_updating = True
         self.update()
         self.log.end_step()
         self.steps += 1
-        self.half_updated = False
+        self.is_updating = False
 
     def forward_backward(self, batch: Batch, weight: float) -> None:
         """Add one batch's gradients. `weight` is its share of the step's images."""
         with autocast(self.device, self.config.precision):
             losses = self.objective(batch.to(self.device))  # `model.losses`
-            with torch.autocast(self.device.type, enabled=False):  # the TF32 setting has to last through backward
+            with torch.autocast(
+                self.device.type, enabled=False
+            ):  # backward runs outside autocast, but with our TF32 flags
                 terms = torch.stack(list(losses.values())) * weight
                 self.scaler.scale(terms.sum()).backward()
         self.log.add_losses(list(losses), terms.detach())

@@ -200,7 +200,7 @@ class Trainer:
             try:
                 yield
             except KeyboardInterrupt:  # in a program or a notebook, where it can land anywhere in a step
-                if ranks.count() == 1 and not self.stepper.half_updated:
+                if ranks.count() == 1 and not self.stepper.is_updating:
                     self._save()
                 log.info(f"Interrupted at step {checkpointer.saved_step}. {advice}")
                 raise

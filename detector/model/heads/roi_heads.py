@@ -14,7 +14,7 @@ from detector.model.heads.pooler import DeformablePooler, Pooler
 from detector.model.parts import SampledRois
 from detector.model.unlabelled import doubtful_rois
 
-_ODDS_FACTOR = 2.5  # takes 0.29 to 0.5
+_ODDS_FACTOR = 2.5  # maps a score of 0.29 to 0.5
 
 
 class RoIHeads(nn.Module):
