@@ -81,7 +81,7 @@ def _describe(check: DataCheck) -> str:
         lines.append("train sets these by itself:" if config.autofit else "To use them, add to train:")
         lines.append("  " + " ".join(map(shlex.quote, overrides)))
     else:
-        lines.append("train changes no anchors, tiles or caps.")
+        lines.append("Training will change no anchors, tiles or caps.")
     if config.autofit and config.train.minutes:
         lines.append(
             "With train.minutes it also measures its speed, and fits the size, the tiles and the augmentation."

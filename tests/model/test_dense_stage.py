@@ -154,7 +154,9 @@ def test_the_last_stage_is_frozen_only_beside_others_and_without_offsets(keys, t
 def test_weights_with_an_rpn_start_a_dense_model_and_the_reverse(tmp_path):
     with_rpn = detector.build("tiny", ["a"], stem_channels=4)
     dense = detector.build("tiny", ["a"], detector.save(with_rpn, tmp_path / "rpn.pt"), **DENSE)
-    back = detector.build("tiny", ["a"], detector.save(dense, tmp_path / "dense.pt"), first_stage="rpn")
+    back = detector.build(
+        "tiny", ["a"], detector.save(dense, tmp_path / "dense.pt"), stem_channels=4, first_stage="rpn"
+    )
     torch.testing.assert_close(
         back.roi_heads.stages[0].state_dict(), with_rpn.roi_heads.stages[0].state_dict(), rtol=0, atol=0
     )
