@@ -1,38 +1,28 @@
 """From the `data.*` keys to splits that are ready to use, with a note for everything that is not."""
 
 import os
-import shlex
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.classes import (
-    choose_classes,
     match_classes,
     unknown_names,
-    unlabelled_classes,
     unscored_labels,
     with_kept_classes,
 )
-from detector.datasets.discover.formats import READERS
-from detector.datasets.discover.layouts import find_own_split, find_sources, image_folders, sibling_splits
+from detector.datasets.discover.layouts import find_own_split
 from detector.datasets.holdout import for_unscored_classes, hold_out
-from detector.datasets.locate import files_in, stem_of
 from detector.datasets.merging import extended, have_copies_in, merge
 from detector.datasets.parsing import naming_unreadable_paths
 from detector.datasets.problems import Problems, some
-from detector.datasets.readers.sniff import LABEL_SUFFIXES, format_of
-from detector.datasets.readers.source import Reading, Source
-from detector.datasets.readers.yolo import lacks_images
-from detector.datasets.verify import ImageCheck, verify
+from detector.datasets.readers.source import Source
+from detector.datasets.split_reader import SplitReader, named_folder, named_sources
+from detector.datasets.verify import ImageCheck
 from detector.errors import UserError
-from detector.portable.images import IMAGE_SUFFIXES
 
-_WITH_CLASS_LIST = ("COCO", "YOLO")
 _FLATTERED = "val: images that are in train too, which flatters the score"
 
 
@@ -52,12 +42,12 @@ def load_splits(
     `masks` is for a model with masks. With either, the objects keep their outlines.
     `starting_classes` are those of the weights that a run starts from, which data.classes may name too.
     """
-    paths, sources = _sources(config, "train")
-    val_sources = _sources(config, "val")[1] if config.val else _bundled_split(sources, "val", config)
+    paths, sources = named_sources(config, "train")
+    val_sources = named_sources(config, "val")[1] if config.val else _bundled_split(sources, "val", config)
     if config.val == config.train:
         config = replace(config, val_images=config.val_images or config.images)
     folders = {path for path in paths if path.is_dir()}
-    reader = _SplitReader(config, "decoded" if decode else "probed", masks, folders)
+    reader = SplitReader(config, "decoded" if decode else "probed", masks, folders)
     train, problems = reader.read(sources, "train")
     if val_sources and unknown_names(config, train.source, reader.names, starting_classes):
         reader.read(val_sources, "val")  # for its names
@@ -110,15 +100,15 @@ def load_val(
 def _read_val(config: DataConfig, check: ImageCheck, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
     if config.val or not config.train:
         config = replace(config, val_images=config.val_images or config.images)
-        val_sources = _sources(config, "val")[1]
+        val_sources = named_sources(config, "val")[1]
     else:
-        sources = _sources(config, "train")[1]
+        sources = named_sources(config, "train")[1]
         val_sources = _bundled_split(sources, "val", config)
         if not val_sources or (len(sources) > 1 and config.holdout == "groups"):  # then val depends on train
-            reader = _SplitReader(config, "probed", masks)
+            reader = SplitReader(config, "probed", masks)
             train, problems = reader.read(sources, "train")
             return _with_val(train, sources, val_sources, reader, seed, problems)[1], problems
-    reader = _SplitReader(config, check if len(val_sources) == 1 else "probed", masks)
+    reader = SplitReader(config, check if len(val_sources) == 1 else "probed", masks)
     val, problems = reader.read(val_sources, "val")
     return val, problems + reader.notes_on_unused()
 
@@ -127,7 +117,7 @@ def _with_val(
     train: Annotations,
     sources: Sequence[Source],
     val_sources: Sequence[Source],
-    reader: "_SplitReader",
+    reader: SplitReader,
     seed: int,
     problems: list[str],
 ) -> tuple[Annotations, Annotations]:
@@ -186,7 +176,7 @@ def _with_every_class(
 def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
     """Read val. If the run held out its own val split, leave out the images that it trained on, under any name."""
     try:
-        sources = _sources(run, "train")[1]
+        sources = named_sources(run, "train")[1]
         has_val = bool(run.val or _bundled_split(sources, "val", run))
         run_splits = (
             None if has_val else load_splits(run, seed, masks=masks, starting_classes=[*map(str, run.classes or ())])
@@ -203,14 +193,14 @@ def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) 
         # The run's own set may have only train/, or images that only the run's keys find.
         named: list[Source] = []
         with suppress(UserError):
-            named = _sources(replace(config, train=config.val), "train")[1]
+            named = named_sources(replace(config, train=config.val), "train")[1]
         if has_val or not named or not _trains_on(named, sources, run):
             raise
-        images = _folder(run, "images")
-        reader = _SplitReader(replace(config, val_images=str(images) if images else None), "probed", masks)
+        images = named_folder(run, "images")
+        reader = SplitReader(replace(config, val_images=str(images) if images else None), "probed", masks)
         val, problems = reader.read(named, "val")
     if run_splits is None:
-        is_train = config.val and _trains_on(_sources(config, "val")[1], sources, run)
+        is_train = config.val and _trains_on(named_sources(config, "val")[1], sources, run)
         return val, problems + ["val: the run trained on this set, which flatters the score"] * bool(is_train)
 
     trained = have_copies_in(val, run_splits.train)
@@ -230,128 +220,6 @@ def _trains_on(named: Sequence[Source], train: Sequence[Source], config: DataCon
     return {source.path.resolve() for source in named} <= {source.path.resolve() for source in whole}
 
 
-@dataclass
-class _SplitReader:
-    """Reads splits, and keeps track of the files that they use."""
-
-    config: DataConfig
-    check: ImageCheck
-    masks: bool
-    folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
-    files_read: set[Path] = field(default_factory=set)
-    image_stems: set[str] = field(default_factory=set)
-    names: list[str] = field(default_factory=list)  # of the classes, as written
-
-    def read(self, sources: Sequence[Source], split: str) -> tuple[Annotations, list[str]]:
-        """Read the sources as one split, and return it with its notes."""
-        problems = Problems()
-        shared = self._shared_folders(sources)
-        sets = [self._read_one(source, split, shared, problems) for source in sources]
-        self.image_stems.update(stem_of(os.fsdecode(path)) for part in sets for path in part.paths)
-        self.names += [name for part in sets for name in part.classes]
-        sets, notes = self._with_gaps(sources, sets)
-        annotations = merge(sets, problems, by_content=self.config.holdout == "groups")
-        annotations = replace(choose_classes(annotations, self.config, problems), gaps=annotations.gaps)  # are renamed
-        return annotations, problems.lines(split) + [f"{split}: {note}" for note in notes]
-
-    def describe_test(self, source: Source, val: Annotations) -> list[str]:
-        """Return a note on an unused test split. It is read only to be counted, so its faults stop nothing."""
-        config = replace(self.config, val_images=None, skip_unreadable=False)
-        content = ""
-        with suppress(UserError):
-            test, _ = replace(self, config=config, check="probed", masks=False).read([source], "test")
-            if not test.labelled or set(test.paths) == set(val.paths):
-                return []
-            content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
-        key = shlex.quote(f"data.val={source.path}")
-        return [f"test: the dataset's test split{content} is not used. To score it: {key}"]
-
-    def notes_on_unused(self) -> list[str]:
-        """Return notes on the label files and images in `folders` that no split uses."""
-        roots = [folder for folder in self.folders if not self.folders.intersection(folder.parents)]
-        try:
-            files = [file for root in sorted(roots) for file in files_in(root, LABEL_SUFFIXES + IMAGE_SUFFIXES, True)]
-        except UserError as error:  # of a folder that no split needs
-            return [f"unused: not looked for, since {error}"]
-        read, labelled, problems = set(map(os.path.normpath, self.files_read)), set(self.image_stems), Problems()
-        for file in files:
-            is_unread = file.name.lower().endswith(LABEL_SUFFIXES) and os.path.normpath(file) not in read
-            if is_unread and os.access(file, os.R_OK) and (format := format_of(file)):
-                remedy = "data.train=[A,B] reads several sets" if format in READERS else "this format is not read"
-                problems.add(f"{format} files outside the splits in use, left out ({remedy})", file)
-                labelled.add(file.stem)
-        for file in files if self.check != "unused" else []:
-            is_image = file.name.lower().endswith(IMAGE_SUFFIXES) and file not in self.files_read
-            if is_image and stem_of(file.name) not in labelled:
-                problems.add("images that the splits in use have no label file or entry for, left out", file)
-        return problems.lines("unused")
-
-    def _with_gaps(self, sources: Sequence[Source], sets: list[Annotations]) -> tuple[list[Annotations], list[str]]:
-        """Mark in each set the others' classes that its own class list lacks, and return notes on them.
-
-        Where a format has no list, it is the classes that occur under the path that the user named. A set without
-        boxes whose list says nothing of the others' classes is background for all.
-        """
-        named = [*_paths(self.config, "train"), *_paths(self.config, "val")]
-        homes = [
-            source.path
-            if source.format in _WITH_CLASS_LIST or source.path in named
-            else next((path for path in named if path in source.path.parents), source.path)
-            for source in sources
-        ]
-        lists: dict[Path, set[str]] = {home: set() for home in homes}
-        for home, part in zip(homes, sets):
-            lists[home].update(part.classes)
-        boxed = {home for home, part in zip(homes, sets) if part.labelled}
-        known = {name for home in boxed for name in lists[home]}
-        lists = {home: names for home, names in lists.items() if names & known}
-        gaps = dict(zip(lists, unlabelled_classes([*lists.values()], self.config)))
-        note = "classes that {} does not label, so its images count neither for nor against them: {}"
-        notes = [note.format(home, some(sorted(gap))) for home, gap in gaps.items() if gap]
-        return [part.with_unlabelled(gaps.get(home, ())) for home, part in zip(homes, sets)], notes
-
-    def _shared_folders(self, sources: Sequence[Source]) -> set[Path] | None:
-        """Return the image folders that are likely for several of the merged sets, or None if there is one set."""
-        paths = [source.path for source in sources] if len(sources) > 1 else _paths(self.config, "train")
-        counts = Counter(folder for path in paths for folder in image_folders(path))
-        return {folder for folder, count in counts.items() if count > 1} if len(paths) > 1 else None
-
-    def _read_one(self, source: Source, split: str, shared: set[Path] | None, problems: Problems) -> Annotations:
-        key, named, likely = "data.images", _folder(self.config, "images"), image_folders(source.path)
-        # Of merged sets, one that has its images by itself keeps them, whatever names the key's folder holds.
-        own, hints = [] if shared is None else [folder for folder in likely if folder not in shared], []
-        if split != "train":
-            hints = [*sibling_splits(named, split), named] if named else []
-            key, named = "data.val_images (or data.images)", _folder(self.config, "val_images")
-        is_one_of_several = shared is not None and (split == "train" or len(_paths(self.config, "val")) != 1)
-        if named and is_one_of_several and not (source.format == "YOLO" and lacks_images(source, self.config.encoding)):
-            hints, named = [named, *hints], None
-        likely = list(dict.fromkeys([*own, *hints, *likely])) if hints else likely
-        self.files_read.add(source.path)
-        if source.path.is_dir():
-            self.folders.add(source.path)
-        keeps_outlines = self.masks or self.check == "decoded"
-        reading = Reading(
-            self.config, key, named, likely, problems, self.files_read, self.folders, self.masks, keeps_outlines
-        )
-        return verify(READERS[source.format](source, reading), reading, self.check)
-
-
-def _sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:
-    """Return the paths that the split's key names, and the annotations found there."""
-    if not (paths := _paths(config, split)):
-        other = (
-            "experiment=demo trains on a generated set." if split == "train" else "Or set data.train, as in training."
-        )
-        raise UserError(f"No data: set data.{split} to an annotation file or a dataset folder.\n{other}")
-    return paths, list(dict.fromkeys(source for path in paths for source in find_sources(path, split, config)))
-
-
-def _paths(config: DataConfig, split: str) -> list[Path]:
-    value = getattr(config, split) or ()
-    return [_resolve(config, item) for item in ([value] if isinstance(value, str) else value)]
-
-
 def _bundled_split(sources: Sequence[Source], split: str, config: DataConfig) -> list[Source]:
     """Find the val or test splits that came with the training sources."""
     return list(dict.fromkeys(own for source in sources for own in find_own_split(source, split, config)))
@@ -361,15 +229,3 @@ def _test_splits(sources: Sequence[Source], config: DataConfig) -> list[Source]:
     with suppress(UserError):  # its files are then reported as unused
         return _bundled_split(sources, "test", config)
     return []
-
-
-def _folder(config: DataConfig, key: str) -> Path | None:
-    """Return the folder that a key names, if it is set."""
-    value = getattr(config, key)
-    if value and not _resolve(config, value).is_dir():
-        raise UserError(f"data.{key}: {_resolve(config, value)} is not a folder.\nName the folder of the images.")
-    return _resolve(config, value) if value else None
-
-
-def _resolve(config: DataConfig, value: str) -> Path:
-    return Path(*map(os.path.expanduser, (config.root or "", value))).absolute()

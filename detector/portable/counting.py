@@ -13,7 +13,7 @@ from .user_error import UserError
 _USUAL_THRESHOLD = 0.5  # for a model that was never scored
 _LOWEST_COUNTED = 0.05  # a threshold below this asks for the tail of a ranking, which no cap could hold
 # An object whose best proposal lies this deep in a capped list was nearly cut off, so others probably were.
-# Images that lose objects reach 0.99, and well-filled ones that lose none stayed under 0.8.
+# Images that lost objects to these lists reached 0.96 or more, and ordinary ones stayed under 0.8.
 _DEEP = 0.8
 _FAR_SMALLER = 2.0  # training's scales and jitter cover less than this
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / "detector" / "datasets"
 # Each may import from its own group and those after it. The base is all that is not named.
-ORDER = ["splits holdout merging verify verify_masks", "discover", "readers"]
+ORDER = ["splits", "split_reader holdout merging verify verify_masks", "discover", "readers"]
 
 
 def rank(module):
