@@ -30,7 +30,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 
 import detector
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import Annotations, Wanted
 from detector.datasets.splits import load_splits
 from detector.loading.decoding import DecodedImage
 from detector.portable.detections import Detections
@@ -65,7 +65,9 @@ def train_ours(options: argparse.Namespace, folder: Path) -> tuple[Rows, int, fl
 def train_theirs(options: argparse.Namespace, size: str) -> tuple[Rows, int, float]:
     """Like `train_ours`, but all the time goes to steps: AdamW, with a warm-up and a cosine that follow the clock."""
     torch.manual_seed(options.seed)
-    splits = load_splits(DataConfig(train=str(options.train), val=str(options.val)), options.seed, masks=True)
+    splits = load_splits(
+        DataConfig(train=str(options.train), val=str(options.val)), options.seed, wanted=Wanted(masks=True)
+    )
     model = _their_model(options, len(splits.train.classes), *PEER_SIZES[size])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, _RATE, weight_decay=0.05, fused=True)

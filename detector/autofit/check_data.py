@@ -15,7 +15,7 @@ from detector.config.keys import as_overrides
 from detector.config.layers import Keys, Resolved
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import Annotations, Wanted
 from detector.datasets.problems import some
 from detector.datasets.splits import load_splits
 
@@ -46,7 +46,9 @@ def data_paths(data: DataConfig) -> list[Path]:
 def inspect_data(resolved: Resolved[RunConfig], data: DataConfig, starting_classes: Sequence[str]) -> DataCheck:
     """Read every image of both splits, and fit the config to them as `train` does."""
     config = resolved.config
-    loaded = load_splits(data, config.seed, decode=True, masks=config.model.masks, starting_classes=starting_classes)
+    loaded = load_splits(
+        data, config.seed, decode=True, wanted=Wanted.by(config.model), starting_classes=starting_classes
+    )
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
     problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"])

@@ -71,6 +71,8 @@ class ModelConfig:
     cascade_ious: Annotated[tuple[Fraction, ...], means("one box stage per IoU, like [0.5,0.6,0.7]")] = ()
     masks: Annotated[bool, means("Mask R-CNN: a mask for every detection")] = False
     aligned_masks: Annotated[bool, means("false: torchvision's masks, shifted and rounded by up to a pixel")] = True
+    keypoints: Annotated[bool, means("Keypoint R-CNN: the data's points for every detection")] = False
+    rotated: Annotated[bool, means("a rotated box for every detection")] = False
     recompute: Annotated[bool, means("save memory by running the backbone again in backward")] = False
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
     head_channels: Annotated[Width, means("the box head's width")] = 1024

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from detector.config.model import ModelConfig
 from detector.datasets.objects import SAME_OBJECT_IOU, Objects, best_overlaps, box_areas, corners
 from detector.datasets.parsing import Id
 from detector.datasets.segmentations import Segmentations
+from detector.datasets.skeletons import Skeleton, reordered
 from detector.errors import UserError
 from detector.portable.images import decode_array
 from detector.portable.masks import Masks, Size
@@ -25,6 +27,7 @@ MAX_CLASSES = 10_000  # LVIS has 1,203. A box head for this many has 50 million 
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _IN_FULL = ReadOptions()
+_NO_POINTS = Skeleton()
 _PER_IMAGE = ("image_ids", "paths", "sizes", "upright", "image_gaps")
 _SCORING_COLUMNS = ("boxes", "categories", "areas", "crowds")
 
@@ -33,6 +36,21 @@ class Category(NamedTuple):
     id: Id
     name: str
     merged_ids: tuple[Id, ...] = ()  # further ids that the file gives to the same name
+
+
+class Wanted(NamedTuple):
+    """What is read of the objects besides their boxes."""
+
+    masks: bool = False
+    keypoints: bool = False
+    rotated: bool = False
+
+    @staticmethod
+    def by(*models: ModelConfig) -> "Wanted":
+        return Wanted(*(any(getattr(model, key) for model in models) for key in Wanted._fields))
+
+
+ONLY_BOXES = Wanted()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +72,7 @@ class Annotations:
 
     left_out: tuple[Category, ...] = ()  # by data.classes
     gaps: tuple[frozenset[str], ...] = (frozenset(),)  # each the classes that are unlabelled in some images
+    skeleton: Skeleton = _NO_POINTS  # what the keypoints are
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -80,6 +99,16 @@ class Annotations:
     def segmentations(self) -> Segmentations | None:
         """The outlines, if they were asked for."""
         return self.objects.get("segmentations")
+
+    @property
+    def keypoints(self) -> np.ndarray | None:
+        """[B, K, 3] float64 x, y and COCO's visibility, if they were asked for. An unlabelled point is all 0."""
+        return self.objects.get("keypoints")
+
+    @property
+    def rotated_boxes(self) -> np.ndarray | None:
+        """[B, 5] float64 as torchvision's CXCYWHR, unclipped, if they were asked for."""
+        return self.objects.get("rotated_boxes")
 
     @property
     def labelled(self) -> bool:
@@ -193,6 +222,11 @@ class Annotations:
         """Add columns to the objects, or replace them."""
         return replace(self, objects=Objects(self.objects, **columns))
 
+    def with_skeleton(self, skeleton: Skeleton) -> "Annotations":
+        """Put the keypoints in this skeleton's order. Those that the set lacks are unlabelled."""
+        own = self.objects.get("keypoints", np.zeros((len(self.boxes), 0, 3)))
+        return replace(self.with_columns(keypoints=reordered(own, self.skeleton, skeleton.names)), skeleton=skeleton)
+
     def _clip(self, rows: slice, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes = corners(self.boxes[rows]).clip(0, np.tile(sizes[..., ::-1], 2)).astype(np.float32)
         labels = self.category_labels[self.box_categories[rows]]
@@ -209,6 +243,7 @@ def collect(
     box_images: ArrayLike,
     boxes: ArrayLike,
     box_categories: ArrayLike,
+    skeleton: Skeleton = _NO_POINTS,
     **columns: Any,
 ) -> Annotations:
     """Pack a reader's columns, whose boxes may come in any order of images. One that is None is left out."""
@@ -236,6 +271,7 @@ def collect(
         image_gaps=np.zeros(len(paths), np.int64),
         starts=np.append(0, counts.cumsum()),
         objects=objects.select(np.argsort(box_images, kind="stable")),
+        skeleton=skeleton,
     )
 
 

@@ -10,6 +10,7 @@ from detector.config.data import DataConfig
 from detector.datasets.annotations import Annotations, Category, clean_name
 from detector.datasets.parsing import id_key
 from detector.datasets.problems import Problems, some
+from detector.datasets.skeletons import Skeleton
 from detector.errors import UserError
 
 
@@ -111,6 +112,21 @@ def match_classes(val: Annotations, classes: Sequence[str], problems: list[str])
     if unknown:
         problems.append(f"val: classes that the model does not have, whose boxes count as missed: {some(unknown)}")
     return val
+
+
+def match_keypoints(val: Annotations, skeleton: Skeleton, problems: list[str]) -> Annotations:
+    """Give a val split the model's keypoints, matched by name, and note those that the model lacks."""
+    own = val.skeleton
+    unknown = [name for name, place in zip(own.names, own.places_among(skeleton.names)) if place < 0]
+    is_numbered = not (own.is_named and skeleton.is_named)
+    if unknown and (is_numbered or len(unknown) == len(own.names)):
+        raise UserError(
+            f"data.val: the {len(own.names)} keypoints of {val.source} ({some(own.names)}) are not the model's "
+            f"{len(skeleton.names)} ({some(skeleton.names)}).\nKeypoints are matched by name, or else by their order."
+        )
+    if unknown:
+        problems.append(f"val: keypoints that the model does not have, not scored: {some(unknown)}")
+    return val.with_skeleton(skeleton)
 
 
 def positions_of(names: Sequence[str], among: Sequence[str]) -> np.ndarray:

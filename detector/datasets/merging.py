@@ -14,6 +14,7 @@ from detector.datasets.classes import positions_of
 from detector.datasets.objects import SAME_OBJECT_IOU, Objects, best_overlaps
 from detector.datasets.parsing import distinct_ids
 from detector.datasets.problems import Problems
+from detector.datasets.skeletons import joined_skeletons
 
 
 def first_copies(*sets: Annotations) -> np.ndarray:
@@ -61,6 +62,12 @@ def merge(sets: Sequence[Annotations], problems: Problems, by_content: bool) -> 
     """
     if len(sets) == 1:
         return sets[0]
+    skeleton = joined_skeletons([part.skeleton for part in sets])
+    if sets[0].keypoints is not None:
+        for part in sets:
+            if 0 < len(part.skeleton.names) < len(skeleton.names):
+                problems.add("sets that lack some of the others' keypoints, which are unlabelled there", part.source)
+        sets = [part.with_skeleton(skeleton) for part in sets]
     names = list(dict.fromkeys(name for part in sets for name in part.classes))
     categories = sets[0].categories
     if any(part.categories != categories for part in sets):
@@ -94,6 +101,7 @@ def merge(sets: Sequence[Annotations], problems: Problems, by_content: bool) -> 
         sizes=sizes[kept],
         box_images=places[box_images],
         box_categories=objects.pop("categories"),
+        skeleton=skeleton,
         **objects,
     )
     gaps: dict[int, frozenset[str]] = {}
@@ -115,17 +123,21 @@ def _owners(sets: Sequence[Annotations]) -> np.ndarray:
 
 
 def _repeated_objects(objects: Objects, box_images: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-    """Tell which objects another copy of their image has too. The first stays, or the first with an outline."""
+    """Tell which objects another copy of their image has too. The first stays, or the first with more than a box."""
     boxes = objects["boxes"]
-    outlined = objects["segmentations"].present if "segmentations" in objects else np.zeros(len(boxes), bool)
+    detailed = objects["segmentations"].present if "segmentations" in objects else np.zeros(len(boxes), bool)
+    if "keypoints" in objects:
+        detailed |= objects["keypoints"].any((1, 2))
+    if "rotated_boxes" in objects:
+        detailed |= objects["rotated_boxes"][:, 4] != 0
     labellings = defaultdict(list)  # of one class in one picture
     rows = np.flatnonzero(np.bincount(firsts)[firsts[box_images]] > 1)
-    rows = rows[np.argsort(~outlined[rows], kind="stable")]
+    rows = rows[np.argsort(~detailed[rows], kind="stable")]
     for row, *key in np.stack([rows, firsts[box_images[rows]], objects["categories"][rows]], 1).tolist():
         labellings[tuple(key)].append(row)
     repeated = np.zeros(len(boxes), bool)
     for labelled in map(np.array, labellings.values()):
-        ranks = box_images[labelled] + len(firsts) * ~outlined[labelled]
+        ranks = box_images[labelled] + len(firsts) * ~detailed[labelled]
         for rank in np.unique(ranks)[1:]:
             later = labelled[ranks == rank]
             earlier = labelled[(ranks < rank) & (box_images[labelled] != box_images[later[0]]) & ~repeated[labelled]]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import ONLY_BOXES, Annotations, Wanted
 from detector.datasets.classes import (
     choose_classes,
     unlabelled_classes,
@@ -18,9 +18,11 @@ from detector.datasets.discover.formats import READERS
 from detector.datasets.discover.layouts import find_sources, image_folders, sibling_splits
 from detector.datasets.locate import files_in, stem_of
 from detector.datasets.merging import merge
+from detector.datasets.objects import Objects
 from detector.datasets.problems import Problems, some
+from detector.datasets.readers.rectangles import with_rotated_boxes
 from detector.datasets.readers.sniff import LABEL_SUFFIXES, format_of
-from detector.datasets.readers.source import Reading, Source
+from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.readers.yolo import lacks_images
 from detector.datasets.verify import ImageCheck, verify
 from detector.errors import UserError
@@ -35,7 +37,7 @@ class SplitReader:
 
     config: DataConfig
     check: ImageCheck
-    masks: bool
+    wanted: Wanted
     folders: set[Path] = field(default_factory=set)  # everything in these is to be used or reported
     files_read: set[Path] = field(default_factory=set)
     image_stems: set[str] = field(default_factory=set)
@@ -58,7 +60,7 @@ class SplitReader:
         config = replace(self.config, val_images=None, skip_unreadable=False)
         content = ""
         with suppress(UserError):
-            test, _ = replace(self, config=config, check="probed", masks=False).read([source], "test")
+            test, _ = replace(self, config=config, check="probed", wanted=ONLY_BOXES).read([source], "test")
             if not test.labelled or set(test.paths) == set(val.paths):
                 return []
             content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
@@ -129,11 +131,31 @@ class SplitReader:
         self.files_read.add(source.path)
         if source.path.is_dir():
             self.folders.add(source.path)
-        keeps_outlines = self.masks or self.check == "decoded"
-        reading = Reading(
-            self.config, key, named, likely, problems, self.files_read, self.folders, self.masks, keeps_outlines
-        )
-        return verify(READERS[source.format](source, reading), reading, self.check)
+        reading = Reading(self.config, key, named, likely, problems, self.files_read, self.folders)
+        keeps_outlines = self.wanted.masks or self.wanted.rotated or self.check == "decoded"
+        reading = replace(reading, keeps_outlines=keeps_outlines, **self.wanted._asdict())
+        return self._verified(READERS[source.format](source, reading), reading)
+
+    def _verified(self, parsed: Parsed, reading: Reading) -> Annotations:
+        """Verify a set, and give it the columns that are wanted, whatever its format has."""
+        found = verify(parsed, reading, self.check)
+        if self.wanted.keypoints:
+            found = _with_keypoints_in_pixels(found, parsed.normalised, reading.problems)
+        if self.wanted.rotated:
+            found = with_rotated_boxes(found)
+        if not self.wanted.masks and self.check != "decoded":
+            found = replace(found, objects=Objects({n: c for n, c in found.objects.items() if n != "segmentations"}))
+        return found
+
+
+def _with_keypoints_in_pixels(found: Annotations, normalised: bool, problems: Problems) -> Annotations:
+    found, images = found.with_skeleton(found.skeleton), found.box_images()
+    points, sides = found.objects["keypoints"], found.sizes[images, None, ::-1]
+    if normalised:
+        points[..., :2] *= sides
+    outside = ((points[..., :2] < -1) | ((points[..., :2] > sides + 1) & (sides > 0))).any((1, 2))
+    problems.add_where("objects with keypoints outside the image", outside, lambda row: found.path(images[row]).name)
+    return found
 
 
 def named_sources(config: DataConfig, split: str) -> tuple[list[Path], list[Source]]:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import ONLY_BOXES, Annotations, Wanted
 from detector.datasets.classes import (
     match_classes,
+    match_keypoints,
     unknown_names,
     unscored_labels,
     with_kept_classes,
@@ -35,11 +36,15 @@ class Splits:
 
 @naming_unreadable_paths()
 def load_splits(
-    config: DataConfig, seed: int, decode: bool = False, masks: bool = False, starting_classes: Sequence[str] = ()
+    config: DataConfig,
+    seed: int,
+    decode: bool = False,
+    wanted: Wanted = ONLY_BOXES,
+    starting_classes: Sequence[str] = (),
 ) -> Splits:
     """Read and check both splits. `decode` reads every pixel, and not only each image's header and end.
 
-    `masks` is for a model with masks. With either, the objects keep their outlines.
+    With it or with masks, the objects keep their outlines.
     `starting_classes` are those of the weights that a run starts from, which data.classes may name too.
     """
     paths, sources = named_sources(config, "train")
@@ -47,7 +52,7 @@ def load_splits(
     if config.val == config.train:
         config = replace(config, val_images=config.val_images or config.images)
     folders = {path for path in paths if path.is_dir()}
-    reader = SplitReader(config, "decoded" if decode else "probed", masks, folders)
+    reader = SplitReader(config, "decoded" if decode else "probed", wanted, folders)
     train, problems = reader.read(sources, "train")
     if val_sources and unknown_names(config, train.source, reader.names, starting_classes):
         reader.read(val_sources, "val")  # for its names
@@ -60,15 +65,21 @@ def load_splits(
                 [f"data.train: {train.source} has no boxes to train on.", *problems, *reader.notes_on_unused(), fix]
             )
         )
-    if masks and not train.target_has_mask().any():
+    if wanted.masks and not train.target_has_mask().any():
         fix = "Name a set with polygons or masks, as docs/data.md lists them, or set model.masks=false."
         raise UserError("\n".join([f"data.train: {train.source} has no masks to train on.", *problems, fix]))
+    if train.keypoints is not None and not train.keypoints[train.all_targets()[2]].any():
+        fix = "Name a set with keypoints, as docs/data.md lists them, or set model.keypoints=false."
+        raise UserError("\n".join([f"data.train: {train.source} has no keypoints to train on.", *problems, fix]))
+    if train.rotated_boxes is not None and not train.rotated_boxes[:, 4].any():
+        problems.append("train: model.rotated is set, but every box is upright")
 
     train, val = _with_val(train, sources, val_sources, reader, seed, problems)
     if not val.labelled:
         raise UserError(f"data.val: {val.source} has no boxes to score against.\nName a labelled split.")
     train = with_kept_classes(train, config, starting_classes, problems)
     val = match_classes(val, train.classes, problems)
+    val = match_keypoints(val, train.skeleton, problems) if wanted.keypoints else val
     if unscored := [train.classes[label - 1] for label in unscored_labels(train, val)]:
         problems.append(f"val: classes with no boxes in val, which are not scored: {some(unscored)}")
     tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
@@ -81,7 +92,7 @@ def load_val(
     config: DataConfig,
     classes: Sequence[str] | None,
     seed: int = 0,
-    masks: bool = False,
+    wanted: Wanted = ONLY_BOXES,
     trained_on: DataConfig | None = None,
 ) -> tuple[Annotations, list[str]]:
     """Read `data.val`, or else the val split of `data.train`, for a model with these classes.
@@ -91,13 +102,13 @@ def load_val(
     """
     names_other_data = trained_on and config.train != trained_on.train and not (config.train and config.val)
     if trained_on and trained_on.train and names_other_data:
-        val, problems = _unseen_by_run(config, trained_on, seed, masks)
+        val, problems = _unseen_by_run(config, trained_on, seed, wanted)
     else:
-        val, problems = _read_val(config, "unused" if classes is None else "probed", seed, masks)
+        val, problems = _read_val(config, "unused" if classes is None else "probed", seed, wanted)
     return val if classes is None else match_classes(val, classes, problems), problems
 
 
-def _read_val(config: DataConfig, check: ImageCheck, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
+def _read_val(config: DataConfig, check: ImageCheck, seed: int, wanted: Wanted) -> tuple[Annotations, list[str]]:
     if config.val or not config.train:
         config = replace(config, val_images=config.val_images or config.images)
         val_sources = named_sources(config, "val")[1]
@@ -105,10 +116,10 @@ def _read_val(config: DataConfig, check: ImageCheck, seed: int, masks: bool) -> 
         sources = named_sources(config, "train")[1]
         val_sources = _bundled_split(sources, "val", config)
         if not val_sources or (len(sources) > 1 and config.holdout == "groups"):  # then val depends on train
-            reader = SplitReader(config, "probed", masks)
+            reader = SplitReader(config, "probed", wanted)
             train, problems = reader.read(sources, "train")
             return _with_val(train, sources, val_sources, reader, seed, problems)[1], problems
-    reader = SplitReader(config, check if len(val_sources) == 1 else "probed", masks)
+    reader = SplitReader(config, check if len(val_sources) == 1 else "probed", wanted)
     val, problems = reader.read(val_sources, "val")
     return val, problems + reader.notes_on_unused()
 
@@ -173,22 +184,22 @@ def _with_every_class(
     return train.select(~held), extended(val, moved)
 
 
-def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) -> tuple[Annotations, list[str]]:
+def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, wanted: Wanted) -> tuple[Annotations, list[str]]:
     """Read val. If the run held out its own val split, leave out the images that it trained on, under any name."""
     try:
         sources = named_sources(run, "train")[1]
         has_val = bool(run.val or _bundled_split(sources, "val", run))
         run_splits = (
-            None if has_val else load_splits(run, seed, masks=masks, starting_classes=[*map(str, run.classes or ())])
+            None if has_val else load_splits(run, seed, wanted=wanted, starting_classes=[*map(str, run.classes or ())])
         )
     except UserError as error:
-        val, problems = _read_val(config, "probed", seed, masks)
+        val, problems = _read_val(config, "probed", seed, wanted)
         cause, fix = str(error).splitlines()[0], "If this is that set, name it as data.train to score the held-out part"
         note = f"val: the run's training set cannot be read, so its images would be scored too ({cause}) {fix}."
         return val, problems + [note] * bool(config.val and not run.val)
 
     try:
-        val, problems = _read_val(config, "probed", seed, masks)
+        val, problems = _read_val(config, "probed", seed, wanted)
     except UserError:
         # The run's own set may have only train/, or images that only the run's keys find.
         named: list[Source] = []
@@ -197,7 +208,7 @@ def _unseen_by_run(config: DataConfig, run: DataConfig, seed: int, masks: bool) 
         if has_val or not named or not _trains_on(named, sources, run):
             raise
         images = named_folder(run, "images")
-        reader = SplitReader(replace(config, val_images=str(images) if images else None), "probed", masks)
+        reader = SplitReader(replace(config, val_images=str(images) if images else None), "probed", wanted)
         val, problems = reader.read(named, "val")
     if run_splits is None:
         is_train = config.val and _trains_on(named_sources(config, "val")[1], sources, run)

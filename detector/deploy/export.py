@@ -13,7 +13,7 @@ from torch import nn
 from detector.config.inference import ExportConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import Annotations, Wanted
 from detector.deploy import int8
 from detector.deploy.comparison import Mismatch, compare_graph, compare_program, compare_weights
 from detector.deploy.program import run_in_a_fresh_process, to_pt2
@@ -62,7 +62,7 @@ def _int8_split(resolved: Resolved[ExportConfig], model: FasterRCNN) -> Annotati
     data = resolved.config.data
     if not data.val and not data.train:
         raise UserError("dtype=int8 needs images to calibrate and score on. Set data.val=FILE_OR_FOLDER.")
-    return read_val(data, seed, model.classes, model.config, model.config.masks)
+    return read_val(data, seed, model.classes, model.config, Wanted.by(model.config))
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from detector.config.data import DataConfig
 from detector.config.inference import EvalConfig
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
-from detector.datasets.annotations import Annotations, clean_name
+from detector.datasets.annotations import Annotations, Wanted, clean_name
 from detector.datasets.classes import match_classes
 from detector.datasets.splits import load_val
 from detector.errors import UserError, advice_on_memory
@@ -153,7 +153,7 @@ def _score_models(
 
 def _score_results_file(config: EvalConfig, outputs: Outputs) -> dict[str, Any]:
     records = open_results(Path(config.detections or ""))
-    val = read_val(config.data, 0, None, config.model, masks=any(records.column("segmentation")))
+    val = read_val(config.data, 0, None, config.model, Wanted(masks=any(records.column("segmentation"))))
     results = read_results(records, val, config.numbering)
     del records  # many times as large as the table
     scores, matches = score_and_match(val, results, config.model.max_detections)

@@ -7,7 +7,7 @@ from pathlib import Path
 from detector.autofit.choices import crowding_warning
 from detector.config.data import DataConfig
 from detector.config.model import ModelConfig
-from detector.datasets.annotations import Annotations, clean_name
+from detector.datasets.annotations import ONLY_BOXES, Annotations, Wanted, clean_name
 from detector.datasets.classes import choose_classes, is_background, match_classes
 from detector.datasets.merging import have_copies_in
 from detector.datasets.problems import Problems
@@ -30,9 +30,9 @@ class Candidate:
     classes: list[str]  # the names under which its labels are scored
 
 
-def read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, masks: bool) -> Annotations:
+def read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, wanted: Wanted) -> Annotations:
     """Read the split to score, for a model with these classes, and report its problems."""
-    return _reported(*load_val(data, classes and _named(classes, data, seed), seed, masks), model)
+    return _reported(*load_val(data, classes and _named(classes, data, seed), seed, wanted), model)
 
 
 def read_shared_val(
@@ -43,7 +43,7 @@ def read_shared_val(
     A run's own `rename` and `classes` describe the data, and its model has learnt their result. The user's come after
     them, and apply to both.
     """
-    run, seed, masks = lead.run, lead.seed, any(one.predictor.model.config.masks for one in candidates)
+    run, seed, wanted = lead.run, lead.seed, Wanted.by(*(one.predictor.model.config for one in candidates))
     given = replace(given, rename=None) if renaming(given) == renaming(run) else given
     for one in candidates:
         one.classes = _translated(one, lead) if one.run else _named(one.classes, data, seed)
@@ -52,7 +52,7 @@ def read_shared_val(
     is_own_split = run and data.train == run.train and not data.val
     plain = replace(data, rename=None, classes=None)
     plain = replace(data, rename=run.rename, classes=run.classes) if run and is_own_split else plain
-    found = load_val(plain, None, seed, False, run)[0].classes if has_keys else ()
+    found = load_val(plain, None, seed, ONLY_BOXES, run)[0].classes if has_keys else ()
     earlier = {} if is_own_split or not data.rename else renaming(run)
     known = {*found, *renaming(run), *earlier.values(), *(name for one in candidates for name in one.classes)}
     for one in candidates:
@@ -62,12 +62,12 @@ def read_shared_val(
     classes = lead.classes if len(candidates) == 1 else [*dict.fromkeys(n for one in candidates for n in one.classes)]
     data = _composed(data, given, earlier, found, trained_classes) if has_keys else data
     if has_keys and is_own_split:
-        val, problems = load_val(plain, found, seed, masks, run)
+        val, problems = load_val(plain, found, seed, wanted, run)
         val = choose_classes(val, data, notes := Problems())
         problems += notes.lines("val")
         val = match_classes(val, classes, problems)
     else:
-        val, problems = load_val(data, classes, seed, masks, run)
+        val, problems = load_val(data, classes, seed, wanted, run)
     return _reported(val, problems, lead.predictor.model.config)
 
 
@@ -79,8 +79,8 @@ def unseen_by_all(val: Annotations, candidates: Sequence[Candidate]) -> tuple[An
         if run.generate and not run.train and isinstance(run.val, str):
             run = replace(run, train=str(Path(run.val).with_name("train.json")))
         try:
-            masks, kept = one.predictor.model.config.masks, [*map(str, run.classes or ())]
-            trained = have_copies_in(val, load_splits(run, one.seed, masks=masks, starting_classes=kept).train)
+            wanted, kept = Wanted.by(one.predictor.model.config), [*map(str, run.classes or ())]
+            trained = have_copies_in(val, load_splits(run, one.seed, wanted=wanted, starting_classes=kept).train)
         except UserError as error:
             cause = f"cannot be read ({str(error).splitlines()[0]})" if one.run else "is not known"
             notes.append(f"The training set of {one.name} {cause}. Any of its images here would flatter that model.")

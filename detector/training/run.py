@@ -14,6 +14,7 @@ from detector.autofit.choices import anchor_warning, crowding_warning
 from detector.config.keys import flatten
 from detector.config.layers import Layers
 from detector.config.training import RunConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.shapes import SHAPES_NAMES, shapes_in
 from detector.datasets.splits import Splits, load_splits
 from detector.errors import UserError, advice_on_memory
@@ -152,7 +153,7 @@ def _read_data(config: RunConfig, outputs: Outputs, start: Start) -> Splits:
         train, val = shapes_in(outputs, config.model.masks, reuse=start.in_place)
         data = replace(data, train=str(train), val=data.val or str(val))
     known = start.checkpoint.classes if start.checkpoint else starting_classes(config)
-    splits = load_splits(data, config.seed, masks=config.model.masks, starting_classes=known)
+    splits = load_splits(data, config.seed, wanted=Wanted.by(config.model), starting_classes=known)
     for problem in splits.problems:
         log.info(problem)
     return splits

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from detector.config.data import DataConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.splits import load_splits
 
 
@@ -134,8 +135,22 @@ def load_masks(tmp_path):
     """All that a path holds for a model with masks: each image's masks [N, H, W], the split, and its notes."""
 
     def load_masks(path, **keys):
-        splits = load_splits(DataConfig(root=str(tmp_path), train=path, **{"val": path, **keys}), 0, masks=True)
+        splits = load_splits(
+            DataConfig(root=str(tmp_path), train=path, **{"val": path, **keys}), 0, wanted=Wanted(masks=True)
+        )
         dense = [splits.train.target_masks(index).numpy() for index in range(len(splits.train))]
         return dense, splits.train, "\n".join(line for line in splits.problems if not line.startswith("val"))
 
     return load_masks
+
+
+@pytest.fixture
+def load_with(tmp_path):
+    """All that a path holds for a model with `keypoints` or `rotated`, and its notes."""
+
+    def load_with(key, path, **keys):
+        config = DataConfig(root=str(tmp_path), train=path, **{"val": path, **keys})
+        splits = load_splits(config, 0, wanted=Wanted(**{key: True}))
+        return splits.train, "\n".join(splits.problems)
+
+    return load_with

@@ -12,6 +12,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
 
@@ -212,7 +213,7 @@ def test_scoring_a_file_without_sizes_measures_the_images(coco, with_outline, tm
     for image in coco["images"]:
         del image["width"], image["height"]
     with_outline([FLAT])
-    val, _ = load_val(DataConfig(val=str(tmp_path / "set.json")), None, masks=True)
+    val, _ = load_val(DataConfig(val=str(tmp_path / "set.json")), None, wanted=Wanted(masks=True))
     assert val.rle(0) == {"size": [60, 100], "counts": L_TEXT} and val.rle(1) is None
 
 
@@ -236,7 +237,7 @@ def test_vocs_segmentation_objects(write, write_image, load_masks, tmp_path):
 def test_real_masks_are_those_of_pycocotools(file):
     if not (DATA / file).exists():
         pytest.skip("no real data")
-    val = load_splits(DataConfig(train=str(DATA / file), val=str(DATA / file)), 0, masks=True).val
+    val = load_splits(DataConfig(train=str(DATA / file), val=str(DATA / file)), 0, wanted=Wanted(masks=True)).val
     reference = COCO(DATA / file)
     rows = [row for index in range(len(val)) for row in reference.imgToAnns[val.image_id(index)]]
     assert len(rows) == len(val.boxes) > 300

@@ -1,6 +1,7 @@
 from pycocotools.coco import COCO
 
 from detector.config.data import DataConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.shapes import generate_shapes
 from detector.datasets.splits import load_splits
 from detector.loading.decoding import DecodedImage
@@ -26,7 +27,10 @@ def test_the_set_is_clean_and_its_boxes_hold_the_shapes(tmp_path):
 
 def test_its_masks_cover_the_shapes(tmp_path):
     train, val = generate_shapes(tmp_path, train=6, val=1, masks=True)
-    split, coco = load_splits(DataConfig(train=str(train), val=str(val)), 0, masks=True).train, COCO(train)
+    split, coco = (
+        load_splits(DataConfig(train=str(train), val=str(val)), 0, wanted=Wanted(masks=True)).train,
+        COCO(train),
+    )
     for index in range(6):
         bright = DecodedImage.of(*split.decode(index)).pixels.amax(0).numpy() > 160
         covered = sum(coco.annToMask(row) for row in coco.imgToAnns[index + 1]) > 0

@@ -12,7 +12,7 @@ from PIL import Image
 
 from detector import Masks
 from detector.config.data import DataConfig
-from detector.datasets.annotations import clean_name
+from detector.datasets.annotations import Wanted, clean_name
 from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
 from detector.inference.predictor import Prediction
@@ -137,7 +137,9 @@ def test_random_masks(format, tmp_path):
         boxes = [[x1, y1, max(1, x2 - x1), max(1, y2 - y1)] for x1, y1, x2, y2 in masks.boxes().tolist()]
         images.append(Labelled(number, f"{number:02}.png", width, height, [(1, box) for box in boxes], masks))
     write_labels(format, images, ["cell"], tmp_path)
-    val, notes = load_val(DataConfig(root=str(tmp_path), val="labels", images="photos"), ["cell"], masks=True)
+    val, notes = load_val(
+        DataConfig(root=str(tmp_path), val="labels", images="photos"), ["cell"], wanted=Wanted(masks=True)
+    )
     assert len(val) == 40 and all("only a box" in note or "background" in note for note in notes)
     for index, image in enumerate(images):
         assert val.target_masks(index).rle() == image.masks.rle(), index

@@ -7,11 +7,9 @@ import numpy as np
 
 from detector.datasets.parsing import read_xml, to_number
 from detector.datasets.readers.entries import (
-    ROTATED_NOTE,
-    Box,
     Entry,
     Instance,
-    box_around_rotated,
+    box_object,
     ellipse_object,
     from_entries,
     joined_pieces,
@@ -19,6 +17,7 @@ from detector.datasets.readers.entries import (
     polygon_object,
     record_errors,
 )
+from detector.datasets.readers.rectangles import Box
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.segmentations import BROKEN_NOTE, Segmentation, patch, polygon
 from detector.errors import UserError
@@ -67,10 +66,8 @@ def _objects(image: Element, name: str, reading: Reading) -> list[Instance]:
 def _object(shape: Element, image: str, reading: Reading) -> Instance:
     label, degrees = shape.attrib["label"], to_number(shape.get("rotation") or 0)
     if shape.tag == "box":
-        if degrees:
-            reading.problems.add(ROTATED_NOTE, image)
         x0, y0, x1, y1 = numbers_at(shape.attrib, "xtl", "ytl", "xbr", "ybr")
-        return Instance(label, box_around_rotated((x0, y0, x1 - x0, y1 - y0), degrees))
+        return box_object(label, (x0, y0, x1 - x0, y1 - y0), degrees, image, reading)
     reading.note_outline(image)
     if shape.tag == "polygon":
         return polygon_object(label, polygon(point.split(",") for point in shape.attrib["points"].split(";")))

@@ -1,6 +1,5 @@
 """What the formats without ids have in common: a list of images, each with its named boxes."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,13 +13,10 @@ from detector.datasets.annotations import Annotations, Category, clean_name, col
 from detector.datasets.locate import split_of, stem_of
 from detector.datasets.parsing import distinct_ids, to_number
 from detector.datasets.problems import Problems
+from detector.datasets.readers.rectangles import UNKNOWN, Box, Rotated, turned, upright_box
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.segmentations import Segmentation, Segmentations, ellipse
 from detector.errors import UserError
-
-Box = Sequence[float]  # x, y, width, height
-
-ROTATED_NOTE = "rotated boxes, given the upright box around them"
 
 
 class Instance(NamedTuple):
@@ -30,6 +26,7 @@ class Instance(NamedTuple):
     box: Box
     crowd: bool = False
     outline: Segmentation | None = None
+    rotated: Rotated = UNKNOWN
 
 
 @dataclass
@@ -72,6 +69,7 @@ def to_annotations(
         box_categories=[positions[clean_name(one.name)] for one in objects],
         crowds=np.array([one.crowd for one in objects], bool),
         segmentations=Segmentations.pack(one.outline for one in objects) if reading.keeps_outlines else None,
+        rotated_boxes=np.array([one.rotated for one in objects], float).reshape(-1, 5) if reading.rotated else None,
     )
 
 
@@ -120,29 +118,25 @@ def joined_pieces(pieces: Sequence[Instance]) -> Instance:
 
 def ellipse_object(name: str, x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Instance:
     """Return the object of an ellipse around x and y, turned clockwise."""
-    box = box_around_rotated((x - rx, y - ry, 2 * rx, 2 * ry), degrees, ellipse=True)
-    return Instance(name, box, outline=ellipse(x, y, rx, ry, degrees))
+    rotated = turned((x - rx, y - ry, 2 * rx, 2 * ry), degrees)
+    return Instance(name, upright_box(rotated, ellipse=True), outline=ellipse(x, y, rx, ry, degrees), rotated=rotated)
 
 
-def box_around_rotated(box: Box, degrees: float, ellipse: bool = False) -> Box:
-    """Turn a box, or the ellipse within it, about its centre, and return the upright box around it."""
-    x, y, width, height = box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    parts = (abs(width) * cos, abs(height) * sin), (abs(width) * sin, abs(height) * cos)
-    new_width, new_height = (math.hypot(*pair) if ellipse else sum(pair) for pair in parts)
-    return x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height
+def box_object(name: str, box: Box, degrees: float, where: object, reading: Reading) -> Instance:
+    """Return the object of a box that is turned clockwise about its centre."""
+    if not degrees:
+        return Instance(name, box)
+    reading.note_rotated(where)
+    return Instance(name, upright_box(turned(box, degrees)), rotated=turned(box, degrees))
 
 
 def rotation_degrees(value: object, where: str, problems: Problems) -> float:
     """Read CVAT's attribute `rotation` as degrees. It may be absent, or a user's own attribute of that name."""
     try:
-        degrees = to_number(value or 0)
+        return to_number(value or 0)
     except ValueError:
         problems.add("rotations that are no number, taken as 0", where)
         return 0
-    if degrees:
-        problems.add(ROTATED_NOTE, where)
-    return degrees
 
 
 def _of_subset(entries: list[Entry], split: str, reading: Reading) -> list[Entry]:

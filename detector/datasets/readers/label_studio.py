@@ -1,15 +1,15 @@
 """Label Studio's JSON: a list of tasks, whose regions are in per cent of the image's size."""
 
+import cmath
 import math
 import re
 from typing import Any
 
 from detector.datasets.parsing import read_json, to_number
 from detector.datasets.readers.entries import (
-    ROTATED_NOTE,
     Entry,
     Instance,
-    box_around,
+    box_object,
     ellipse_object,
     from_entries,
     polygon_object,
@@ -62,8 +62,6 @@ def _object(label: str, value: dict[str, Any], entry: Entry, reading: Reading) -
     degrees = to_number(value.get("rotation") or 0)
     if "height" not in value:
         reading.note_outline(entry.image)
-    elif degrees:
-        reading.problems.add(ROTATED_NOTE, entry.image)
     if "points" in value:
         return polygon_object(label, polygon(pixels(*point) for point in value["points"]))
     x, y = pixels(value["x"], value["y"])
@@ -72,6 +70,6 @@ def _object(label: str, value: dict[str, Any], entry: Entry, reading: Reading) -
         return ellipse_object(label, x, y, rx, ry, degrees)
     # A rectangle turns clockwise about its top left corner.
     width, height = pixels(value["width"], value["height"])
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    corners = [(x + u * cos - v * sin, y + u * sin + v * cos) for u in (0, width) for v in (0, height)]
-    return Instance(label, box_around(corners))
+    half = complex(width, height) / 2
+    shift = half * cmath.rect(1, math.radians(degrees)) - half
+    return box_object(label, (x + shift.real, y + shift.imag, width, height), degrees, entry.image, reading)

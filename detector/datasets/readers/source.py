@@ -35,7 +35,9 @@ class Reading:
     files_read: set[Path] = field(default_factory=set)
     folders_read: set[Path] = field(default_factory=set)  # those whose every label should have been read
     masks: bool = False  # the model has masks
-    keeps_outlines: bool = False  # with masks, or so that check-data can tell of them
+    keeps_outlines: bool = False  # with masks or rotated boxes, or so that check-data can tell of them
+    keypoints: bool = False  # the model has keypoints
+    rotated: bool = False  # the model has rotated boxes
 
     @property
     def mask_problems(self) -> Problems:
@@ -44,8 +46,20 @@ class Reading:
 
     def note_outline(self, where: object, kind: str = _OUTLINE_NOTE) -> None:
         """Count an outline, if only its box is used."""
-        if not self.masks:
+        if not (self.masks or self.rotated):
             self.problems.add(kind, where)
+
+    def note_rotated(self, where: object) -> None:
+        if not self.rotated:
+            self.problems.add(
+                "rotated boxes, given the upright box around them (model.rotated=true learns them)", where
+            )
+
+    def note_keypoints(self, where: object, count: int = 1) -> None:
+        if not self.keypoints:
+            self.problems.add(
+                "objects with keypoints, read without them (model.keypoints=true learns them)", where, count
+            )
 
     @property
     def image_folders(self) -> Sequence[Path]:

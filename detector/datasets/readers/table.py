@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from detector.datasets.locate import FileFinder, files_in, split_of, stem_of
 from detector.datasets.parsing import first_bytes, read_text, stand_in_for_data, to_number
-from detector.datasets.readers.entries import Box, Entry, Instance, from_entries, record_errors
+from detector.datasets.readers.entries import Entry, Instance, from_entries, record_errors
+from detector.datasets.readers.rectangles import Box
 from detector.datasets.readers.sniff import TABLE_SUFFIXES
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.errors import UserError

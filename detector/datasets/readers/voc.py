@@ -10,18 +10,16 @@ import numpy as np
 from detector.datasets.locate import FileFinder, files_in, folders_at, split_of
 from detector.datasets.objects import best_overlaps
 from detector.datasets.parsing import read_xml, to_number
-from detector.datasets.problems import Problems
 from detector.datasets.readers.entries import (
-    ROTATED_NOTE,
-    Box,
     Entry,
     Instance,
-    box_around_rotated,
+    box_object,
     from_entries,
     rotation_degrees,
 )
 from detector.datasets.readers.label_images import read_mask_file
 from detector.datasets.readers.label_index import labelled_images, read_index
+from detector.datasets.readers.rectangles import Box
 from detector.datasets.readers.sniff import files_holding, format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.readers.split_lists import listed_files
@@ -81,22 +79,26 @@ def _entry(file: Path, folder: Path, reading: Reading) -> Entry:
             raise UserError(f"{where} has no <name>, so its class is unknown.")
         if _text(item, "difficult").lower() in ("1", "true"):
             reading.problems.add("objects marked difficult, trained on and scored like the rest", file.name)
-        entry.objects.append(Instance(_text(item, "name"), _box(item, where, reading.problems)))
+        entry.objects.append(_object(item, where, reading))
     return entry
 
 
-def _box(item: Element, where: str, problems: Problems) -> Box:
-    if item.find("bndbox") is None and item.find("robndbox") is not None:  # roLabelImg
+def _object(item: Element, where: str, reading: Reading) -> Instance:
+    name, has_upright = _text(item, "name"), item.find("bndbox") is not None
+    if item.find("robndbox") is not None:  # roLabelImg
         x, y, width, height, angle = (
             _number(item, f"robndbox/{tag}", where) for tag in ("cx", "cy", "w", "h", "angle")
         )
-        problems.add(ROTATED_NOTE, where)
-        return box_around_rotated((x - width / 2, y - height / 2, width, height), math.degrees(angle))
-    x0, y0, x1, y1 = (_number(item, f"bndbox/{tag}", where) for tag in ("xmin", "ymin", "xmax", "ymax"))
-    box = x0, y0, x1 - x0, y1 - y0
+        one = box_object(name, (x - width / 2, y - height / 2, width, height), math.degrees(angle), where, reading)
+        return one._replace(box=_box(item, where)) if has_upright else one
     angles = [_text(entry, "value") for entry in item.iter("attribute") if _text(entry, "name") == "rotation"]
-    degrees = rotation_degrees(angles[0], where, problems) if angles else 0
-    return box_around_rotated(box, degrees) if degrees else box
+    degrees = rotation_degrees(angles[0], where, reading.problems) if angles else 0
+    return box_object(name, _box(item, where), degrees, where, reading)
+
+
+def _box(item: Element, where: str) -> Box:
+    x0, y0, x1, y1 = (_number(item, f"bndbox/{tag}", where) for tag in ("xmin", "ymin", "xmax", "ymax"))
+    return x0, y0, x1 - x0, y1 - y0
 
 
 def _text(element: Element, tag: str) -> str:

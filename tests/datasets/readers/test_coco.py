@@ -22,7 +22,7 @@ def test_annotations_are_flat_and_survive_pickling(coco, load_coco, seen, clean)
     assert (seen(train), train.image_id(0), train.image_id(1)) == (clean, "é", 2)
     fields = vars(train) | {f"objects.{name}": column for name, column in train.objects.items()}
     containers = {name for name, value in fields.items() if isinstance(value, list | tuple | dict)}
-    assert containers <= {"classes", "categories", "category_ids", "left_out", "gaps", "objects"}
+    assert containers <= {"classes", "categories", "category_ids", "left_out", "gaps", "objects", "skeleton"}
     assert not any(value.dtype.hasobject for value in fields.values() if isinstance(value, np.ndarray))
 
 

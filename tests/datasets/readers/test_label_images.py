@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, ImageFilter
 
 from detector.config.data import DataConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.splits import load_splits
 from detector.errors import UserError
 from detector.loading.decoding import DecodedImage
@@ -171,7 +172,7 @@ def test_masks_meet_an_image_with_an_exif_turn(mask_is, save, tmp_path):
     save("images/x.png", np.rot90(LABELS), exif=exif)
     tag = {"exif": exif} if mask_is == "tagged too" else {}
     save("masks/x.png", LABELS if mask_is == "upright" else np.rot90(LABELS), **tag)
-    train = load_splits(DataConfig(train=str(tmp_path)), 0, masks=True).train
+    train = load_splits(DataConfig(train=str(tmp_path)), 0, wanted=Wanted(masks=True)).train
     assert np.array_equal(DecodedImage.of(*train.decode(0)).pixels[0], train.target_masks(0).label_image())
 
 

@@ -1,0 +1,79 @@
+"""The keypoints of a COCO file. Each category has its own list of points, and a set has those of all, by name."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from detector.datasets.parsing import id_key, to_number
+from detector.datasets.readers.coco_records import Records
+from detector.datasets.readers.entries import record_errors
+from detector.datasets.readers.source import Reading
+from detector.datasets.skeletons import Skeleton, box_around_keypoints, joined_skeletons, reordered, tidied
+
+_has_number = re.compile(rb"[1-9]").search
+
+
+def read_keypoints(categories: Records, rows: Records, reading: Reading) -> tuple[np.ndarray | None, Skeleton]:
+    """Return the column and its skeleton, if they are wanted. An annotation with nothing but points gets their box."""
+    written = rows.column("keypoints")
+    marked = [index for index, points in enumerate(written) if points and _has_number(msgspec.json.encode(points))]
+    if marked:
+        reading.note_keypoints(rows.describe(marked[0]), len(marked))
+    by_category: dict[object, dict[int, np.ndarray]] = {}
+    for index in marked:
+        row = rows.rows[index]
+        has_box = row.get("bbox") and not (reading.keypoints and row["bbox"] == [0, 0, 0, 0])
+        if reading.keypoints or not has_box:
+            with record_errors(f"{rows.path}: the keypoints of {rows.describe(index)}"):
+                points = by_category.setdefault(id_key(row["category_id"]), {})[index] = _points(written[index])
+            has_outline = _has_number(msgspec.json.encode(row.get("segmentation")))
+            if not has_box and not has_outline and (box := box_around_keypoints(points)):
+                row.update(bbox=box, area=row.get("area") or None)
+                reading.problems.add("annotations with only keypoints, given the box around them", rows.describe(index))
+    if not reading.keypoints:
+        return None, Skeleton()
+
+    skeletons = {}
+    for index, (key, category) in enumerate(zip(categories.ids(), categories.rows)):
+        counts = {len(points): row for row, points in by_category.get(key, {}).items()}
+        if counts or category.get("keypoints"):
+            with record_errors(f"{rows.path}: {categories.describe(index)}"):
+                skeletons[key] = _skeleton(category, max(counts, default=0))
+            if wrong := counts.keys() - {count := len(skeletons[key].names)}:
+                raise rows.error(counts[min(wrong)], f"has {min(wrong)} keypoints, but its category has {count}.")
+    skeleton = joined_skeletons([*skeletons.values()])
+    keypoints = np.zeros((len(written), len(skeleton.names), 3))
+    for key, own in skeletons.items():
+        if found := by_category.get(key):
+            keypoints[[*found]] = reordered(np.stack([*found.values()]), own, skeleton.names)
+    return keypoints, skeleton
+
+
+def _points(written: Any) -> np.ndarray:
+    """Read x, y and visibility [K, 3], written flat or as triples."""
+    values = np.array(json.loads(bytes(written)) if isinstance(written, msgspec.Raw) else written, object)
+    if values.size % 3 or values.shape[1:] not in ((), (3,)):
+        raise ValueError(f"each point needs x, y and a visibility, but there are {values.size} numbers")
+    numbers = [np.nan if value is None or value != value else to_number(value) for value in values.ravel()]
+    return tidied(np.array(numbers).reshape(-1, 3))
+
+
+def _skeleton(category: dict[str, Any], count: int) -> Skeleton:
+    names = category.get("keypoints")
+    skeleton = Skeleton.of(names if names and isinstance(names, list) else count)
+    count = len(skeleton.names)
+    if flips := category.get("flip_idx"):
+        skeleton = skeleton.with_flips([int(to_number(other)) for other in flips])
+    if sigmas := tuple(map(to_number, category.get("sigmas") or ())):
+        if len(sigmas) != count or min(sigmas) <= 0:
+            raise ValueError(f"sigmas must be {count} positive numbers")
+        skeleton = skeleton._replace(sigmas=sigmas)
+    # Links are only drawn, so a faulty one stops nothing. COCO counts them from 1, and some tools from 0.
+    pairs = [pair for pair in category.get("skeleton") or () if isinstance(pair, list) and len(pair) == 2]
+    first = 0 if any(0 in pair for pair in pairs) else 1
+    places = {first + place: place for place in range(count)}
+    links = [(places.get(id_key(start), -1), places.get(id_key(end), -1)) for start, end in pairs]
+    return skeleton._replace(links=tuple(link for link in links if -1 not in link))
