@@ -24,8 +24,8 @@ from detector.model.faster_rcnn import FasterRCNN
 from detector.portable.counting import with_best_threshold
 from detector.portable.images import read_options
 from detector.reports.data_check import run_check
-from detector.reports.mask_pictures import masks_to_draw
 from detector.reports.pictures import draw_boxes
+from detector.reports.shape_pictures import shapes_of
 from detector.runtime import ranks
 from detector.runtime.log import log
 from detector.training import run as training
@@ -119,15 +119,15 @@ def stream(
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
-    """Draw on a copy of the image the boxes and masks of `result`: one of `predict`'s, or a training target.
+    """Draw on a copy of the image the boxes and shapes of `result`: one of `predict`'s, or a training target.
 
     `image` may be a video's path. It is then decoded from its start up to the result's `frame`.
     """
     if not isinstance(result, Mapping):
         raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
     pixels = one_image(image, result.get("frame", 0))
-    masks = masks_to_draw(result.get("masks"), len(result["labels"]), (pixels.shape[1], pixels.shape[2]))
-    return draw_boxes(pixels, result["boxes"], result["labels"], classes, result.get("scores"), masks)
+    shapes = shapes_of(result, (pixels.shape[1], pixels.shape[2]))
+    return draw_boxes(pixels, result["boxes"], result["labels"], classes, result.get("scores"), shapes)
 
 
 def build(name: str, classes: Sequence[str], weights: PathLike | None = None, **overrides: Any) -> FasterRCNN:

@@ -6,7 +6,7 @@ export's own numbers, from which they must choose what the export chose.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,18 +21,17 @@ from detector.model.boxes import Proposals
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.postprocess import PaddedDetections, joined_candidates, select_detections
-from detector.model.preprocess import make_batch, rescale, to_original, with_mirror_images
+from detector.model.preprocess import make_batch, to_original, with_mirror_images
 from detector.model.proposals.dense_stage import DenseStage
 from detector.portable.pixels import resized_size
+from detector.weights.checkpoint import head_title
 
 Values = dict[str, Tensor]
 OUTPUTS = ("boxes", "scores", "labels")
-PER_DETECTION = (*OUTPUTS, "masks")
 
 _MAX_ERROR = {torch.float32: 1e-3, torch.float16: 5e-2}
 _MIN_AGREEMENT = 0.95
 _BOX_TOLERANCE, _SCORE_TOLERANCE = 0.5, 1e-5
-_SATURATED = 1e-3  # nearer than this to 0 or 1, a probability says little of its logit
 
 
 class Mismatch(Exception):
@@ -75,11 +74,11 @@ def compare_weights(model: FasterRCNN, stored: FasterRCNN, dtype: torch.dtype) -
     """For an export that runs on this package's own code. Returns a summary, or raises `Mismatch`."""
     errors = []
     stored = copy.copy(stored)
-    stored.score_threshold = 0.0  # so that there are masks to compare
+    stored.score_threshold = 0.0  # so that the heads have something to compare
     for image in _probe_images(model):
         with recorded(stored) as found:
             [result] = stored([image], pasted=False) if model.config.masks else stored([image])
-        errors.append(_compare_masks(model, image, result, dtype))
+        errors.append(_compare_heads(model, image, result, dtype))
         errors.append(_compare_layers(found, _follow(model, _batch(model, image)[0], found)[0], dtype))
     return f"layer outputs differ by at most {max(errors):.1e}"
 
@@ -91,7 +90,7 @@ def compare_graph(model: FasterRCNN, run: Callable[[Tensor, float | None], Value
         found, (batch, original_sizes) = run(image, threshold), _batch(model, image)
         expected, levels, candidates = _follow(model, batch, found)
         errors.append(_compare_layers(found, expected, dtype))
-        errors.append(_compare_masks(model, image, found, dtype))
+        errors.append(_compare_heads(model, image, found, dtype))
         if dtype == torch.float16:
             _require_fp16_range(model, batch, found)
         _compare_proposals(model, found, levels, _views(model, batch))
@@ -114,17 +113,19 @@ def compare_program(model: FasterRCNN, run: Callable[[list[tuple[Tensor, float |
         rows, expected = (torch.column_stack([one[name] for name in OUTPUTS]) for one in (found, wanted))
         tolerances = torch.tensor([*[_BOX_TOLERANCE] * 4, _MAX_ERROR[torch.float32], 0])
         tallies.append(_require_agreement("detections", rows, expected, len(expected), tolerances))
-        _compare_masks(model, image, found, torch.float32)
+        _compare_heads(model, image, found, torch.float32)
     agreed, total = map(sum, zip(*tallies))
-    masks = ", and so do their masks" if model.config.masks else ""
-    return f"in a fresh process, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px{masks}"
+    columns = " and ".join(name.replace("_", " ") for name in wanted if name not in OUTPUTS)
+    heads = f", and so do their {columns}" if model.heads and not model.extra_heads else ""
+    return f"in a fresh process, {agreed} of {total} detections agree within {_BOX_TOLERANCE} px{heads}"
 
 
-def last_image(values: Values) -> Values:
-    """From a batch's padded outputs and inner values, those that its last image alone would give."""
+def last_image(values: Values, inner: Collection[str] = ()) -> Values:
+    """From a batch's padded outputs and `inner` values, those that its last image alone would give."""
     images, count = len(values["counts"]), int(values["counts"][-1])
     return {
-        name: value[-1, :count] if name in PER_DETECTION else value.chunk(images)[-1] for name, value in values.items()
+        name: value.chunk(images)[-1] if name in (*inner, "counts") else value[-1, :count]
+        for name, value in values.items()
     }
 
 
@@ -189,25 +190,25 @@ def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> floa
     return max(errors)
 
 
-def _compare_masks(model: FasterRCNN, image: Tensor, found: Values, dtype: torch.dtype) -> float:
-    """Compare the export's masks with the model's for the same boxes and labels, and return the error.
-
-    They are compared as logits, since an untrained head's probabilities are all about 0.5.
-    """
-    if not model.config.masks or not len(found["labels"]):
+def _compare_heads(model: FasterRCNN, image: Tensor, found: Values, dtype: torch.dtype) -> float:
+    """Compare the export's columns with those of our heads for the same boxes and labels, and return the error."""
+    if not model.heads or not len(found["labels"]):
         return 0.0
     batch, original_sizes = _batch(model, image)
-    boxes, count = rescale(found["boxes"][None], original_sizes, batch.sizes), torch.tensor([len(found["labels"])])
-    detections = PaddedDetections(boxes, found["scores"][None], found["labels"][None], count)
-    levels = model.pyramid(batch)
-    head: Any = model.heads["masks"]
-    if dtype == torch.float16:  # an overflow gives NaN in the next layer
-        with torch.autocast("cpu", torch.float16):
-            if head.predict([level.half() for level in levels], detections)["masks"].isnan().any():
-                raise Mismatch("the mask head overflows in fp16 arithmetic")
-    own, wanted = found["masks"][None], head.predict(levels, detections)["masks"]
-    name = "logits of the masks"
-    return _compare_layers({name: own.logit(_SATURATED)}, {name: wanted.logit(_SATURATED)}, dtype)
+    columns, count = {name: value[None] for name, value in found.items()}, torch.tensor([len(found["labels"])])
+    detections = PaddedDetections(columns["boxes"], columns["scores"], columns["labels"], count, columns)
+    detections = model.to_original(detections, original_sizes, batch.sizes)  # backwards, into the resized image
+    levels, errors = model.pyramid(batch), []
+    head: Any
+    for key, head in model.heads.items():
+        if dtype == torch.float16:  # an overflow gives NaN in the next layer
+            with torch.autocast("cpu", torch.float16):
+                in_half = head.predict([level.half() for level in levels], detections)
+            if not all(column.isfinite().all() for column in in_half.values()):
+                raise Mismatch(f"the {head_title(key)} overflows in fp16 arithmetic")
+        expected = detections._replace(columns=head.predict(levels, detections))
+        errors.append(_compare_layers(head.comparable(levels, detections), head.comparable(levels, expected), dtype))
+    return max(errors)
 
 
 def _require_fp16_range(model: FasterRCNN, batch: Batch, found: Values) -> None:

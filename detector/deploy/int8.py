@@ -34,7 +34,7 @@ class Trial:
 
     megabytes: float
     milliseconds: float  # the median, from an image's pixels to its detections
-    aps: dict[str, float]  # AP, and mask_AP if there are masks. A split without boxes has neither.
+    aps: dict[str, float]  # AP, and that of each further geometry. A split without boxes has none.
 
 
 def calibration_inputs(val: Annotations, config: ModelConfig, batch: bool) -> Iterator[dict[str, np.ndarray]]:
@@ -59,10 +59,9 @@ def try_file(path: Path, val: Annotations, title: str) -> Trial:
         start = time.perf_counter()
         found += [one.detections for one in predictor.stream([[Input(image)]])]
         seconds.append(time.perf_counter() - start)
-    metrics = {}
+    aps = {}
     if val.labelled:
-        metrics = score_and_match(val, Results.of(found, val), detector.config.max_detections)[0].metrics
-    aps = {name: metrics[name] for name in ("AP", "mask_AP") if metrics.get(name) is not None}
+        aps = score_and_match(val, Results.of(found, val), detector.config.max_detections)[0].aps
     return Trial(path.stat().st_size / 1e6, 1e3 * statistics.median(seconds), aps)
 
 
@@ -72,7 +71,7 @@ def report(fp32: Trial, int8: Trial, val: Annotations) -> None:
     for name, trial in (("fp32", fp32), ("int8", int8)):
         aps = [f"{ap:.3f}" for ap in trial.aps.values()]
         rows.append([name, *aps, f"{trial.milliseconds:.1f}", f"{trial.megabytes:.1f}"])
-    table = "\n".join(f"{name:4}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in rows)
+    table = "\n".join(f"{name:4}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows)
     log.info(
         f"On the {len(val):,} images of {val.source}, in ONNX Runtime (threads: {torch.get_num_threads()}):\n{table}"
     )

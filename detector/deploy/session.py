@@ -40,6 +40,7 @@ class Session:
         inputs = {"images": torch.stack([image.flip(2), image]).numpy()} if batched else {"image": image.numpy()}
         if score_threshold is not None:
             inputs["score_threshold"] = np.array(score_threshold, np.float32)
-        names = [output.name.removeprefix(INNER) for output in self._session.get_outputs()]
+        outputs = [output.name for output in self._session.get_outputs()]
+        names = [name.removeprefix(INNER) for name in outputs]
         values = dict(zip(names, map(torch.from_numpy, self._session.run(None, inputs))))
-        return last_image(values) if batched else values
+        return last_image(values, set(names) - set(outputs)) if batched else values

@@ -82,6 +82,9 @@ class HeadOptions(Protocol):
     def paste(self, result: Tensors, size: Sequence[int]) -> Tensors:
         """Return its columns of one image's result as maps of that height and width."""
 
+    def comparable(self, levels: list[Tensor], detections: PaddedDetections) -> Tensors:
+        """Turn its columns into numbers [B, D, ...] that rounding changes little, by which an export is checked."""
+
 
 def is_head(module: object) -> TypeGuard[Head]:
     """Tell a `Head` from a module that only adds losses, by its `forward`. By attribute, which wrappers pass on."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .detections import Detections
+from .detections import COORDINATES, Detections
 from .images import IMAGE_SUFFIXES, RAW_SUFFIXES
 from .runner import Detector
 from .user_error import UserError
@@ -70,12 +70,13 @@ def _image_files(path: Path) -> list[Path]:
 
 
 def _as_json(found: Detections, classes: Sequence[str]) -> dict[str, Any]:
-    """Return the detections as lists, with each one's class name, its mask as COCO's RLE and that mask's area."""
+    """Return the detections as lists, with each one's class name, and a mask as COCO's RLE with its area."""
     fields = {
         "boxes": found.boxes.astype(float).round(3).tolist(),
         "scores": found.scores.astype(float).round(5).tolist(),
         "labels": found.labels.tolist(),
         "names": [classes[label - 1] for label in found.labels],
     }
+    fields |= {name: found.extra[name].astype(float).round(3).tolist() for name in COORDINATES if name in found.extra}
     masks = {} if found.masks is None else {"masks": found.masks.rle(), "areas": found.masks.areas().tolist()}
     return fields | masks

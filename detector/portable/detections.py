@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,6 +26,32 @@ class Geometry(Protocol):
 
     def json_fields(self) -> list[dict[str, Any]]:
         """Return for each object what it adds to a row of a COCO results file."""
+
+
+class Coordinates(NamedTuple):
+    """What the same takes for a column that is a plain array."""
+
+    moved: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # by factors on x and y, and then a shift
+    json_fields: Callable[[np.ndarray], list[dict[str, Any]]]
+
+
+def _moved_keypoints(keypoints: np.ndarray, factors: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return (keypoints * np.append(factors, 1) + np.append(shift, 0)).astype(keypoints.dtype)
+
+
+def _keypoint_fields(keypoints: np.ndarray) -> list[dict[str, Any]]:
+    return [{"keypoints": points.ravel().tolist()} for points in np.nan_to_num(keypoints.astype(float)).round(3)]
+
+
+COORDINATES = {"keypoints": Coordinates(_moved_keypoints, _keypoint_fields)}  # by the column's name
+
+
+def placed_column(name: str, column: Any, window: Any, resized: Size, size: Size) -> Any:
+    """Map a column to the whole image of `size` from its `window`, which was `resized`."""
+    if not isinstance(column, np.ndarray):
+        return column.placed_in(window, size)
+    corner, end = np.reshape(window, (2, 2))
+    return COORDINATES[name].moved(column, (end - corner) / resized[::-1], corner) if name in COORDINATES else column
 
 
 @dataclass(frozen=True, init=False)
@@ -109,7 +135,9 @@ class Detections:
     def scaled(self, factor: float) -> "Detections":
         """Return them for the image enlarged by `factor`."""
 
-        def enlarge(column: Geometry) -> Geometry:
+        def enlarge(name: str, column: Any) -> Any:
+            if isinstance(column, np.ndarray):
+                return placed_column(name, column, (0, 0, factor, factor), (1, 1), (1, 1))
             height, width = (round(side * factor) for side in column.size)
             return column.placed_in((0, 0, width, height), (height, width))
 
@@ -120,7 +148,7 @@ class Detections:
         x1, y1, x2, y2 = window
         corner, extent, seen = np.array([(x1, y1) * 2, (x2 - x1, y2 - y1) * 2, resized[::-1] * 2], self.boxes.dtype)
         boxes = np.minimum(self.boxes * (extent / seen), extent) + corner
-        return self._moved(boxes, lambda column: column.placed_in(window, size))
+        return self._moved(boxes, lambda name, column: placed_column(name, column, window, resized, size))
 
     def coco_boxes(self) -> np.ndarray:
         """Return x, y, width and height, rounded as they are written, so that a file scores what the model did."""
@@ -131,7 +159,9 @@ class Detections:
         """Return for each object what its further columns add to a row of a COCO results file."""
         rows: list[dict[str, Any]] = [{} for _ in range(len(self))]
         for name, column in self.extra.items():
-            if isinstance(column, np.ndarray):  # JSON has no NaN
+            if name in COORDINATES:
+                fields = COORDINATES[name].json_fields(column)
+            elif isinstance(column, np.ndarray):  # JSON has no NaN
                 fields = [
                     {name: value}
                     for value in np.where(np.isfinite(column), column.astype(object), np.array(None)).tolist()
@@ -142,6 +172,5 @@ class Detections:
                 row.update(more)
         return rows
 
-    def _moved(self, boxes: np.ndarray, move: Callable[[Geometry], Geometry]) -> "Detections":
-        moved = {name: move(column) for name, column in self.extra.items() if not isinstance(column, np.ndarray)}
-        return self.with_columns(boxes=boxes, **moved)
+    def _moved(self, boxes: np.ndarray, move: Callable[[str, Any], Any]) -> "Detections":
+        return self.with_columns(boxes=boxes, **{name: move(name, column) for name, column in self.extra.items()})

@@ -19,10 +19,11 @@ from detector.config.training import RunConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.shapes import SHAPES_NAMES, shapes_in
 from detector.portable.pixels import ReadOptions
-from detector.reports.mask_pictures import draw_masks
 from detector.reports.pictures import class_colour, draw_boxes, font, printable
+from detector.reports.shape_pictures import draw_rows
 from detector.runtime.files import atomic_write, write_json
 from detector.runtime.outputs import Outputs
+from detector.scoring.geometries import labelled_fields
 from detector.weights.pretrained import starting_classes
 
 _NAMES = ("check.json", "box_sizes.png", "samples.jpg")
@@ -143,12 +144,14 @@ def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np
 
 
 def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:
-    """Resize an image and then draw its boxes and masks, so that their names stay sharp."""
+    """Resize an image and then draw its boxes and shapes, so that their names stay sharp."""
     image = Image.fromarray(split.decode(index, options)[0])
     scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)
-    if split.segmentations:  # under the boxes, which are to be checked too
-        masks = split.target_masks(index).resize(image.height, image.width)
-        draw_masks(image, masks, list(map(class_colour, labels.tolist())), 1)
+    own = np.arange(*split.starts[index : index + 2])
+    own = own[~split.crowds[own]].tolist()
+    colours = [class_colour(int(split.category_labels[split.box_categories[box]])) for box in own]
+    height, width = split.size(index)  # the shapes go under the boxes, which are to be checked too
+    draw_rows(image, [labelled_fields(split, box) for box in own], colours, (height, width), (0, 0, width, height))
     return draw_boxes(torch.from_numpy(np.array(image)).permute(2, 0, 1), boxes * scale, labels, split.classes)

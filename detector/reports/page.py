@@ -15,9 +15,8 @@ from detector.datasets.annotations import Annotations
 from detector.datasets.objects import corners
 from detector.errors import UserError
 from detector.loading.decoding import DecodedImage
-from detector.portable.masks import Masks
 from detector.portable.pixels import ReadOptions
-from detector.reports.mask_pictures import draw_masks
+from detector.reports.shape_pictures import DRAWN, draw_rows
 from detector.scoring.analysis import confusion
 from detector.scoring.matching import Matches
 from detector.scoring.scores import Scores
@@ -46,6 +45,7 @@ def render_page(
         errors=errors,
         metrics=scores.metrics,
         geometries=scores.geometries,
+        is_painted=lambda one: any(one.get(kind.key) for kind in DRAWN.values() if kind.outlines),
         best_threshold=scores.best_threshold,
         lost=set(errors["lost_classes"]),
         source=Path(*val.source.parts[-2:]),  # the page gets passed on, and the rest tells of the user's machine
@@ -70,7 +70,7 @@ def _matrix(classes: list[str], counts: np.ndarray) -> dict[str, Any]:
 def _worst_pictures(val: Annotations, options: ReadOptions, image: dict[str, Any]) -> list[dict[str, Any] | None]:
     """Encode the image for its labels and for its detections. The two differ only in what is painted in."""
     sides = [[(one, _RIGHT if one["kind"] == "hit" else _WRONG) for one in image[key]] for key in ("truth", "found")]
-    if not any("segmentation" in one for objects in sides for one, _ in objects):
+    if not any(kind.key in one for objects in sides for one, _ in objects for kind in DRAWN.values()):
         return [_picture(val, options, image["image"], [], [])] * 2
     return [_picture(val, options, image["image"], [], objects) for objects in sides]
 
@@ -90,7 +90,8 @@ def _picture(
     except UserError:
         return None
     picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
-    window = [0, 0, picture.width * reduction, picture.height * reduction]
+    size = picture.height * reduction, picture.width * reduction
+    window = [0, 0, *size[::-1]]
     if around:
         points = corners(np.array([one["bbox"] for one in around])).reshape(-1, 2).clip(0, picture.size)
         side = min(max(64, round(1.8 * np.ptp(points, axis=0).max())), max(picture.size))
@@ -101,11 +102,7 @@ def _picture(
         window = [int(left), int(top), side, side]
         picture = picture.crop((int(left), int(top), int(left) + side, int(top) + side)).resize((_CROP_SIDE,) * 2)
     picture.thumbnail((_PICTURE_SIDE,) * 2)
-    if masked := [(one["segmentation"], colour) for one, colour in objects if "segmentation" in one]:
-        x, y, width, height = window
-        masks = Masks.from_rle([rle for rle, _ in masked], tuple(masked[0][0]["size"]))
-        shown = masks.crop(x, y, x + width, y + height).resize(picture.height, picture.width)
-        draw_masks(picture, shown, [colour for _, colour in masked])
+    draw_rows(picture, [one for one, _ in objects], [colour for _, colour in objects], size, window)
     picture.save(file := io.BytesIO(), "JPEG", quality=80)
     return {"url": _data_url("jpeg", file.getvalue()), "window": window}
 

@@ -1,9 +1,10 @@
-"""Boxes or masks, and their names, drawn on an image."""
+"""Boxes or other shapes, and their names, drawn on an image."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,8 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from detector.loading.decoding import to_picture
 from detector.portable.detections import Detections
-from detector.portable.masks import Masks
-from detector.reports.mask_pictures import draw_masks
+from detector.reports.shape_pictures import as_array, draw_shapes
 
 _SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side
 _FORBIDDEN = 2  # the cost of covering a small box's pixel; another name's pixel costs 1
@@ -24,7 +24,7 @@ _MAX_HIDDEN = 0.15  # of a name, by better ones
 
 def draw_detections(image: torch.Tensor | Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
     """Draw the boxes, and those further columns that have a shape."""
-    return draw_boxes(image, found.boxes, found.labels, classes, found.scores, found.extra.get("masks"))
+    return draw_boxes(image, found.boxes, found.labels, classes, found.scores, found.extra)
 
 
 def draw_boxes(
@@ -33,25 +33,23 @@ def draw_boxes(
     labels: ArrayLike | torch.Tensor,
     classes: Sequence[str],
     scores: ArrayLike | torch.Tensor | None = None,
-    masks: Masks | None = None,
+    columns: Mapping[str, Any] | None = None,
 ) -> Image.Image:
     """Draw xyxy boxes, with labels from 1, on an RGB picture itself or on a copy of a uint8 [3, H, W] tensor.
 
-    Lines and text grow with the image.
+    Of the further `columns`, those that have a shape are drawn too. Lines and text grow with the image.
     """
     picture = image if isinstance(image, Image.Image) else to_picture(image)
     draw = ImageDraw.Draw(picture)
     scale = (picture.width * picture.height) ** 0.5
     line, largest_font = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))
-    corners = _array(boxes).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
-    numbers = _array(labels).astype(int).tolist()
-    confidences = None if scores is None else _array(scores)
+    corners = as_array(boxes).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
+    numbers = as_array(labels).astype(int).tolist()
+    confidences = None if scores is None else as_array(scores)
     order = range(len(corners)) if confidences is None else np.argsort(confidences, kind="stable")  # the best on top
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
-    outlined = np.zeros(len(corners), bool) if masks is None else masks.areas() > 0  # these need no box
-    if masks is not None:
-        draw_masks(picture, masks[drawable], [class_colour(numbers[index]) for index in drawable], max(1, line // 2))
-    for index in (index for index in drawable if not outlined[index]):
+    outlined = draw_shapes(picture, columns or {}, drawable, [class_colour(numbers[index]) for index in drawable], line)
+    for index in (index for index in drawable if index not in outlined):
         draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
     small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL_BOX * largest_font.size
     cost, tags = np.zeros((picture.height, picture.width), np.uint8), []
@@ -113,7 +111,3 @@ def _font_characters() -> frozenset[int]:
 
 def _font_file() -> str:
     return str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
-
-
-def _array(values: ArrayLike | torch.Tensor) -> np.ndarray:
-    return np.asarray(values.detach().cpu().double() if isinstance(values, torch.Tensor) else values, np.float64)

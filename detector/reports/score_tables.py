@@ -25,13 +25,15 @@ _VERDICTS = {
 
 def format_scores(scores: Scores, per_class: bool) -> str:
     metrics, lines = scores.metrics, []
-    titles = {"AR100": f"AR{scores.max_detections}"}
     prefixes = {"box": "", **{name: f"{name}_" for name in scores.geometries}}
     for name, prefix in prefixes.items():
+        titles = {"AR100": f"AR{scores.geometries.get(name, scores.max_detections)}"}
         heading = name.ljust(max(map(len, prefixes)) + 2) if scores.geometries else ""
         for row in _SUMMARY:
             cells = (f"{titles.get(key, key):<5} {_fraction(metrics[prefix + key])}" for key in row)
             lines.append(heading + "  ".join(cells))
+    if (error := metrics.get("keypoint_median_error")) is not None:
+        lines.append(f"Median keypoint error: {error:.1f} px, on the objects whose box is found")
     if per_class:
         lines += ["", *_class_table(scores)]
     if per_class and (threshold := scores.best_threshold) is not None:

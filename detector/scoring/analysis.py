@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from detector.datasets.annotations import Annotations
-from detector.scoring.geometries import GEOMETRIES
+from detector.scoring.geometries import labelled_fields
 from detector.scoring.matching import (
     BACKGROUND,
     DUPLICATE,
@@ -130,7 +130,7 @@ def _image(val: Annotations, index: int) -> dict[str, Any]:
 
 def _truth(val: Annotations, box: int) -> dict[str, Any]:
     fields = {"class": val.categories[val.box_categories[box]].name, "bbox": val.boxes[box].tolist()}
-    return fields | {one.key: value for one in GEOMETRIES if (value := one.label(val, box))}
+    return fields | labelled_fields(val, box)
 
 
 def _found(val: Annotations, matches: Matches, row: int) -> dict[str, Any]:

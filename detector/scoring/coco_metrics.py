@@ -49,6 +49,8 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
     geometries = [one for one in GEOMETRIES if one.is_labelled(annotations) and detections.all_have(one.key)]
     for geometry in geometries:
         own, _ = _evaluate(annotations, detections, cap, geometry)
+        values = [matches.found.fields_of(row)[geometry.key] for row in np.flatnonzero(hits).tolist()]
+        own |= geometry.figures(annotations, matches.truths[hits], values)
         metrics |= {f"{geometry.name}_{name}": value for name, value in own.items()}
 
     classes = {}
@@ -61,7 +63,8 @@ def score_and_match(annotations: Annotations, detections: Results, max_detection
             at_own_best = _best_f1_row(threshold_table(scores[rows], hits[rows], count))
             aps: Any = metrics["per_class"][name], float(curves[name][0].mean())
             classes[name] = ClassScores(count, *aps, *at_common, *at_own_best)
-    return Scores(metrics, cap, classes, curves, thresholds, tuple(one.name for one in geometries)), matches
+    caps = {one.name: one.cap(annotations, cap) for one in geometries}
+    return Scores(metrics, cap, classes, curves, thresholds, caps), matches
 
 
 def rankings(split: Annotations, detections: Results, cap: int, geometry: ScoredGeometry | None) -> dict[str, Ranking]:
@@ -149,17 +152,19 @@ def _evaluation(
     if found.areas is not None:
         results.update_anns(ids=np.arange(len(found.areas)) + 1, area=found.areas)
     if geometry:  # both count their ids from 1
-        true_fields = (geometry.truth(split, box, tuple(sizes[image])) for box, image in zip(boxes.tolist(), images))
+        true_fields = (geometry.truth(split, box) for box in boxes.tolist())
         truth.update_anns([fields | {"id": id} for id, fields in enumerate(true_fields, 1)])
         values = (found.fields_of(row)[geometry.key] for row in range(len(found.scores)))
-        results.update_anns([{geometry.key: value, "id": id} for id, value in enumerate(values, 1)])
+        results.update_anns([geometry.for_hotcoco(value) | {"id": id} for id, value in enumerate(values, 1)])
     evaluation = hotcoco.COCOeval(truth, results, geometry.iou_type if geometry else "bbox")
     params, usual = evaluation.params, hotcoco.Params()  # keypoints would have other sizes
     params.max_dets, params.area_rng, params.area_rng_lbl = (
-        [1, 10, cap],
+        [1, 10, geometry.cap(split, cap) if geometry else cap],
         usual.area_rng[:ranges],
         usual.area_rng_lbl[:ranges],
     )
+    for name, value in geometry.settings(split).items() if geometry else ():
+        setattr(params, name, value)
     return evaluation
 
 

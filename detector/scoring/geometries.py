@@ -1,6 +1,9 @@
-"""How each kind of geometry beside the box is scored. One more entry in GEOMETRIES gets its metrics and its tables."""
+"""How each kind of geometry beside the box is scored. One more entry in GEOMETRIES gets its metrics and its tables.
 
-from collections.abc import Callable
+The first of them that is scored chooses a run's best weights.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,21 +23,34 @@ class ScoredGeometry:
     iou_type: str  # hotcoco's
     is_labelled: Callable[[Annotations], bool]  # whether any object of a split has one
     label: Callable[[Annotations, int], Any]  # what a COCO file has under `key` for the box of that index, or None
-    fill: Callable[[list[float], Size], Any]  # the same for an object that has only this box, and so does not count
-    read: Callable[[Any, Size], Fields]  # from what a user's row has under `key`. It raises if that is unusable
+    fill: Callable[[Annotations, int], Fields]  # for an object that has only a box: fields that keep it from counting
+    read: Callable[[Any, Annotations, Size], Fields]  # from what a user's row has under `key`. Raises if it is unusable
+    converted: Callable[[Any], Fields] | None = None  # hotcoco's fields for such a value, if they are not just `key`
+    settings: Callable[[Annotations], Fields] = lambda split: {}  # further `Params` of hotcoco's
+    cap: Callable[[Annotations, int], int] = lambda split, cap: cap  # of detections in an image and class
+    # Metrics of its own, from the true boxes that were found and what their detections have under `key`.
+    figures: Callable[[Annotations, np.ndarray, Sequence[Any]], Fields] = lambda split, boxes, values: {}
 
-    def truth(self, split: Annotations, box: int, size: Size) -> Fields:
-        if value := self.label(split, box):
-            return {self.key: value}
-        return {self.key: self.fill(split.boxes[box].tolist(), size), "iscrowd": True}
+    def for_hotcoco(self, value: Any) -> Fields:
+        return self.converted(value) if self.converted else {self.key: value}
+
+    def truth(self, split: Annotations, box: int) -> Fields:
+        value = self.label(split, box)
+        return self.for_hotcoco(value) if value else self.fill(split, box)
 
 
-def _filled_box(box: list[float], size: Size) -> Fields:
-    x1, y1, x2, y2 = corners(np.array([box]))[0].clip(0, size[::-1] * 2).tolist()
-    return polygons_to_rle([[x1, y1, x2, y1, x2, y2, x1, y2]], size)
+def labelled_fields(split: Annotations, box: int) -> Fields:
+    """Return an object's geometries as a results file would hold them."""
+    return {one.key: value for one in GEOMETRIES if (value := one.label(split, box))}
 
 
-def _read_mask(segmentation: Any, size: Size) -> Fields:
+def _filled_box(split: Annotations, box: int) -> Fields:
+    size = split.size(int(split.starts.searchsorted(box, "right")) - 1)
+    x1, y1, x2, y2 = corners(split.boxes[[box]])[0].clip(0, size[::-1] * 2).tolist()
+    return {"segmentation": polygons_to_rle([[x1, y1, x2, y1, x2, y2, x1, y2]], size), "iscrowd": True}
+
+
+def _read_mask(segmentation: Any, split: Annotations, size: Size) -> Fields:
     if isinstance(segmentation, dict):
         mask = Masks.from_rle([segmentation], size)
     else:

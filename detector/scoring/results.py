@@ -98,7 +98,7 @@ def _read_geometries(results: Records, split: Annotations, images: np.ndarray, k
         try:
             for row in kept.tolist():
                 height, width = split.sizes[images[row]].tolist()
-                extended[row] = fields[row] | geometry.read(values[row], (height, width))
+                extended[row] = fields[row] | geometry.read(values[row], split, (height, width))
             fields = extended
         except (ValueError, TypeError, KeyError, OverflowError):
             fault = f"{results.describe(row)} has no usable {geometry.key} for an image of {width}x{height}"

@@ -1,7 +1,7 @@
 """A split's scores, and the thresholds that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,13 +28,19 @@ class Scores:
     classes: dict[str, ClassScores]  # those with boxes
     curves: dict[str, np.ndarray]  # for these, the precision [10 IoU thresholds, 101 recalls]
     thresholds: np.ndarray  # [T, 4] falling score, and the precision, recall and F1 from it up, at IoU 0.5
-    geometries: tuple[str, ...] = ()  # the names of those that were scored beside the boxes
+    geometries: dict[str, int] = field(default_factory=dict)  # those that were scored beside the boxes, and their caps
     score_threshold: float = -np.inf  # the model's, if known. Nothing under it was scored
+
+    @property
+    def aps(self) -> dict[str, float]:
+        """The AP of the boxes and of each geometry that has one, by its name in `metrics`."""
+        names = ["AP", *(f"{name}_AP" for name in self.geometries)]
+        return {name: self.metrics[name] for name in names if self.metrics[name] is not None}
 
     @property
     def main_metric(self) -> str:
         """The name of the metric by which the best weights are chosen."""
-        return next((f"{name}_AP" for name in self.geometries if self.metrics[f"{name}_AP"] is not None), "AP")
+        return next((name for name in self.aps if name != "AP"), "AP")
 
     @property
     def lost_classes(self) -> list[str]:

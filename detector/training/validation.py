@@ -24,11 +24,11 @@ from detector.loading.sample import Sample, collate, completed
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers.norms import running_statistics
 from detector.model.preprocess import make_batch
-from detector.portable.detections import Detections
+from detector.portable.detections import COORDINATES, Detections
 from detector.portable.pixels import ReadOptions
 from detector.portable.tiles import Tiling
 from detector.reports.board import Board
-from detector.reports.pictures import draw_boxes
+from detector.reports.pictures import draw_detections
 from detector.reports.score_tables import format_scores
 from detector.runtime import ranks
 from detector.runtime.devices import peak_memory_mib, scoring_precision
@@ -85,8 +85,8 @@ class Validator:
         if validation.losses and math.isfinite(loss := sum(validation.losses.values())):
             metrics["loss"] = loss
         scalars = {f"val/{name}": value for name, value in (metrics | validation.losses).items()}
-        scalars |= {f"val_class_AP/{name}": value for name, value in metrics["per_class"].items()}
-        scalars |= {f"val_class_mask_AP/{name}": value for name, value in metrics.get("mask_per_class", {}).items()}
+        for prefix in ("", *(f"{geometry}_" for geometry in validation.scores.geometries)):
+            scalars |= {f"val_class_{prefix}AP/{name}": ap for name, ap in metrics[f"{prefix}per_class"].items()}
         ranks.on_first(lambda: self._board.write(step, scalars, validation.pictures))
 
         if (ap := metrics[validation.scores.main_metric] or 0.0) > history.best_ap:
@@ -112,7 +112,7 @@ class Validator:
         if in_full:
             return format_scores(scores, per_class=len(self._source.split.classes) <= 20)
         metrics, mark = self.history.metrics, "" if self.history.evaluations_since_best else " (best)"
-        names = [name for name in ("AP", "AP50", "mask_AP", "loss") if metrics.get(name) is not None]
+        names = [name for name in dict.fromkeys(["AP", "AP50", *scores.aps, "loss"]) if metrics.get(name) is not None]
         return f"val at step {metrics['step']}: {', '.join(f'{name} {metrics[name]:.3f}' for name in names)}{mark}"
 
     def _set_threshold(self) -> None:
@@ -154,7 +154,8 @@ def _image_losses(model: FasterRCNN, sample: Sample, device: torch.device) -> di
     else:
         target, class_count = sample.as_target(), len(model.classes)
         batch, _ = make_batch([sample.image], [target], model.config, class_count, torch.float32, device)
-        batches = [completed(batch, [sample])]
+        x, y = (batch.sizes[0].numpy(force=True) / sample.size[::-1]).tolist()
+        batches = [completed(batch, [sample.moved(sample.image, (x, 0, 0), (0, y, 0))])]
     return _mean([{name: float(loss) for name, loss in model.losses(batch.to(device)).items()} for batch in batches])
 
 
@@ -168,15 +169,14 @@ def _draw(val: Annotations, per_image: Sequence[Detections], options: ReadOption
     for index, detections in enumerate(per_image):
         with suppress(UserError):  # the file has just been lost, which is no reason to lose the scores too
             image = DecodedImage.of(*val.decode(index, options))
-            shown = detections.scaled(1 / image.reduction)
-            masks = shown.extra.get("masks")
-            pictures.append(draw_boxes(image.pixels, shown.boxes, shown.labels, val.classes, shown.scores, masks))
+            pictures.append(draw_detections(image.pixels, detections.scaled(1 / image.reduction), val.classes))
     return pictures
 
 
 def _digest(val: Annotations) -> str:
     names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
     columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
+    columns += tuple(val.objects[name] for name in COORDINATES if name in val.objects)
     outlines = (
         [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
     )

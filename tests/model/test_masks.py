@@ -12,7 +12,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import detector
 from detector.batch import pad_batch
-from detector.model.heads import mask_head
+from detector.model.heads import mask_head, slots
 from detector.model.heads.mask_head import mask_targets, paste
 from detector.model.preprocess import make_batch
 from tests.model.test_torchvision_import import EVERY_CANDIDATE, assert_same_losses_and_gradients
@@ -154,7 +154,10 @@ def test_skipping_empty_slots_and_upsampling_in_parts_change_nothing(images, mas
     model = detector.build("tiny", ["a", "b"], **SMALL, **keys, test_proposals=20, nms_iou=0.1).double()
     batch = batch_of(images, masked, [[True, False], [True]])
     skipping = losses_and_gradients(model, batch), model.eval().detect(batch)
-    with patch.multiple(mask_head, _keeps_shapes=lambda tensor: True, _VALUES_AT_A_TIME=10_000):
+    with (
+        patch.object(slots, "_keeps_shapes", lambda tensor: True),
+        patch.object(mask_head, "_VALUES_AT_A_TIME", 10_000),
+    ):
         found = model.detect(batch)
         torch.testing.assert_close((losses_and_gradients(model.train(), batch), found), skipping)
     assert 0 < found.counts.min() < found.scores.shape[1]
@@ -174,7 +177,7 @@ def test_objects_with_only_boxes_train_the_box_heads_alone(images, masked, devic
 def test_many_detections_run_in_parts_and_none_give_no_masks(images, monkeypatch):
     model = detector.build("tiny", ["a", "b"], **SMALL).eval()
     whole = model(images)
-    monkeypatch.setattr(mask_head, "_SLOTS_AT_A_TIME", 7)
+    monkeypatch.setattr(slots, "_SLOTS_AT_A_TIME", 7)
     torch.testing.assert_close(model(images), whole)
     assert len(whole[0]["masks"]) > 7
     model.score_threshold = 1.0

@@ -103,8 +103,8 @@ def test_one_more_entry_scores_keypoints(run, tmp_path, request):
         "keypoints",
         is_labelled=lambda split: True,
         label=lambda split, box: file["annotations"][box]["keypoints"],
-        fill=lambda box, size: [0] * 51,
-        read=lambda value, size: {"keypoints": value},
+        fill=lambda split, box: {"keypoints": [0] * 51},
+        read=lambda value, split, size: {"keypoints": value},
     )
     geometries.GEOMETRIES.append(entry)
     request.addfinalizer(geometries.GEOMETRIES.pop)

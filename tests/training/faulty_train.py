@@ -115,7 +115,7 @@ def in_save(name, number, action, fraction=0.5):
 
 
 def in_evaluation(number, action):
-    before(validation, "draw_boxes", action, on_call(number))
+    before(validation, "draw_detections", action, on_call(number))
 
 
 def as_tensorboard_opens(action):

@@ -71,11 +71,11 @@ def test_a_resumed_run_of_an_earlier_format_knows_its_threshold(trained, tmp_pat
 
 
 def test_the_pictures_show_the_detections_from_the_threshold_up(trained, keys, shapes, monkeypatch):
-    draw = Mock(wraps=validation.draw_boxes)
-    monkeypatch.setattr(validation, "draw_boxes", draw)
+    draw = Mock(wraps=validation.draw_detections)
+    monkeypatch.setattr(validation, "draw_detections", draw)
     monkeypatch.setattr(validation, "_PICTURES", len(json.loads((shapes / "val.json").read_bytes())["images"]))
     run = detector.train(experiment=None, weights=trained, train={"steps": 1}, **keys)
-    lowest = min(score for call in draw.call_args_list for score in call.args[4].tolist())
+    lowest = min(score for call in draw.call_args_list for score in call.args[1].scores.tolist())
     assert lowest == pytest.approx(run.metrics["best_f1_threshold"], abs=1e-4)
 
 

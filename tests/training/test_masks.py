@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.counting import count_ops
-from detector.model.heads import mask_head
+from detector.model.heads import mask_head, slots
 from detector.training import validation
 from tests.ops.support import NEEDS_GPU
 from tests.training import test_step
@@ -36,7 +36,7 @@ def in_parts(monkeypatch):
 @pytest.fixture
 def fixed_shapes():
     """Eager steps run every slot, as they do on a GPU."""
-    with patch.object(mask_head, "_keeps_shapes", lambda tensor: True):
+    with patch.object(slots, "_keeps_shapes", lambda tensor: True):
         yield
 
 

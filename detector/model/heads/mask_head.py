@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -21,23 +20,23 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import sizes_of, take
 from detector.model.heads.pooler import Pooler
+from detector.model.heads.slots import Rows, for_each_detection, or_first, rows_to_run
 from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
 from detector.model.losses import weighted
 from detector.model.parts import SampledRois, Targets, Tensors
-from detector.model.postprocess import PaddedDetections, in_parts
+from detector.model.postprocess import PaddedDetections
 from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
-from detector.ops.dispatch import is_eager, is_exporting
+from detector.ops.dispatch import is_exporting
 from detector.ops.roi_align import pyramid_roi_align
 from detector.portable.pasting import bilinear_weights, grid_places
 from detector.portable.pixels import resized_size
-from detector.runtime.torch_private import assume_in_trace, in_dispatch_mode
 
 MASK_SIZE = 28  # cells along a grid's side
 _CONVOLUTIONS = 4
-_SLOTS_AT_A_TIME = 128  # of each image, in inference
+_SATURATED = 1e-3  # nearer than this to 0 or 1, a probability says little of its logit
 _VALUES_AT_A_TIME = 2**22  # before upsampling: 83 boxes of 256 channels
 
 
@@ -100,11 +99,7 @@ class MaskHead(nn.Module):
         slots = at_most(quota, rois.boxes.shape[1])  # the positives come first
         boxes, gt_index = rois.boxes[:, :slots], rois.gt_index[:, :slots]
         counted = rois.positive[:, :slots] & batch.columns["has_mask"].gather(1, gt_index)
-        # With no mask to learn, the first box runs all the same: norms need statistics, and ranks need gradients.
-        is_first = torch.arange(counted.numel(), device=boxes.device).view_as(counted) == 0
-        runs = counted | (is_first & ~counted.any())
-
-        rows = _rows_to_run(runs)
+        rows = rows_to_run(runs := or_first(counted))
         logits = self._logits(levels, boxes, batch.gt_labels.gather(1, gt_index), runs, rows)
         targets = mask_targets(batch, boxes, gt_index, counted, self.config.aligned_masks)[rows]
         errors = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean((1, 2))
@@ -113,8 +108,12 @@ class MaskHead(nn.Module):
 
     def predict(self, levels: list[Tensor], detections: PaddedDetections) -> Tensors:
         """Return `masks` [B, D, 28, 28]: probabilities on a grid over each box, and zeros in an empty slot."""
-        parts = in_parts(_SLOTS_AT_A_TIME, detections.boxes, detections.labels, detections.valid)
-        return {"masks": torch.cat([self._probabilities(levels, *part) for part in parts], 1)}
+        grids = for_each_detection(detections, (MASK_SIZE,) * 2, lambda *part: self._logits(levels, *part).sigmoid())
+        return {"masks": grids}
+
+    def comparable(self, levels: list[Tensor], detections: PaddedDetections) -> Tensors:
+        """An untrained head's probabilities are all about 0.5."""
+        return {"logits of the masks": detections.columns["masks"].logit(_SATURATED)}
 
     def paste(self, result: Tensors, size: Sequence[int]) -> Tensors:
         return {"masks": paste(result["masks"], result["boxes"], size, self.config.aligned_masks)}
@@ -147,19 +146,7 @@ class MaskHead(nn.Module):
     def _last_layers(self, hidden: Tensor) -> Tensor:
         return self.predictor(self.upsample(hidden).relu())
 
-    def _probabilities(self, levels: list[Tensor], boxes: Tensor, labels: Tensor, valid: Tensor) -> Tensor:
-        rows = _rows_to_run(valid)
-        if isinstance(rows, slice):
-            masks = self._logits(levels, boxes, labels, valid, rows).sigmoid()
-        else:
-            masks = boxes.new_zeros(valid.numel(), MASK_SIZE, MASK_SIZE)
-            if is_exporting() or len(rows):
-                masks[rows] = self._logits(levels, boxes, labels, valid, rows).sigmoid()
-        return masks.unflatten(0, valid.shape).where(valid[..., None, None], 0)
-
-    def _logits(
-        self, levels: list[Tensor], boxes: Tensor, labels: Tensor, valid: Tensor, rows: Tensor | slice
-    ) -> Tensor:
+    def _logits(self, levels: list[Tensor], boxes: Tensor, labels: Tensor, valid: Tensor, rows: Rows) -> Tensor:
         """Return, for those `rows` of the flattened boxes [B, R, 4], the logits [N, 28, 28] of each one's own class."""
         logits = self(self.pooler(levels, boxes, valid)[rows], valid.flatten()[rows])
         if logits.shape[1] > 1:  # `gather` would save all classes' logits for backward
@@ -200,20 +187,3 @@ def _checked_masks(masks: object, name: str, shape: list[int]) -> Tensor:
         found = list(masks.shape) if isinstance(masks, Tensor) else type(masks).__name__
         raise ValueError(f"model.masks is true, so {name} must be a tensor of shape {shape}, not {found}")
     return masks
-
-
-def _rows_to_run(valid: Tensor) -> Tensor | slice:
-    """Return the slots to run the head on. The empty ones, often nine in ten, can cost as much as the backbone.
-
-    They run all the same, to keep shapes fixed, except eagerly on a CPU and in an export that takes a single image.
-    """
-    if is_exporting() and statically_known_true(valid.shape[0] == 1):
-        rows = (valid[0] | (torch.arange(valid.shape[1]) == 0)).nonzero()[:, 0]  # not every runtime takes no rows
-        assume_in_trace(rows.shape[0] > 0)
-        return rows
-    return slice(None) if _keeps_shapes(valid) else valid.flatten().nonzero()[:, 0]
-
-
-def _keeps_shapes(tensor: Tensor) -> bool:
-    """Return whether no shape may depend on values: on a GPU, or while the step is traced or recorded."""
-    return not (tensor.is_cpu and is_eager(tensor)) or in_dispatch_mode()
