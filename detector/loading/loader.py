@@ -15,7 +15,7 @@ from detector.loading.augment import augment
 from detector.loading.crops import MOSAIC_PARTS, cut_tile, random_tile
 from detector.loading.decoding import DecodedImage
 from detector.loading.sample import Sample, collate, largest_size
-from detector.loading.sampler import class_weights, draw_in_proportion, repeat_factors
+from detector.loading.sampler import class_weights, draw_in_proportion, labelling_factors, repeat_factors
 from detector.portable.pixels import ReadOptions, resized_size
 from detector.portable.tiles import Tiling
 from detector.runtime.log import ANY_RANK, log
@@ -86,9 +86,11 @@ class TrainingBatches:
         """Order an epoch's images as [steps, batch size]. To save padding, at most one batch mixes wide and tall."""
         random = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
         count = self.steps_per_epoch * self.batch_size
-        if self.balance or self.tiling:
-            factors = repeat_factors(self.annotations, self.balance) if self.balance else 1
-            order = draw_in_proportion(self._samples_per_image * factors, count, random)
+        weights = self._samples_per_image * labelling_factors(self.annotations)
+        if self.balance:
+            weights *= repeat_factors(self.annotations, self.balance)
+        if self.balance or self.tiling or (weights != 1).any():
+            order = draw_in_proportion(weights, count, random)
         else:
             order = np.resize(random.permutation(len(self.annotations)), count)
         heights, widths = self.annotations.sizes[order].T

@@ -1,8 +1,10 @@
-"""Showing some images more often than others: those with rare classes, and large ones that give many tiles."""
+"""Showing some images more often than others: those with rare or rarely labelled classes, and those of many tiles."""
 
 import numpy as np
 
 from detector.datasets.annotations import Annotations
+
+_MOST_REPEATS = 4  # of an image for its labelled classes, so that a tiny set does not take over a run
 
 
 def class_weights(annotations: Annotations) -> np.ndarray:
@@ -22,6 +24,19 @@ def repeat_factors(annotations: Annotations, threshold: float | bool) -> np.ndar
     factors = np.ones(len(annotations))
     np.maximum.at(factors, images, np.sqrt((shares.max() if threshold is True else threshold) / shares[labels]))
     return factors
+
+
+def labelling_factors(annotations: Annotations) -> np.ndarray:
+    """Return for each image one over the share of images that label its most rarely labelled class.
+
+    A class that only half of the images label would otherwise be taught half as often.
+    """
+    _, labels, usable = annotations.all_targets()
+    has_boxes = np.bincount(labels[usable], minlength=len(annotations.classes) + 1)[1:] > 0
+    _, examples, kinds, counts = np.unique(annotations.image_gaps, True, True, True)
+    labelled = np.array([~annotations.unlabelled_in(image) & has_boxes for image in examples])  # [kinds of image, K]
+    factors = labelled * len(annotations) / (counts @ labelled).clip(min=1)
+    return factors.max(1).clip(1, _MOST_REPEATS)[kinds]
 
 
 def draw_in_proportion(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

@@ -152,3 +152,33 @@ def test_every_pixel_comes_with_the_unlabelled_classes_of_its_image(tmp_path, ti
         assert (unlabelled_at(pixels, batch) == ~colours)[colours.any(2)].all()
         mixed += int((colours.any(1).sum(1) > 1).sum())
     assert 5 < mixed < 24
+
+
+@pytest.mark.parametrize(
+    ("sets", "share_of_first"),
+    [
+        ([("ab", 8), ("b", 8)], 2 / 3),
+        ([("a", 8), ("b", 8)], 1 / 2),
+        ([("a", 12), ("b", 4)], 1 / 2),
+        ([("a", 38), ("b", 2)], 40 / 48),  # the small set's images come 4 times, not 20
+        ([("ab", 12), ("ab", 4)], 3 / 4),
+    ],
+)
+def test_a_set_that_alone_labels_a_class_comes_more_often(tmp_path, sets, share_of_first):
+    for number, (names, count) in enumerate(sets):
+        images = [{"id": index, "file_name": f"{number}-{index}.png"} for index in range(count)]
+        for image in images:
+            Image.new("RGB", (32, 32), (number, image["id"], 0)).save(tmp_path / image["file_name"])
+        categories = [{"id": id, "name": name} for id, name in enumerate(names, 1)]
+        boxes = [
+            {"image_id": image["id"], "category_id": one["id"], "bbox": [5, 5, 20, 20]}
+            for image in images
+            for one in categories
+        ]
+        content = {"images": images, "categories": categories, "annotations": boxes}
+        (tmp_path / f"{number}.json").write_text(json.dumps(content))
+    files = "0.json", "1.json"
+    train = load_splits(DataConfig(root=str(tmp_path), train=files, val=files), 0).train
+    loader = TrainingBatches(train, AugmentConfig(), 32, 32, 0, 4)
+    shown = np.concatenate([loader.indices(step)[0] for step in range(500)])
+    assert (shown < sets[0][1]).mean() == pytest.approx(share_of_first, abs=0.02)
