@@ -10,13 +10,14 @@ from contextlib import suppress
 from pathlib import PurePath
 
 import numpy as np
+from PIL import Image
 
 from detector.datasets.annotations import Annotations
 from detector.datasets.classes import unscored_labels
 from detector.datasets.locate import stem_of
 from detector.datasets.merging import first_copies
 from detector.errors import UserError
-from detector.portable.images import opened_image
+from detector.portable.images import deep_samples, opened_image
 
 _SHARE = 0.1
 _FEWEST_IMAGES = 5  # of a class, for it to spare one
@@ -200,6 +201,8 @@ def _is_footage(annotations: Annotations, series: Clip) -> bool:
 
 
 def _thumbnail(annotations: Annotations, index: int) -> np.ndarray:
+    if deep := deep_samples(annotations.path(index)):
+        return np.asarray(Image.fromarray(deep.values.mean(2, dtype=np.float32)).resize((32, 32)))
     with opened_image(annotations.path(index)) as image:
         image.draft("L", (32, 32))
         return np.asarray(image.convert("F").resize((32, 32)))

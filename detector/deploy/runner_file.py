@@ -17,6 +17,7 @@ from detector.portable.runner import Detector
 _HEAD = f'''"""Run a detector that was exported to ONNX. From amp-detector {__version__}, under the MIT licence.
 
 It needs Python 3.10 or later, and: pip install numpy pillow onnxruntime
+Images with deep colour, floats, more bands or several pages also need: pip install tifffile imagecodecs
 
     python run_model.py photo.jpg photos/       # uses model.onnx beside this file, and prints JSON
 
@@ -42,10 +43,13 @@ class SourcesImporter(InspectLoader):
 
     def find_spec(self, name, path=None, target=None):
         is_here = name.partition(".")[0] == PACKAGE and self.get_source(name) is not None
-        return spec_from_loader(name, self, is_package=name == PACKAGE) if is_here else None
+        return spec_from_loader(name, self, is_package=self.is_package(name)) if is_here else None
+
+    def is_package(self, name):
+        return f"{name}.__init__".partition(".")[2] in SOURCES
 
     def get_source(self, name):
-        return SOURCES.get(name.partition(".")[2] or "__init__")
+        return SOURCES.get((name + ".__init__" * self.is_package(name)).partition(".")[2])
 
     def get_code(self, name):
         return compile(self.get_source(name), f"{__file__}/{name}.py", "exec")
@@ -62,8 +66,9 @@ if __name__ == "__main__":
 
 def runner_source() -> str:
     """Return the text of run_model.py."""
-    modules = sorted(Path(portable.__file__).parent.glob("*.py"))
-    sources = (f"\nSOURCES[{path.stem!r}] = r'''{path.read_text(encoding='utf-8')}'''\n" for path in modules)
+    folder = Path(portable.__file__).parent
+    modules = {".".join(path.relative_to(folder).with_suffix("").parts): path for path in sorted(folder.rglob("*.py"))}
+    sources = (f"\nSOURCES[{name!r}] = r'''{path.read_text(encoding='utf-8')}'''\n" for name, path in modules.items())
     return "".join([_HEAD, *sources, _TAIL])
 
 

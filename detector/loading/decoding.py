@@ -8,18 +8,18 @@ import torch
 from PIL import Image
 
 from detector.portable.images import decode_array
-from detector.portable.pixels import ReadOptions, to_array
+from detector.portable.pixels import ReadOptions, as_picture, to_array
 
 _DEFAULT_OPTIONS = ReadOptions()
 
 
 class DecodedImage(NamedTuple):
-    pixels: torch.Tensor  # RGB [3, H, W]
+    pixels: torch.Tensor  # [C, H, W]
     reduction: int = 1  # the file's sides are this many times as long
 
     @staticmethod
     def of(pixels: np.ndarray, reduction: int = 1) -> "DecodedImage":
-        """Wrap an array [H, W, 3]."""
+        """Wrap an array [H, W, C]."""
         return DecodedImage(torch.from_numpy(pixels).permute(2, 0, 1), reduction)
 
     @property
@@ -33,15 +33,11 @@ def decode_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> D
     return DecodedImage.of(*decode_array(path, options))
 
 
-def read_image(path: str | Path, options: ReadOptions = _DEFAULT_OPTIONS) -> torch.Tensor:
-    return decode_image(path, options).pixels
-
-
-def to_tensor(image: Image.Image, options: ReadOptions = _DEFAULT_OPTIONS) -> torch.Tensor:
-    """Return the pixels as uint8 RGB [3, H, W]."""
-    return DecodedImage.of(to_array(image, options)).pixels
+def to_tensor(image: Image.Image, options: ReadOptions = _DEFAULT_OPTIONS, name: str = "The image") -> torch.Tensor:
+    """Return the pixels as uint8 [C, H, W]."""
+    return DecodedImage.of(to_array(image, options, name)).pixels
 
 
 def to_picture(pixels: torch.Tensor) -> Image.Image:
-    """Return a copy of uint8 RGB [3, H, W] as an image of Pillow's."""
-    return Image.fromarray(pixels.permute(1, 2, 0).cpu().numpy())
+    """Return a copy of uint8 [C, H, W] as an RGB image of Pillow's."""
+    return as_picture(pixels.permute(1, 2, 0).cpu().numpy())

@@ -1,14 +1,17 @@
-"""Turning an opened image of any mode into RGB bytes, by one rule for training and prediction."""
+"""Turning an opened image of any mode or an array into a model's bands, by one rule for training and prediction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
+from .bands.raster import Raster, exif_orientation, model_bands, upright
 from .user_error import UserError
 
+BRIGHTEST_FLOAT = 4  # sharpening or standardising takes a float image somewhat past 1, and one in 0..255 goes far past
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,6 +30,8 @@ class ReadOptions:
     exif: str = "auto"  # as `data.exif`: the image is turned as a viewer shows it, unless this is "ignore"
     contrast: str | None = None  # as `model.contrast`, for images of more than 8 bits
     size_limits: tuple[float, float] | None = None  # on the short and the long side, if the image is resized next
+    channels: int | None = None  # as `model.channels`; None is RGB
+    any_bands: bool = False  # for pictures: an image with other bands comes with those, instead of being refused
 
 
 def resized_size(
@@ -54,53 +59,83 @@ def request_reduced_decoding(image: Image.Image, options: ReadOptions) -> int:
     return width // image.width
 
 
-def to_array(image: Image.Image, options: ReadOptions) -> np.ndarray:
-    """Return the pixels as uint8 RGB [H, W, 3]."""
-    return np.array(as_seen(image, options))
+def to_array(image: Image.Image | Raster, options: ReadOptions, name: str = "The image") -> np.ndarray:
+    """Return the upright pixels as uint8 [H, W, channels]."""
+    turns = options.exif != "ignore"
+    if isinstance(image, Image.Image):
+        image = raster_of(turned_upright(image, exif_orientation(image) if turns else 1))
+    pixels = model_bands(image, name, options.channels, options.contrast, options.any_bands)
+    return np.require(upright(pixels, image.orientation if turns else 1), requirements="CW")
 
 
-def as_seen(image: Image.Image, options: ReadOptions) -> Image.Image:
-    """Return the image upright and in RGB, which may be the image itself."""
-    orientation = 1 if options.exif == "ignore" else exif_orientation(image)
-    return turned_upright(_to_rgb(image, options.contrast), orientation)
+def raster_of(image: Image.Image) -> Raster:
+    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
+        mode = image.mode
+    else:
+        mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * image.has_transparency_data
+    bands = 1 if mode[0] in "IF" else len(mode)
+
+    def read() -> np.ndarray:
+        return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
+
+    return Raster(image.height, image.width, bands, read, bands > 2, "stated" if bands in (2, 4) else "no")
 
 
-def array_to_rgb(array: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """Return an RGB, RGBA or grey array as RGB [H, W, 3]. Floats stay as they are, and the rest becomes uint8."""
-    pixels = np.atleast_3d(array)
-    if array.ndim not in (2, 3) or pixels.shape[2] not in (1, 3, 4):
-        raise UserError(f"An array must be RGB, RGBA or grey of shape [H, W, channels], not {list(array.shape)}.")
-    is_deep_grey = pixels.shape[2] == 1 and pixels.dtype == np.uint16
-    if pixels.size == 0 or not (pixels.dtype == np.uint8 or pixels.dtype.kind == "f" or is_deep_grey):
-        raise UserError(f"An image must hold uint8, or float in 0..1, not {array.dtype} {list(array.shape)}.")
-    if is_deep_grey:
-        return to_array(Image.fromarray(pixels[..., 0]), options)
-    if pixels.shape[2] == 4 and pixels.dtype == np.uint8:
-        return to_array(Image.fromarray(pixels), options)
-    return pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
+def from_array(array: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Return an array [H, W] or [H, W, bands] as [H, W, channels]. It becomes uint8, but floats in 0..1 may stay."""
+    values, wanted = np.atleast_3d(array), options.channels or 3
+    name = f"An array {list(array.shape)}, read as [H, W, channels],"
+    if array.ndim not in (2, 3):
+        raise UserError(f"An array must be of shape [H, W, channels] or [H, W], not {list(array.shape)}.")
+    if values.size == 0 or not (values.dtype.kind == "f" or (values.dtype.kind in "ui" and values.itemsize <= 4)):
+        raise UserError(
+            f"An image must hold uint8, up to 32-bit integers, or float in 0..1, not {array.dtype} {list(array.shape)}."
+        )
+    height, width, bands = values.shape
+    if values.dtype.kind == "f":
+        finite = values if np.isfinite(values).all() else np.nan_to_num(values, posinf=0, neginf=0)
+        is_scaled = np.abs(finite).max() <= BRIGHTEST_FLOAT
+        # Floats in other units are samples to a model of bands, and otherwise a mistake that the caller names.
+        if is_scaled or not (options.channels or options.any_bands):
+            if bands == wanted or (bands, wanted) == (1, 3):
+                return finite if bands == wanted else finite.repeat(3, axis=2)
+            values = as_uint8(finite)
+    raster = Raster(height, width, bands, lambda: values, bands in (3, 4), "possible" if bands in (2, 4) else "no")
+    return to_array(raster, options, name)
+
+
+def as_uint8(pixels: np.ndarray) -> np.ndarray:
+    """Return bytes as they are, and floats in 0..1 as bytes."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    if pixels.max() > BRIGHTEST_FLOAT:
+        raise UserError(f"The image is float and reaches {pixels.max():.0f}. Pass uint8, or divide it by 255.")
+    return (pixels * 255).round().clip(0, 255).astype(np.uint8)
+
+
+def as_picture(pixels: np.ndarray) -> Image.Image:
+    """Show uint8 [H, W, channels] in RGB: one band as grey, two as green and magenta, and of more the first three."""
+    bands = pixels.shape[2]
+    return Image.fromarray(pixels[..., :3] if bands >= 3 else pixels[..., [bands - 1, 0, bands - 1]])
+
+
+def per_band(values: Sequence[float], channels: int | None) -> list[float]:
+    """Return `model.image_mean` or `.image_std` for each band. Where those are RGB's, other bands get their mean."""
+    count, mean = channels or 3, sum(values) / len(values)
+    return [*values, *[mean] * (count - len(values))] if count >= len(values) else [mean] * count
 
 
 def resize_bilinear(pixels: np.ndarray, height: int, width: int, antialias: bool) -> np.ndarray:
-    """Resize uint8 [H, W, 3] as torchvision does in training: first the width, then the height, rounding after each."""
+    """Resize uint8 [H, W, C] as torchvision does in training: first the width, then the height, rounding after each."""
     if antialias:
-        return np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
+        # Pillow would take a second or fourth band for alpha.
+        parts = [pixels] if pixels.shape[2] == 3 else np.moveaxis(pixels, 2, 0)
+        return np.dstack([Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR) for part in parts])
     return _resize_rows(_resize_rows(pixels.swapaxes(0, 1), width).swapaxes(0, 1), height)
 
 
 def turned_upright(image: Image.Image, orientation: int) -> Image.Image:
     return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
-
-
-def exif_orientation(image: Image.Image) -> int:
-    """Return the EXIF orientation that has yet to be applied; 1 means none."""
-    if image.format == "TIFF":  # Pillow turns these while it decodes them
-        return 1
-    try:
-        # The base class reads the header alone; PNG's own method decodes the whole image first.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except (OSError, ValueError, SyntaxError):  # viewers show such a file as it is stored
-        return 1
-    return int(orientation) if orientation in _UPRIGHT else 1
 
 
 def _resize_rows(pixels: np.ndarray, count: int) -> np.ndarray:
@@ -113,25 +148,3 @@ def _resize_rows(pixels: np.ndarray, count: int) -> np.ndarray:
     weights = (places - above).astype(np.float32)[:, None, None]
     upper, lower = pixels[above].astype(np.float32), pixels[np.minimum(above + 1, last)]
     return (upper + (lower - upper) * weights + 0.5).astype(np.uint8)
-
-
-def _to_rgb(image: Image.Image, contrast: str | None) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        if contrast == "stretch" and values.max() > values.min():
-            black, white = _range_without_outliers(values)
-        elif image.mode == "F":
-            black, white = 0.0, 1.0 if values.max() <= 1 else 255.0
-        else:
-            black, white = 0.0, 65535.0
-        image = Image.fromarray(((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _range_without_outliers(values: np.ndarray) -> tuple[float, float]:
-    """Return the lowest and highest value, except that a few dead or hot pixels far from the rest do not count."""
-    low, high = np.quantile(values, [0.001, 0.999])
-    margin = high - low or np.inf
-    return max(values.min(), low - margin), min(values.max(), high + margin)

@@ -17,11 +17,10 @@ from .detecting import detect
 from .detections import Detections
 from .images import decode_array, read_options
 from .onnx_file import INNER, open_export
-from .pixels import array_to_rgb, resized_size, to_array
+from .pixels import as_uint8, from_array, per_band, resized_size, to_array
 from .user_error import UserError
 
 _OUTSIDE_THE_GRAPH = ("tile", "tile_overlap", "contrast")
-_BRIGHTEST_FLOAT = 4  # sharpening takes a float image somewhat past 1, and one in 0..255 goes far past
 
 
 class Detector:
@@ -47,7 +46,7 @@ class Detector:
         self._warned_of: set[str] = set()
 
     def __call__(self, image: Any) -> dict[str, np.ndarray]:
-        """Detect in a file, a PIL image or an RGB array [H, W, 3].
+        """Detect in a file, a PIL image or an array [H, W, channels].
 
         Returns `boxes` [N, 4] as x1, y1, x2, y2 in the upright image's pixels, falling `scores` [N], `labels` [N], and
         from a model with masks the bool `masks` [N, H, W].
@@ -63,7 +62,7 @@ class Detector:
         elif isinstance(image, Image.Image):
             pixels = to_array(image, options)
         elif isinstance(image, np.ndarray):
-            pixels = _as_uint8(array_to_rgb(image, options))
+            pixels = as_uint8(from_array(image, options))
         else:
             raise UserError(f"An image is a path, a PIL image or an array, not a {type(image).__name__}.")
         network = partial(self.run, score=self._counted_score)
@@ -74,7 +73,7 @@ class Detector:
         return found
 
     def run(self, images: Sequence[np.ndarray], are_tiles: bool, score: float) -> list[Detections]:
-        """Run the graph on each image, uint8 [H, W, 3]. Name the caps that bind on detections from `score` up."""
+        """Run the graph on each image, uint8 [H, W, C]. Name the caps that bind on detections from `score` up."""
         return [with_binding_caps(self._run_graph(image, are_tiles), self.config, score) for image in images]
 
     def _run_graph(self, pixels: np.ndarray, is_tile: bool) -> Detections:
@@ -82,7 +81,7 @@ class Detector:
         size = (height, width) if is_tile else resized_size(height, width, config.min_size, config.max_size)
         if is_tile and not session.get_overridable_initializers():  # it cannot be told a size, but keeps a square's
             side = min(config.min_size, config.max_size)
-            square = np.tile(_as_uint8(np.array(config.image_mean).clip(0, 1)), (side, side, 1))
+            square = np.tile(as_uint8(np.clip(per_band(config.image_mean, pixels.shape[2]), 0, 1)), (side, side, 1))
             square[:height, :width] = pixels
             pixels = square
         is_batched = session.get_inputs()[0].name == "images"
@@ -99,7 +98,7 @@ class Detector:
 
 
 def graph_input(pixels: np.ndarray, is_batched: bool) -> dict[str, np.ndarray]:
-    """Return an image [H, W, 3] under the name and in the shape that the graph takes."""
+    """Return an image [H, W, C] under the name and in the shape that the graph takes."""
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
     return {"images": planes[None]} if is_batched else {"image": planes}
 
@@ -122,11 +121,3 @@ def require_changeable(stored: Mapping[str, Any], keys: Mapping[str, Any], path:
         raise UserError(f"tile_overlap must be from 0 to 0.9, not {keys['tile_overlap']!r}.")
     if keys.get("contrast") not in (None, "stretch", "fixed"):
         raise UserError(f"contrast must be stretch or fixed, not {keys['contrast']!r}.")
-
-
-def _as_uint8(pixels: np.ndarray) -> np.ndarray:
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.max() > _BRIGHTEST_FLOAT:
-        raise UserError(f"The image is float and reaches {pixels.max():.0f}. Pass uint8, or divide it by 255.")
-    return (np.nan_to_num(pixels) * 255).round().clip(0, 255).astype(np.uint8)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from detector.errors import UserError
-from detector.loading.decoding import DecodedImage, read_image
+from detector.loading.decoding import DecodedImage, decode_image
 from detector.portable.pixels import ReadOptions
 
 
@@ -63,7 +63,8 @@ def test_the_declared_size_settles_a_quarter_turn(coco, load_coco, write_image, 
     train, problems = load_coco(coco, exif=exif)
     assert train.sizes[0].tolist() == ([100, 60] if turned else [60, 100])
     assert torch.equal(
-        DecodedImage.of(*train.decode(0)).pixels, read_image(path, ReadOptions(exif="auto" if turned else "ignore"))
+        DecodedImage.of(*train.decode(0)).pixels,
+        decode_image(path, ReadOptions(exif="auto" if turned else "ignore")).pixels,
     )
     assert ("turned upright" in problems) == turned
 

@@ -189,8 +189,9 @@ def test_mistakes_are_named(tmp_path, capsys):
 def test_the_file_holds_the_package_as_it_is():
     statements = [node for node in ast.parse(runner_source()).body if ast.unparse(node).startswith("SOURCES[")]
     shipped = {node.targets[0].slice.value: node.value.value for node in statements}
-    modules = Path(runner.__file__).parent.glob("*.py")
-    assert shipped == {path.stem: path.read_text(encoding="utf-8") for path in modules}
+    folder = Path(runner.__file__).parent
+    assert len(shipped) == len(list(folder.rglob("*.py")))
+    assert all((folder / f"{name.replace('.', '/')}.py").read_text("utf-8") == text for name, text in shipped.items())
 
 
 def test_what_the_runner_restates_equals_the_original():

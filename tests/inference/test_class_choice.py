@@ -12,7 +12,7 @@ from torchvision.ops import nms
 
 import detector
 from detector import UserError
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 
 ONNX = Path(__file__).parents[1] / "fixtures/onnx/0.2.onnx"
 MERGE = {"circle": "thing", "square": "thing", "triangle": "thing"}
@@ -27,7 +27,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mosaic(shapes):
-    return torch.cat([read_image(path) for path in sorted(shapes.glob("val/*"))[:3]], 2)
+    return torch.cat([decode_image(path).pixels for path in sorted(shapes.glob("val/*"))[:3]], 2)
 
 
 @pytest.fixture

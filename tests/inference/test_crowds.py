@@ -8,7 +8,7 @@ import torch
 from torchvision.ops import box_iou
 
 import detector
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 
 CAPS = {"max_detections": 5000, "test_proposals": 5000, "test_candidates": 10000}
 WHOLE = {"min_size": 1024, "max_size": 1024}
@@ -21,7 +21,7 @@ def crowd(shapes):
     picture, boxes = torch.zeros(3, 1024, 1024, dtype=torch.uint8), []
     for number in range(64):
         image, left, top = content["images"][number % 22], number % 8 * 128, number // 8 * 128
-        picture[:, top : top + 128, left : left + 128] = read_image(shapes / image["file_name"])
+        picture[:, top : top + 128, left : left + 128] = decode_image(shapes / image["file_name"]).pixels
         own = [row["bbox"] for row in content["annotations"] if row["image_id"] == image["id"]]
         boxes += [[left + x, top + y, left + x + width, top + y + height] for x, y, width, height in own]
     return picture, torch.tensor(boxes)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import detector
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 from detector.weights.checkpoint import read_file
 
 NAMES = ["a.png", "b [1], é.PNG", "inner/a.png"]
@@ -51,7 +51,7 @@ def test_a_lone_subfolder_stays_in_the_names(predict, photos, source):
 @torch.no_grad()
 def test_the_rows_are_the_models_detections(predict, trained, photos):
     model, rows = detector.load(trained), predict("source=photos/a.png", "device=cpu")[1]
-    [expected] = model([read_image(photos / "a.png")])
+    [expected] = model([decode_image(photos / "a.png").pixels])
     boxes = torch.tensor([row["bbox"] for row in rows])
     torch.testing.assert_close(
         torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1), expected["boxes"], rtol=0, atol=2e-3
@@ -137,7 +137,9 @@ def test_a_large_jpeg_has_the_same_detections_and_a_picture_at_its_full_size(pre
     assert rows and predict("source=photos/large.jpg", "draw_threshold=1")[1] == rows
     picture = Image.open(tmp_path / "out/pictures/large.jpg")
     assert picture.size == (1600, 1200) and not picture.getexif() and "comment" not in picture.info
-    assert np.abs(np.asarray(picture, int) - read_image(photos / "large.jpg").permute(1, 2, 0).numpy()).mean() < 2
+    assert (
+        np.abs(np.asarray(picture, int) - decode_image(photos / "large.jpg").pixels.permute(1, 2, 0).numpy()).mean() < 2
+    )
 
 
 def test_a_checkpoint_with_a_nan_is_refused(run, predict, trained, shapes, tmp_path):

@@ -11,7 +11,7 @@ import detector
 from detector.config.data import DataConfig
 from detector.datasets import annotations
 from detector.datasets.splits import load_splits
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 from detector.portable.images import decode_array
 from detector.portable.pixels import ReadOptions
 
@@ -51,7 +51,9 @@ def test_one_rule_for_16_bits_serves_every_command(run, quick, trained, tmp_path
     run("eval", "checkpoint=run", "data.workers=0", "device=cpu", "output=scored")
     assert set(rules) == {"stretch"}
 
-    stretched, flat = (read_image(tmp_path / "a.png", ReadOptions(contrast=rule)) for rule in ("stretch", "fixed"))
+    stretched, flat = (
+        decode_image(tmp_path / "a.png", ReadOptions(contrast=rule)).pixels for rule in ("stretch", "fixed")
+    )
     for checkpoint, pixels in ((tmp_path / "run", stretched), (trained, flat)):
         given = [tmp_path / "a.png", values, pixels]
         *others, expected = detector.predict(checkpoint, given, score_threshold=0, device="cpu")

@@ -11,7 +11,7 @@ import torch
 
 import detector
 from detector.inference.predictor import Predictor
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def model(trained):
 
 
 def test_a_stream_reads_on_demand_and_keeps_no_image(model, shapes):
-    picture, made = read_image(shapes / "val/00001.jpg"), []
+    picture, made = decode_image(shapes / "val/00001.jpg").pixels, []
 
     def endless():
         while True:
@@ -59,7 +59,7 @@ def test_python_and_both_commands_find_the_same(run, trained, shapes, tmp_path, 
 
 @pytest.mark.parametrize("batch_size", [2, 3, 16])
 def test_batches_give_the_results_of_single_images_in_order(model, shapes, batch_size):
-    pictures = [read_image(path) for path in sorted((shapes / "val").iterdir())]
+    pictures = [decode_image(path).pixels for path in sorted((shapes / "val").iterdir())]
     images = [*pictures[:3], pictures[3][:, :80], pictures[4][:, :82], pictures[5][..., :70], *pictures[5:]]
     singles, calls = detector.predict(model, images), []
     model.register_forward_pre_hook(lambda module, inputs: calls.append(len(inputs[0])))
@@ -75,7 +75,7 @@ def test_a_generator_is_read_a_batch_ahead_and_may_reuse_its_tensor(model, shape
     def camera(frame):
         for path in paths:
             read.append(path)
-            yield frame.copy_(read_image(path)[:, : frame.shape[1]])
+            yield frame.copy_(decode_image(path).pixels[:, : frame.shape[1]])
 
     def frames():
         wide, square = torch.zeros(3, 64, 128, dtype=torch.uint8), torch.zeros(3, 128, 128, dtype=torch.uint8)

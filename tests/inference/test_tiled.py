@@ -8,7 +8,7 @@ import torch
 from torchvision.ops import box_iou
 
 import detector
-from detector.loading.decoding import read_image
+from detector.loading.decoding import decode_image
 
 
 class Finder(detector.FasterRCNN):
@@ -48,7 +48,7 @@ def test_an_object_of_any_size_and_place_is_found_once(overlap, height, width):
 
 
 def test_a_mosaic_gives_what_its_parts_give(trained, shapes):
-    parts = [read_image(path) for path in sorted((shapes / "train").iterdir())[:9]]
+    parts = [decode_image(path).pixels for path in sorted((shapes / "train").iterdir())[:9]]
     mosaic = torch.cat([torch.cat(parts[row : row + 3], 2) for row in (0, 3, 6)], 1)
     singles = detector.predict(trained, parts, score_threshold=0.6, device="cpu")
     expected = torch.cat([one["boxes"] + 128 * torch.tensor([i % 3, i // 3] * 2) for i, one in enumerate(singles)])

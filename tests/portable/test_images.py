@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 
 from detector.errors import UserError
-from detector.loading.decoding import decode_image, read_image, to_tensor
+from detector.loading.decoding import decode_image, to_tensor
 from detector.portable.images import probe_image
 from detector.portable.pixels import ReadOptions, resized_size
 
@@ -36,7 +36,7 @@ from detector.portable.pixels import ReadOptions, resized_size
 )
 def test_every_mode_becomes_rgb(tmp_path, mode, colour, suffix, rgb):
     Image.new(mode, (16, 8), colour).save(tmp_path / f"a.{suffix}")
-    image = read_image(tmp_path / f"a.{suffix}")
+    image = decode_image(tmp_path / f"a.{suffix}").pixels
     assert (image.dtype, image.shape, image[:, 4, 4].tolist()) == (torch.uint8, (3, 8, 16), rgb)
 
 
@@ -48,8 +48,8 @@ def test_images_are_turned_as_a_viewer_turns_them(write_image, suffix, orientati
         expected = np.asarray(ImageOps.exif_transpose(image))
     with Image.open(path) as image:
         assert np.array_equal(to_tensor(image).permute(1, 2, 0), expected)
-    assert np.array_equal(read_image(path).permute(1, 2, 0), expected)
-    assert probe_image(path)[:2] == read_image(path, ReadOptions(exif="ignore")).shape[1:]
+    assert np.array_equal(decode_image(path).pixels.permute(1, 2, 0), expected)
+    assert probe_image(path)[:2] == decode_image(path, ReadOptions(exif="ignore")).pixels.shape[1:]
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -59,7 +59,7 @@ def test_a_truncated_file_is_named_by_the_quick_check(write_image, suffix):
     whole = path.read_bytes()
     for length in (0, 10, len(whole) // 2):
         path.write_bytes(whole[:length])
-        for reader in (probe_image, read_image):
+        for reader in (probe_image, decode_image):
             with pytest.raises(UserError, match=f"a.{suffix}"):
                 reader(path)
 
@@ -81,7 +81,7 @@ def test_a_damaged_file_is_read_or_named(write_image, suffix, monkeypatch):
         damaged[random.integers(0, min(200, len(whole)), 3)] = random.integers(0, 256, 3)
         path.write_bytes(damaged.tobytes())
         with contextlib.suppress(UserError):
-            assert read_image(path).shape[0] == 3
+            assert decode_image(path).pixels.shape[0] == 3
 
 
 @pytest.mark.filterwarnings("error")
@@ -102,8 +102,8 @@ def test_a_narrow_range_is_stretched_in_spite_of_stray_pixels(tmp_path, dtype):
     values = np.full((80, 100), 7410, dtype)
     values[20:60, 10:50] = 7540
     Image.fromarray(values).save(tmp_path / "a.tif")
-    assert read_image(tmp_path / "a.tif", ReadOptions(contrast="stretch")).unique().tolist() == [0, 255]
-    assert len(read_image(tmp_path / "a.tif").unique()) == 1
+    assert decode_image(tmp_path / "a.tif", ReadOptions(contrast="stretch")).pixels.unique().tolist() == [0, 255]
+    assert len(decode_image(tmp_path / "a.tif").pixels.unique()) == 1
     values[0, :2] = 0, 65535
     stretched = to_tensor(Image.fromarray(values), ReadOptions(contrast="stretch"))
     assert (stretched[0, 70, 70], stretched[0, 30, 30]) == (85, 170)
@@ -137,7 +137,7 @@ def test_a_jpeg_is_decoded_no_larger_than_it_is_needed(tmp_path, size, suffix, l
     picture.paste("white", (160, 80, 480, 240))
     exif[0x0112] = 6
     picture.save(path := tmp_path / f"a.{suffix}", exif=exif)
-    (pixels, found), full = decode_image(path, ReadOptions(size_limits=limits)), read_image(path)
+    (pixels, found), full = decode_image(path, ReadOptions(size_limits=limits)), decode_image(path).pixels
     assert found == factor and resized_size(*pixels.shape[1:], *limits) == resized_size(*full.shape[1:], *limits)
     assert (pixels - torch.nn.functional.avg_pool2d(full.float(), factor)).abs().mean() < 1
 
@@ -156,16 +156,16 @@ def test_a_phones_heif_photo_is_turned_once(tmp_path, name):
     for length in (12, 300, 650):
         path.write_bytes(HEIC.read_bytes()[:length])
         with pytest.raises(UserError, match=name):
-            read_image(path)
+            decode_image(path)
 
 
 def test_without_its_library_a_heif_photo_gets_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "pi_heif", None)
     with pytest.raises(UserError, match=r"turned\.heic.*pip install pi-heif"):
-        read_image(HEIC)
+        decode_image(HEIC)
 
 
 def test_a_raw_files_preview_is_not_taken_for_the_photo(tmp_path):
     Image.new("RGB", (16, 12)).save(tmp_path / "a.DNG", "TIFF")
     with pytest.raises(UserError, match="raw files are not read"):
-        read_image(tmp_path / "a.DNG")
+        decode_image(tmp_path / "a.DNG")

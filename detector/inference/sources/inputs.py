@@ -16,7 +16,7 @@ from detector.errors import UserError
 from detector.inference.sources.image_files import Skipped, find_files
 from detector.inference.sources.video import Frame, VideoReader, is_video
 from detector.loading.decoding import DecodedImage, decode_image, to_tensor
-from detector.portable.pixels import ReadOptions, array_to_rgb
+from detector.portable.pixels import ReadOptions, from_array
 from detector.runtime.log import log
 
 
@@ -42,10 +42,11 @@ def inputs_of(images: Any, options: ReadOptions, frame_step: int = 1) -> Iterato
     elif isinstance(images, Image.Image):
         yield Input(DecodedImage(to_tensor(images, options)))
     elif isinstance(images, np.ndarray) and images.ndim < 4:
-        yield Input(DecodedImage(torch.from_numpy(array_to_rgb(images, options).copy()).permute(2, 0, 1)))
+        yield Input(DecodedImage(torch.from_numpy(from_array(images, options).copy()).permute(2, 0, 1)))
     elif isinstance(images, Tensor) and images.ndim < 4:
-        if images.ndim != 3 or len(images) != 3:
-            raise UserError(f"A tensor must be RGB of shape [3, H, W], not {list(images.shape)}.")
+        channels = options.channels or 3
+        if images.ndim != 3 or not (len(images) == channels or (options.any_bands and images.shape[2] > 4)):
+            raise UserError(f"A tensor must be [{channels}, H, W] for this model.channels, not {list(images.shape)}.")
         yield Input(DecodedImage(_checked_pixels(images.detach())))
     elif isinstance(images, Iterable) and not isinstance(images, bytes):
         for item in images:
@@ -57,14 +58,16 @@ def inputs_of(images: Any, options: ReadOptions, frame_step: int = 1) -> Iterato
 def frames_of(video: VideoReader, options: ReadOptions, frame_step: int) -> Iterator[Input]:
     try:
         for frame, image in video.frames(frame_step):
-            yield Input(DecodedImage(to_tensor(image, options)), video.path, frame=frame)
+            yield Input(DecodedImage(to_tensor(image, options, str(video.path))), video.path, frame=frame)
     except MemoryError as error:
         raise UserError(f"{video.path} has a frame that does not fit in memory.") from error
 
 
 def one_image(image: Any, frame: int = 0) -> Tensor:
     """Return a single image of any form, or that frame of a video, as uint8 on the CPU, to draw on."""
-    inputs = list(islice(inputs_of(image, ReadOptions(contrast="stretch"), frame_step=max(frame, 1)), 2))
+    inputs = list(
+        islice(inputs_of(image, ReadOptions(contrast="stretch", any_bands=True), frame_step=max(frame, 1)), 2)
+    )
     if len(inputs) != 1 or inputs[0].frame:
         is_one_video = all(one.frame and one.path == inputs[0].path for one in inputs)
         inputs = [one for one in inputs if is_one_video and one.frame and one.frame.number == frame]

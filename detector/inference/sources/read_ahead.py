@@ -18,7 +18,7 @@ from detector.inference.sources.inputs import Input, frames_of
 from detector.inference.sources.video import VideoReader, is_video
 from detector.loading.decoding import DecodedImage, decode_image
 from detector.loading.loader import same_shape_groups
-from detector.portable.images import opened_image, read_options
+from detector.portable.images import opened_raster, read_options
 from detector.portable.pixels import ReadOptions
 from detector.reports.progress import track
 from detector.runtime import ranks
@@ -77,8 +77,8 @@ def _read_image(options: ReadOptions, file: SourceFile) -> Input | str:
 
 
 def _pixel_count(file: SourceFile) -> int:
-    with suppress(UserError), opened_image(file.path) as image:
-        return image.width * image.height
+    with suppress(UserError), opened_raster(file.path) as image:
+        return image.width * image.height * max(3, image.bands) // 3  # as of RGB, for the memory that they take
     return 0
 
 

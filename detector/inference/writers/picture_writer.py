@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -16,8 +17,8 @@ from detector.inference.sources.video import is_video
 from detector.inference.writers.growing_file import adding_file
 from detector.inference.writers.video_encoder import VideoEncoder
 from detector.loading.decoding import to_picture
-from detector.portable.images import opened_image
-from detector.portable.pixels import ReadOptions, as_seen
+from detector.portable.images import decode_array
+from detector.portable.pixels import ReadOptions, as_picture
 from detector.reports.pictures import draw_detections
 from detector.runtime.log import log
 from detector.runtime.outputs import Outputs
@@ -83,10 +84,7 @@ class PictureWriter:
     def _draw(self, prediction: Prediction) -> Image.Image:
         source, found = prediction
         if source.path and source.image.reduction > 1:  # the model saw a JPEG that was decoded smaller
-            with opened_image(source.path) as image:
-                image.load()
-                picture = as_seen(image, self._options)
-            picture.info = {}  # or the photo's comment would be saved with it
+            picture = as_picture(decode_array(source.path, replace(self._options, size_limits=None))[0])
         else:
             picture = to_picture(source.image.pixels)
         if (zoom := _SMALLEST_PICTURE // max(picture.size)) > 1:

@@ -1,0 +1,1 @@
+"""Images of any depth and any number of bands, from a file's samples to the bytes that a model takes."""
