@@ -125,9 +125,24 @@ def test_odd_names(predict, frames, tmp_path):
     assert [len(read_clip(path)[0]) for path in (tmp_path / "out/pictures").iterdir()] == [1] * 4
 
 
-def test_a_cut_off_clip_says_so(predict, frames, tmp_path):
+def test_a_cut_off_clip_fails_the_command_and_keeps_its_start(predict, trained, frames, tmp_path):
     cut(write_clip(tmp_path / "in/a.mp4", frames, muxer={"movflags": "faststart"}, **LOSSLESS), 0.7)
-    assert "a.mp4 is cut off. Its first 3 frames" in predict() and len(results(tmp_path)[1]) == 3
+    assert "a.mp4 is cut off. Its first 3 frames" in predict(status=2)
+    assert len(results(tmp_path)[1]) == len(read_clip(tmp_path / "out/pictures/a.mp4")[0]) == 3
+    assert len(detector.predict(trained, tmp_path / "in/a.mp4")) == 3
+
+
+@pytest.mark.parametrize("suffix", ["264", "hevc", "ts", "m2ts", "mpg", "flv", "mkv", "mp4"])
+def test_a_video_under_an_unknown_suffix_is_named_with_the_remedy(predict, frames, tmp_path, suffix):
+    codec = {"hevc": "libx265", "mpg": "mpeg2video"}.get(suffix, "libx264")
+    options = {"x265-params": "log-level=none"}
+    path = write_clip(tmp_path / f"in/a.{suffix}", [frames[0][:64, :64]] * 2, codec, options=options)
+    shutil.copy(path, tmp_path / "in/cam.bin")
+    printed = predict(status=2)
+    assert "cam.bin. Files with this suffix are not read" in printed and "2 frames of 1 video" in printed
+    assert "Convert or rename" in predict("source=in/cam.bin", status=2)
+    shutil.copy(path, tmp_path / "cam.mp4")
+    assert "2 frames of 1 video" in predict("source=cam.mp4")
 
 
 def test_an_unreadable_clip_raises_in_python_unless_there_are_other_files(trained, clip):

@@ -95,15 +95,16 @@ def test_any_colour_matrix_is_converted_or_named(tmp_path, matrix):
             read(path)
 
 
-@pytest.mark.parametrize("default", [0, 1])
-def test_the_default_track_is_read(tmp_path, default):
+@pytest.mark.parametrize("defaults, expected", [([0], 16), ([1], 32), ([], 32), ([0, 1], 32)])
+def test_the_default_track_is_read_or_else_the_largest(tmp_path, defaults, expected):
     with av.open(tmp_path / "a.mkv", "w") as container:
         streams = [container.add_stream("ffv1", 10, width=side, height=side) for side in (16, 32)]
-        streams[default].disposition = av.stream.Disposition.default
+        for default in defaults:
+            streams[default].disposition = av.stream.Disposition.default
         for stream in streams:
             frame = av.VideoFrame.from_ndarray(np.zeros((stream.height * 3 // 2, stream.width), np.uint8), "yuv420p")
             container.mux(stream.encode(frame) + stream.encode())
-    assert len(read(tmp_path / "a.mkv")[0][1]) == (16, 32)[default]
+    assert len(read(tmp_path / "a.mkv")[0][1]) == expected
 
 
 @pytest.mark.parametrize("stretch", [1, 2])
@@ -131,6 +132,14 @@ def test_a_whole_file_gives_every_frame_and_no_warning(tmp_path, warnings, name)
     assert not warnings
     with closing(VideoReader(path)) as video:
         assert 30 <= video.estimated_frames() < 55
+
+
+@pytest.mark.parametrize(
+    "name, codec",
+    [("a.mpg", "mpeg2video"), ("a.m2v", "mpeg2video"), ("a.m1v", "mpeg1video"), ("a.wmv", "wmv2"), ("a.nut", "ffv1")],
+)
+def test_a_whole_file_of_an_older_kind_is_not_called_cut_off(tmp_path, warnings, name, codec):
+    assert len(read(write_clip(tmp_path / name, FRAMES, codec, options={"strict": "-1"}))) == 30 and not warnings
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from detector.datasets.problems import some
 from detector.errors import UserError
-from detector.inference.sources.video import NEEDS_PYAV, VIDEO_SUFFIXES, is_video
+from detector.inference.sources.video import NEEDS_PYAV, VIDEO_SUFFIXES, is_video, starts_as_video
 from detector.portable.images import (
     HEIF_SUFFIXES,
     IMAGE_SUFFIXES,
@@ -32,7 +32,7 @@ READ_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 _TEXT_SUFFIXES = (".txt", ".json", ".xml", ".csv")  # labels, which are too many to open
 _UNREAD_SUFFIXES = (
     *(".jxl", ".jxr", ".psd", ".exr", ".hdr", ".tga", ".pcx", ".pbm", ".pnm", ".pfm", ".dds", ".qoi", ".svg", ".dcm"),
-    *(".fits", ".czi", ".nd2", ".lif", ".rm", ".rmvb", ".r3d", ".braw", ".cine", ".seq", ".obu", ".266", ".vvc"),
+    *(".fits", ".czi", ".nd2", ".lif", ".rm", ".rmvb", ".r3d", ".braw", ".cine", ".seq", ".266", ".vvc"),
 )
 # How JPEG, PNG, GIF, TIFF, WebP, AVI, MP4 and its kin but for sound, and Matroska begin.
 _PICTURE_START = re.compile(
@@ -93,7 +93,7 @@ def find_files(source: Path, skipped: Skipped) -> list[Path]:
     for path in found:
         if reason := unread.get(path.suffix.lower()):
             skipped.add(path, reason)
-        elif is_named or path.suffix.lower() in READ_SUFFIXES:
+        elif path.suffix.lower() in READ_SUFFIXES or (is_named and not starts_as_video(path)):
             paths.append(path)
         else:
             skipped.add(path, "Files with this suffix are not read. Convert or rename them, as to .jpg, .png or .mp4.")
@@ -174,7 +174,7 @@ def _may_be_picture(path: Path) -> bool:
         return True
     if path.suffix.lower() not in _TEXT_SUFFIXES:
         with suppress(OSError), path.open("rb") as file:
-            return bool(_PICTURE_START.match(file.read(12)))
+            return bool(_PICTURE_START.match(file.read(12))) or starts_as_video(path)
     return False
 
 

@@ -37,7 +37,7 @@ def read_files(
         for file in track(files, "image" if len(images) == len(files) else "file", visible=len(files) > 1):
             if is_video(file.path):
                 try:
-                    yield from _read_video(file, options, frame_step, frame_ids, threads)
+                    yield from _read_video(file, options, frame_step, frame_ids, threads, skipped)
                 except UserError as error:
                     skipped.report(file.path, error)
             elif isinstance(result := next(results), Input):
@@ -83,7 +83,7 @@ def _pixel_count(file: SourceFile) -> int:
 
 
 def _read_video(
-    file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int], threads: Threads
+    file: SourceFile, options: ReadOptions, frame_step: int, ids: Iterator[int], threads: Threads, skipped: Skipped
 ) -> Iterator[Input]:
     with closing(VideoReader(file.path)) as video:
         progress = track(range(math.ceil(video.estimated_frames() / frame_step)), f"{file.path.name[-40:]}: frame")
@@ -92,6 +92,8 @@ def _read_video(
             while frame := next(ahead):
                 next(progress, None)  # the estimate may be too low
                 yield frame._replace(id=next(ids), name=file.name)
+        if not video.is_whole:
+            skipped.add(file.path, "Only the frames that are cut off or damaged are missing.")
 
 
 def _read_group(

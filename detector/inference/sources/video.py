@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,10 +18,18 @@ if TYPE_CHECKING:
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ogv", ".wmv", ".asf", ".flv", ".mxf"),
     *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".m2t", ".vob", ".3g2", ".f4v", ".qt", ".divx", ".dv", ".dav"),
+    *(".mod", ".tod", ".trp", ".wtv", ".ogm", ".nut", ".mj2"),
     *(".h264", ".264", ".avc", ".h265", ".265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".ivf", ".y4m"),  # bare streams
+    *(".m1v", ".mpv", ".h263", ".vc1", ".av1", ".obu"),
 )
 NEEDS_PYAV = "Videos need PyAV. Run: pip install av"
 
+# How these begin: MP4 and QuickTime, AVI, Matroska, FLV, MPEG's program and transport streams, bare H.264 and HEVC.
+_VIDEO_START = re.compile(
+    rb"....ftyp(iso|mp4|avc|qt|3g)|RIFF....AVI |\x1aE\xdf\xa3|FLV\x01|\0\0\x01[\xb3\xba]|(G.{187}){4}|(....G.{187}){4}"
+    rb"|\0\0\0\x01(\x09|[\x27\x47\x67][\x42\x4d\x64]|[\x40\x46]\x01)",
+    re.DOTALL,
+)
 _DEFAULT_RATE = 25  # frames a second, for a file that gives none
 _LENGTH_TOLERANCE = 0.5  # seconds by which a whole file may end before the length in its header
 _UNSPECIFIED, _RESERVED, _YCGCO = 2, 3, 8  # colour matrices, as ITU-T H.273 numbers them
@@ -48,6 +57,12 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
+def starts_as_video(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_VIDEO_START.match(file.read(1024)))
+    return False
+
+
 class VideoReader:
     """An open video, to be read once. It raises `UserError` if no frame can be read, or one cannot be converted."""
 
@@ -58,11 +73,15 @@ class VideoReader:
         self._container = _open(path)
         cover_art = av.stream.Disposition.attached_pic
         streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
-        streams.sort(key=lambda stream: not stream.disposition & av.stream.Disposition.default)
+        streams.sort(key=_preference, reverse=True)
         if not streams or streams[0].codec_context is None:
             self._container.close()
             raise UserError(f"{path} has {'a codec that PyAV cannot decode' if streams else 'no video track'}.")
         self._stream = streams[0]
+        if len(streams) > 1:
+            size = f"{self._stream.width}x{self._stream.height}"
+            log.info(f"{path} has {len(streams)} video tracks. Only track {self._stream.index}, of {size}, is read.")
+        self.is_whole = True  # until `frames` has ended and found otherwise
         self._crop = _stated_crop(self._container, self._stream.index)
         self.pixel_count = self._stream.width * self._stream.height
         self._stream.thread_type = "AUTO"
@@ -91,6 +110,7 @@ class VideoReader:
             count += 1
         if not count:
             raise UserError(f"{self.path} has no frame that can be read. It is cut off or damaged.")
+        self.is_whole = not (self._is_cut_off() or self._is_damaged)
         if self._is_cut_off():
             log.warning(f"{self.path} is cut off. Its first {count:,} frames were read, up to {time:.2f} s.")
         elif self._is_damaged:
@@ -184,6 +204,14 @@ class VideoReader:
 
     def _stated_seconds(self) -> float:
         return (self._container.duration or 0) / 1_000_000
+
+
+def _preference(stream: "av.VideoStream") -> tuple[bool, int]:
+    """Rank a track: one that is marked as the default comes first, and then the largest, which is no preview."""
+    import av
+
+    pixels = stream.width * stream.height if stream.codec_context else 0
+    return bool(stream.disposition & av.stream.Disposition.default), pixels
 
 
 def _open(path: Path) -> "av.container.InputContainer":
