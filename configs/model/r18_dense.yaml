@@ -13,6 +13,7 @@ roi_pooling: deformable
 cascade_ious: [0.5, 0.65]
 roi_samples: 64
 roi_positive_fraction: 0.5
+keypoint_samples: 8
 iou_aware: true
 box_loss: giou
 voting_iou: 0.65

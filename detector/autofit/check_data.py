@@ -10,6 +10,7 @@ import numpy as np
 from detector.autofit.anchor_fit import Geometry, better_input_size, sample_sides
 from detector.autofit.choices import crowding_warning, fit_keys, settled_keys
 from detector.autofit.duplicates import find_duplicates
+from detector.autofit.keypoint_fit import fitted_splits, with_points_of
 from detector.config.data import DataConfig
 from detector.config.keys import as_overrides
 from detector.config.layers import Keys, Resolved
@@ -49,9 +50,11 @@ def inspect_data(resolved: Resolved[RunConfig], data: DataConfig, starting_class
     loaded = load_splits(
         data, config.seed, decode=True, wanted=Wanted.by(config.model), starting_classes=starting_classes
     )
+    resolved = with_points_of(loaded.train, resolved)
+    loaded, point_notes = fitted_splits(loaded, resolved.config)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
-    problems = loaded.problems + _rare_class_notes(counts["train"]["per_class"])
+    problems = loaded.problems + point_notes + _rare_class_notes(counts["train"]["per_class"])
     for name, split in splits.items():
         problems += find_duplicates(split).lines(name)
 

@@ -74,6 +74,8 @@ def _idle_keys(config: Any) -> Iterator[tuple[str, str]]:
             yield anchors, "on the dense first stage, which has no anchors. Leave it out, or set model.first_stage=rpn"
         else:
             yield "model.dense_stride", "on an RPN. Leave it out, or set model.first_stage=dense"
+        if not config.model.keypoints:
+            yield "model.keypoint_*", "without model.keypoints=true"
         if config.model.cascade_ious:
             yield "model.roi_*tive_iou", "beside model.cascade_ious, which gives each box stage its IoU"
     elif isinstance(config, ExportConfig) and config.dtype != "int8":

@@ -25,6 +25,7 @@ DETECTION_KEYS = (
     "rpn_nms_iou",
     "test_candidates",
     "test_proposals",
+    "keypoint_sigmas",
 )
 # The keys that give the pretrained tensors their shapes.
 SHAPE_KEYS = ("backbone", "stem_channels", "version", "fpn_channels", "head_channels", "roi_size")
@@ -33,7 +34,10 @@ TRAINING_KEYS = (
     *("recompute", "train_norm_affine", "frozen_stages", "freeze_last_stage", "frozen_statistics", "box_loss"),
     *("rpn_negative_iou", "rpn_positive_iou", "rpn_samples", "rpn_positive_fraction", "train_candidates"),
     *("roi_negative_iou", "roi_positive_iou", "roi_samples", "roi_positive_fraction", "train_proposals"),
+    *("keypoint_flips", "keypoint_samples"),
 )
+_PAIRED_POINTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+COCO_KEYPOINTS = ("nose", *(f"{side}_{part}" for part in _PAIRED_POINTS for side in ("left", "right")))
 
 _RESNETS = ("resnet10", "resnet18", "resnet34", "resnet50", "resnet101")
 
@@ -48,6 +52,8 @@ Sizes = tuple[Annotated[float, Meta(ge=4, le=16384)], ...]
 Ratios = tuple[Annotated[float, Meta(ge=0.01, le=100)], ...]
 Means = Annotated[tuple[float, ...], Meta(min_length=3, max_length=3)]
 Deviations = Annotated[tuple[Annotated[float, Meta(ge=1e-6)], ...], Meta(min_length=3, max_length=3)]
+Names = Annotated[tuple[str, ...], Meta(max_length=1000)]
+Sigmas = tuple[Annotated[float, Meta(gt=0, le=10)], ...]
 if TYPE_CHECKING:
     Threshold = float  # "best" becomes a number when the model is opened
 else:
@@ -72,6 +78,11 @@ class ModelConfig:
     masks: Annotated[bool, means("Mask R-CNN: a mask for every detection")] = False
     aligned_masks: Annotated[bool, means("false: torchvision's masks, shifted and rounded by up to a pixel")] = True
     keypoints: Annotated[bool, means("Keypoint R-CNN: the data's points for every detection")] = False
+    keypoint_names: Annotated[Names, means("[]: those of the training set; in detector.build, COCO's 17")] = ()
+    keypoint_flips: Annotated[tuple[int, ...], means("each point's partner in a mirror, from 0; []: the data's")] = ()
+    keypoint_sigmas: Annotated[Sigmas, means("of keypoint_AP; []: the data's, COCO's for its 17, or else 0.05")] = ()
+    keypoint_convs: Annotated[tuple[Width, ...], means("the keypoint head's widths; []: by fpn_channels")] = ()
+    keypoint_samples: Annotated[Count, means("positive proposals per image in the keypoints' loss")] = 32
     rotated: Annotated[bool, means("a rotated box for every detection")] = False
     recompute: Annotated[bool, means("save memory by running the backbone again in backward")] = False
     fpn_channels: Annotated[Width, means("the pyramid's width")] = 256
@@ -121,7 +132,13 @@ class ModelConfig:
     def from_timm(self) -> bool:
         return self.backbone.startswith("timm/")
 
+    @property
+    def point_names(self) -> tuple[str, ...]:
+        return self.keypoint_names or COCO_KEYPOINTS
+
     def __post_init__(self) -> None:
+        if len(set(self.keypoint_names)) < len(self.keypoint_names):
+            raise UserError(f"model.keypoint_names must all differ, unlike {list(self.keypoint_names)}.")
         if self.backbone not in (*_RESNETS, "custom") and not self.from_timm:
             raise UserError(f"model.backbone must be {', '.join(_RESNETS)} or timm/NAME, not {self.backbone!r}.")
         if list(self.cascade_ious) != sorted(self.cascade_ious):

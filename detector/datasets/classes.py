@@ -114,18 +114,18 @@ def match_classes(val: Annotations, classes: Sequence[str], problems: list[str])
     return val
 
 
-def match_keypoints(val: Annotations, skeleton: Skeleton, problems: list[str]) -> Annotations:
-    """Give a val split the model's keypoints, matched by name, and note those that the model lacks."""
+def match_keypoints(val: Annotations, skeleton: Skeleton, problems: list[str], key: str = "val") -> Annotations:
+    """Give a split the model's keypoints, matched by name, and note those that the model lacks."""
     own = val.skeleton
     unknown = [name for name, place in zip(own.names, own.places_among(skeleton.names)) if place < 0]
     is_numbered = not (own.is_named and skeleton.is_named)
     if unknown and (is_numbered or len(unknown) == len(own.names)):
         raise UserError(
-            f"data.val: the {len(own.names)} keypoints of {val.source} ({some(own.names)}) are not the model's "
+            f"data.{key}: the {len(own.names)} keypoints of {val.source} ({some(own.names)}) are not the model's "
             f"{len(skeleton.names)} ({some(skeleton.names)}).\nKeypoints are matched by name, or else by their order."
         )
     if unknown:
-        problems.append(f"val: keypoints that the model does not have, not scored: {some(unknown)}")
+        problems.append(f"{key}: keypoints that the model does not have, left out: {some(unknown)}")
     return val.with_skeleton(skeleton)
 
 

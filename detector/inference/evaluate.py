@@ -42,6 +42,7 @@ from detector.runtime.outputs import Outputs
 from detector.scoring.analysis import analyse
 from detector.scoring.bootstrap import compare
 from detector.scoring.coco_metrics import score_and_match
+from detector.scoring.geometries import GEOMETRIES
 from detector.scoring.matching import Matches
 from detector.scoring.results import Results, open_results, read_results
 from detector.scoring.scores import Scores
@@ -153,7 +154,8 @@ def _score_models(
 
 def _score_results_file(config: EvalConfig, outputs: Outputs) -> dict[str, Any]:
     records = open_results(Path(config.detections or ""))
-    val = read_val(config.data, 0, None, config.model, Wanted(masks=any(records.column("segmentation"))))
+    wanted = Wanted(**{one.model_key: any(records.column(one.key)) for one in GEOMETRIES})
+    val = read_val(config.data, 0, None, config.model, wanted)
     results = read_results(records, val, config.numbering)
     del records  # many times as large as the table
     scores, matches = score_and_match(val, results, config.model.max_detections)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detector.autofit.choices import crowding_warning
+from detector.autofit.keypoint_fit import for_points_of
 from detector.config.data import DataConfig
 from detector.config.model import ModelConfig
 from detector.datasets.annotations import ONLY_BOXES, Annotations, Wanted, clean_name
@@ -32,7 +33,8 @@ class Candidate:
 
 def read_val(data: DataConfig, seed: int, classes: list[str] | None, model: ModelConfig, wanted: Wanted) -> Annotations:
     """Read the split to score, for a model with these classes, and report its problems."""
-    return _reported(*load_val(data, classes and _named(classes, data, seed), seed, wanted), model)
+    val, problems = load_val(data, classes and _named(classes, data, seed), seed, wanted)
+    return _reported(for_points_of(model, val, problems), problems, model)
 
 
 def read_shared_val(
@@ -68,6 +70,10 @@ def read_shared_val(
         val = match_classes(val, classes, problems)
     else:
         val, problems = load_val(data, classes, seed, wanted, run)
+    with_points = [config for one in candidates if (config := one.predictor.model.config).keypoints]
+    if len({config.point_names for config in with_points}) > 1:
+        raise UserError("The models' keypoints differ. To compare their boxes, set model.keypoints=false.")
+    val = for_points_of(with_points[-1], val, problems) if with_points else val
     return _reported(val, problems, lead.predictor.model.config)
 
 

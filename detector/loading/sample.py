@@ -13,6 +13,7 @@ from detector.batch import Batch, pad_batch, round_up
 from detector.datasets.annotations import Annotations
 from detector.datasets.objects import Objects
 from detector.loading.decoding import DecodedImage
+from detector.loading.sample_keypoints import SampleKeypoints
 from detector.loading.sample_masks import SampleMasks
 
 Size = tuple[int, int]  # height and width
@@ -34,7 +35,10 @@ class Geometry(Protocol):
 
 
 # What a split's stored columns become in an image of some size.
-_GEOMETRIES: dict[str, Callable[[Any, Size], Geometry]] = {"segmentations": SampleMasks.of_outlines}
+_GEOMETRIES: dict[str, Callable[[Any, Annotations, Size], Geometry]] = {
+    "segmentations": lambda outlines, split, size: SampleMasks.of_outlines(outlines, size),
+    "keypoints": lambda points, split, size: SampleKeypoints(points, split.skeleton.flips),
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Sample:
         """Pair a decoded image of the split with the objects that training uses."""
         objects, scale = split.target_objects(index), 1 / image.reduction
         for name in objects.keys() & _GEOMETRIES:
-            objects[name] = _GEOMETRIES[name](objects[name], image.original_size)
+            objects[name] = _GEOMETRIES[name](objects[name], split, image.original_size)
         unlabelled = np.tile(split.unlabelled_in(index), (4, 1)) if any(split.gaps) else None
         return Sample(image.pixels, objects, unlabelled).moved(image.pixels, (scale, 0, 0), (0, scale, 0))
 

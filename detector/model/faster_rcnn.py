@@ -16,6 +16,7 @@ from detector.model.backbones.backbone import checked_pyramid, finest_level, mak
 from detector.model.backbones.fpn import FeaturePyramid
 from detector.model.backbones.resnet import ResNet
 from detector.model.boxes import Proposals
+from detector.model.heads.keypoint_head import KeypointHead
 from detector.model.heads.mask_head import MaskHead
 from detector.model.heads.roi_heads import RoIHeads
 from detector.model.parts import Backbone, FirstStage, Neck, SecondStage, Targets, Tensors, is_head
@@ -27,7 +28,7 @@ from detector.ops.cpu.widened import widened_layers
 from detector.ops.tensors import compute_dtype, wide_dtype
 from detector.portable.counting import with_best_threshold
 
-_HEADS = {"masks": MaskHead}  # by the `model.*` key that asks for each
+_HEADS = {"masks": MaskHead, "keypoints": KeypointHead}  # by the `model.*` key that asks for each
 _OUR_PARTS = ResNet, FeaturePyramid, RegionProposalNetwork, DenseStage, RoIHeads, *_HEADS.values()
 
 

@@ -18,6 +18,7 @@ def weighted(losses: dict[str, Tensor], config: ModelConfig, stage: int = 0) -> 
         "loss_classifier": (2 if config.iou_aware else 1) / 2**stage,
         "loss_box_reg": (2 if config.box_loss == "giou" else 1) / 2**stage,
         "loss_mask": 1,
+        "loss_keypoint": 1,
     }
     return {name: loss if weights[name] == 1 else weights[name] * loss for name, loss in losses.items()}
 

@@ -12,6 +12,7 @@ import numpy as np
 from detector.datasets.annotations import Annotations
 from detector.datasets.objects import corners
 from detector.portable.masks import Masks, Size, polygons_to_rle
+from detector.scoring import keypoint_scores
 
 Fields = dict[str, Any]  # of one object, named as in a COCO file
 
@@ -19,6 +20,7 @@ Fields = dict[str, Any]  # of one object, named as in a COCO file
 @dataclass(frozen=True)
 class ScoredGeometry:
     name: str  # its metrics are NAME_AP and so on
+    model_key: str  # that asks for it
     key: str  # of a row in a results file
     iou_type: str  # hotcoco's
     is_labelled: Callable[[Annotations], bool]  # whether any object of a split has one
@@ -26,6 +28,7 @@ class ScoredGeometry:
     fill: Callable[[Annotations, int], Fields]  # for an object that has only a box: fields that keep it from counting
     read: Callable[[Any, Annotations, Size], Fields]  # from what a user's row has under `key`. Raises if it is unusable
     converted: Callable[[Any], Fields] | None = None  # hotcoco's fields for such a value, if they are not just `key`
+    box_around: Callable[[Any], list[float]] | None = None  # for a user's row that has such a value and no box
     settings: Callable[[Annotations], Fields] = lambda split: {}  # further `Params` of hotcoco's
     cap: Callable[[Annotations, int], int] = lambda split, cap: cap  # of detections in an image and class
     # Metrics of its own, from the true boxes that were found and what their detections have under `key`.
@@ -66,4 +69,21 @@ def _has_masks(split: Annotations) -> bool:
     return split.segmentations is not None and bool(split.segmentations.present.any())
 
 
-GEOMETRIES = [ScoredGeometry("mask", "segmentation", "segm", _has_masks, Annotations.rle, _filled_box, _read_mask)]
+GEOMETRIES = [
+    ScoredGeometry(
+        name="keypoint",
+        model_key="keypoints",
+        key="keypoints",
+        iou_type="keypoints",
+        is_labelled=keypoint_scores.are_labelled,
+        label=keypoint_scores.label,
+        fill=keypoint_scores.unlabelled,
+        read=keypoint_scores.read,
+        converted=keypoint_scores.for_hotcoco,
+        box_around=keypoint_scores.box_around,
+        settings=keypoint_scores.settings,
+        cap=keypoint_scores.cap,
+        figures=keypoint_scores.median_error,
+    ),
+    ScoredGeometry("mask", "masks", "segmentation", "segm", _has_masks, Annotations.rle, _filled_box, _read_mask),
+]

@@ -1,6 +1,7 @@
 """A whole split's detections as a table: from the model or from a COCO results file, and back into one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,7 @@ def read_results(results: Records, annotations: Annotations, numbering: str = "a
     scores = results.numbers("score")
     if np.isnan(scores).any():
         raise results.error(int(np.isnan(scores).argmax()), "needs a score that is a number.")
+    _add_missing_boxes(results)
     boxes = results.boxes()
     if (backwards := boxes[:, 2:].min(1) < 0).any():  # pycocotools would not count these as false
         raise results.error(int(backwards.argmax()), "has a negative size. A bbox is [x, y, width, height].")
@@ -86,6 +88,15 @@ def read_results(results: Records, annotations: Annotations, numbering: str = "a
     for line in results.problems.lines("detections"):
         log.info(line)
     return Results(images, categories, boxes, scores, fields, areas).select(kept)
+
+
+def _add_missing_boxes(results: Records) -> None:
+    """COCO's results for keypoints have none. A row with a segmentation gets the box around that instead."""
+    for row in results.rows:
+        if not row.get("bbox") and "segmentation" not in row:
+            for geometry in GEOMETRIES:
+                with suppress(ValueError, TypeError, KeyError, OverflowError):  # the row is then named as lacking a box
+                    row.update({"bbox": geometry.box_around(row[geometry.key])} if geometry.box_around else {})
 
 
 def _read_geometries(results: Records, split: Annotations, images: np.ndarray, kept: np.ndarray) -> np.ndarray:

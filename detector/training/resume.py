@@ -13,6 +13,7 @@ from detector.config.layers import Keys, Layers, Resolved, model_layer, resolve
 from detector.config.model import DETECTION_KEYS, SHAPE_KEYS, ModelConfig
 from detector.config.run_file import RunFile, has_run_file, read_run_file
 from detector.config.training import RunConfig
+from detector.datasets.annotations import Wanted
 from detector.errors import UserError
 from detector.training.checkpoints import LAST, holds_run, quoted, read_run
 from detector.weights.checkpoint import Checkpoint, read_file, weights_file
@@ -97,6 +98,8 @@ def _new_run(resolved: Resolved[RunConfig]) -> Resolved[RunConfig]:
     if not isinstance(checkpoint, Checkpoint):
         # With another value of these, the default recipe's pretrained weights would not be used or would not fit.
         return _with_default_recipe(resolved, ["weights", *(f"model.{key}" for key in SHAPE_KEYS)])
+    # The heads say what to read of the data, which happens before the weights bring their other keys.
+    resolved = resolved.inheriting(model_layer(Wanted.by(checkpoint.config)._asdict()))
     if resolved.layers.recipe_name or not (run := run_of(checkpoint, path)):
         return _with_default_recipe(resolved, [])
     origin = path.parent.resolve().name if has_run_file(path.parent) else path.name

@@ -11,6 +11,7 @@ import torch
 
 from detector.autofit.check_data import data_paths
 from detector.autofit.choices import anchor_warning, crowding_warning
+from detector.autofit.keypoint_fit import fitted_splits, safely_flipped
 from detector.config.keys import flatten
 from detector.config.layers import Layers
 from detector.config.training import RunConfig
@@ -90,7 +91,8 @@ def _set_up(
         prepare_custom_model(custom_model, start, splits)
     config = with_absolute_paths(resolved.config)
     model.training_scale = training_scale(splits.train.sizes, config.model)
-    _warn_about_anchors_and_limits(splits, config)
+    splits, notes = fitted_splits(splits, config)
+    _warn_about_the_data(splits, config, notes)
     ensure_kernels_checked(device)
 
     stepper = cleanup.enter_context(closing(make_stepper(model, config, device)))
@@ -159,16 +161,16 @@ def _read_data(config: RunConfig, outputs: Outputs, start: Start) -> Splits:
     return splits
 
 
-def _warn_about_anchors_and_limits(splits: Splits, config: RunConfig) -> None:
+def _warn_about_the_data(splits: Splits, config: RunConfig, notes: list[str]) -> None:
     unmatched = None if config.autofit else anchor_warning(splits.train, config.model)
-    for warning in filter(None, [unmatched, crowding_warning([splits.train, splits.val], config.model)]):
+    for warning in filter(None, [*notes, unmatched, crowding_warning([splits.train, splits.val], config.model)]):
         log.info(warning)
 
 
 def _batches(splits: Splits, config: RunConfig) -> TrainingBatches:
     return TrainingBatches(
         splits.train,
-        config.augment,
+        safely_flipped(config.augment, splits.train),
         config.model.min_size,
         config.model.max_size,
         config.seed,

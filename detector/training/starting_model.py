@@ -11,6 +11,7 @@ import torch
 
 from detector.autofit.check_data import data_paths
 from detector.autofit.choices import fit_keys, settled_keys
+from detector.autofit.keypoint_fit import with_points_of
 from detector.batch import Batch, round_up
 from detector.config.data import DataConfig
 from detector.config.keys import as_overrides, to_dict
@@ -43,6 +44,7 @@ def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Res
         _require_same_classes(start.checkpoint, splits)
         return start.resolved, start.checkpoint.to_model(start.origin / LAST, to_dict(start.resolved.config.model))
     resolved, weights = with_weights(start.resolved)
+    resolved = with_points_of(splits.train, resolved)
     if (config := resolved.config).autofit:
         pixels = _affordable_pixels(config, splits.train.classes, device) if config.train.minutes else None
         fitted = fit_keys(splits, config, settled_keys(resolved), pixels)

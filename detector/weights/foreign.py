@@ -19,7 +19,6 @@ _OTHER_DETECTORS = {
     "backbone.bottom_up.": "a Detectron2",
     "roi_head.bbox_head.": "an MMDetection",
     "neck.lateral_convs.": "an MMDetection",
-    "roi_heads.keypoint_head.": "a Keypoint R-CNN",
 }
 
 
@@ -54,5 +53,5 @@ def refuse_other_detectors(path: Path, names: bytes) -> None:
         if marker.encode() in names:
             raise UserError(
                 f"{path} is {detector} checkpoint, whose layers differ from this detector's.\n"
-                "Use one of ours, or the weights of torchvision's Faster R-CNN, of its Mask R-CNN or of a ResNet."
+                "Use one of ours, or the weights of torchvision's Faster, Mask or Keypoint R-CNN or of a ResNet."
             )

@@ -21,6 +21,7 @@ from detector.runtime.log import log
 from detector.weights import download
 from detector.weights.checkpoint import Checkpoint, Weights, load_weights, read_file, take_backbone, weights_file
 from detector.weights.torchvision_import import (
+    COCO_KEYPOINT_WEIGHTS,
     COCO_MASK_WEIGHTS,
     COCO_WEIGHTS,
     from_state_dict,
@@ -30,7 +31,8 @@ from detector.weights.transfer import with_new_offsets, with_new_parts, with_new
 
 # What torchvision trains with. Its state dict holds none of this, nor sizes, anchors or caps.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std"]
-_CONVENTIONS += ["roi_aligned", "roi_sampling_ratio", "aligned_masks"]
+_CONVENTIONS += ["roi_aligned", "roi_sampling_ratio", "aligned_masks", "keypoint_convs", "keypoint_names"]
+_FROM_DATA = ("keypoint_names", "keypoint_sigmas")  # a run takes them from its data, as it does the classes
 _COCO_SHAPE = {"backbone": "resnet50", "stem_channels": 64, "fpn_channels": 256, "head_channels": 1024, "roi_size": 7}
 
 
@@ -61,7 +63,8 @@ class StartingWeights:
         keys = to_dict(self.content.config)
         if self.from_torchvision:
             return {key: keys[key] for key in (*SHAPE_KEYS, "first_stage")}
-        return {key: keys[key] for key in keys if key not in TRAINING_KEYS} | {"contrast": keys["contrast"] or "fixed"}
+        keys = {key: keys[key] for key in keys if key not in (*TRAINING_KEYS, *_FROM_DATA)}
+        return keys | {"contrast": keys["contrast"] or "fixed"}
 
     def suggested_keys(self, config: ModelConfig) -> dict[str, Any]:
         """Return the `model.*` keys that suit these weights, where the recipe says nothing."""
@@ -176,6 +179,7 @@ def _locate(weights: str, config: ModelConfig) -> Path:
         if not _fits_coco(config):
             raise UserError("weights=coco fits only model=r50_fpn and its variants. Set weights=imagenet or null.")
         by_version = COCO_MASK_WEIGHTS if config.masks else COCO_WEIGHTS
+        by_version = by_version | COCO_KEYPOINT_WEIGHTS if config.keypoints else by_version
         return download.from_torchvision_url(by_version[config.version].url, weights)
     if weights_file(Path(weights)).is_file():
         return weights_file(Path(weights))

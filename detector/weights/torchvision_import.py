@@ -1,4 +1,4 @@
-"""torchvision's Faster R-CNN and Mask R-CNN, as a model or as a state dict, in our form."""
+"""torchvision's Faster R-CNN, Mask R-CNN and Keypoint R-CNN, as a model or as a state dict, in our form."""
 
 import copy
 import hashlib
@@ -13,7 +13,7 @@ from torchvision import ops
 from torchvision.models import detection, resnet
 
 from detector.config.keys import from_dict
-from detector.config.model import LEVELS, ModelConfig
+from detector.config.model import COCO_KEYPOINTS, LEVELS, ModelConfig
 from detector.errors import UserError
 from detector.model.backbones.resnet import LAYOUTS
 from detector.weights.checkpoint import Checkpoint, Weights
@@ -26,6 +26,7 @@ COCO_MASK_WEIGHTS = {
     1: detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1,
     2: detection.MaskRCNN_ResNet50_FPN_V2_Weights.COCO_V1,
 }
+COCO_KEYPOINT_WEIGHTS = {1: detection.KeypointRCNN_ResNet50_FPN_Weights.COCO_V1}
 COCO_CLASSES = list(COCO_WEIGHTS[1].meta["categories"][1:])  # 90 labels, of which ten are unused and named "N/A"
 _CONVENTIONS = {"dcn_stages": [], "roi_aligned": False, "box_loss": "smooth_l1"}
 # Before torchvision 0.13 the convolutions of the pyramid, the RPN and the mask head were not wrapped in a Sequential.
@@ -49,6 +50,7 @@ _RENAMES = {
     **{rf"roi_heads\.mask_head\.mask_fcn{n + 1}\.(weight|bias)": rf"heads.masks.convs.{n}.\1" for n in range(4)},
     r"roi_heads\.mask_predictor\.conv5_mask\.(weight|bias)": r"heads.masks.upsample.\1",
     r"roi_heads\.mask_predictor\.mask_fcn_logits\.(weight|bias)": r"heads.masks.predictor.\1",
+    r"roi_heads\.keypoint_predictor\.kps_score_lowres\.(weight|bias)": r"heads.keypoints.predictor.\1",
 }
 
 
@@ -78,7 +80,9 @@ def rename(name: str, source: object) -> str:
     for pattern, replacement in _RENAMES.items():
         if match := re.fullmatch(pattern, name):
             return match.expand(replacement)
-    supported = "fasterrcnn_resnet50_fpn, maskrcnn_resnet50_fpn and their v2s"
+    if match := re.fullmatch(r"roi_heads\.keypoint_head\.(\d*[02468])\.(weight|bias)", name):  # ReLUs lie between
+        return f"heads.keypoints.convs.{int(match[1]) // 2}.{match[2]}"
+    supported = "fasterrcnn_resnet50_fpn, maskrcnn_resnet50_fpn, their v2s and keypointrcnn_resnet50_fpn"
     raise UserError(f"{source} has '{name}'. Only the architectures of {supported} are supported.")
 
 
@@ -130,6 +134,8 @@ def from_model(model: Any, classes: list[str] | None) -> Checkpoint:
         values[f"{prefix}_positive_iou"] = stage.proposal_matcher.high_threshold
         values[f"{prefix}_samples"] = stage.fg_bg_sampler.batch_size_per_image
         values[f"{prefix}_positive_fraction"] = stage.fg_bg_sampler.positive_fraction
+    if values.get("keypoints"):
+        values["keypoint_samples"] = max(1, int(values["roi_samples"] * values["roi_positive_fraction"]))
     return _checkpoint(values, weights, classes)
 
 
@@ -140,6 +146,8 @@ def numbered_classes(count: int) -> list[str]:
 
 def _checkpoint(values: dict[str, Any], weights: Weights, classes: list[str] | None) -> Checkpoint:
     count = len(weights["roi_heads.stages.0.classifier.weight"]) - 1
+    if not classes and count == 1 and values.get("keypoint_names") == COCO_KEYPOINTS:
+        classes = COCO_CLASSES[:1]
     classes = classes or (COCO_CLASSES if count == len(COCO_CLASSES) else numbered_classes(count))
     if len(classes) != count:
         raise UserError(f"The model has {count} classes besides the background, but classes lists {len(classes)}.")
@@ -158,9 +166,23 @@ def _architecture(weights: Weights, source: object) -> dict[str, Any]:
     channels = len(weights["rpn.conv.weight"])
     roi_size = round((pooled / channels) ** 0.5)
     sizes = {"fpn_channels": channels, "head_channels": head_channels, "roi_size": roi_size}
+    sizes |= _keypoint_keys(weights)
     version = 2 if "roi_heads.stages.0.convs.0.weight" in weights else 1
     has_masks = "heads.masks.predictor.weight" in weights
     return {"backbone": backbone, "version": version, "masks": has_masks, "aligned_masks": not has_masks, **sizes}
+
+
+def _keypoint_keys(weights: Weights) -> dict[str, Any]:
+    if "heads.keypoints.predictor.bias" not in weights:
+        return {}
+    count = len(weights["heads.keypoints.predictor.bias"])
+    biases = (weights.get(f"heads.keypoints.convs.{n}.bias") for n in range(len(weights)))
+    return {
+        "keypoints": True,
+        "keypoint_names": COCO_KEYPOINTS if count == len(COCO_KEYPOINTS) else numbered_classes(count),
+        "keypoint_convs": [len(bias) for bias in biases if bias is not None],
+        "keypoint_samples": 128,
+    }
 
 
 def _frozen_stages(body: Any) -> int:
@@ -170,7 +192,7 @@ def _frozen_stages(body: Any) -> int:
 
 def _is_coco_release(path: Path) -> bool:
     """By its name, or by the start of its SHA-256, which is part of that name."""
-    releases = [Path(weights[1].url) for weights in (COCO_WEIGHTS, COCO_MASK_WEIGHTS)]
+    releases = [Path(weights[1].url) for weights in (COCO_WEIGHTS, COCO_MASK_WEIGHTS, COCO_KEYPOINT_WEIGHTS)]
     if any(path.name == release.name for release in releases):
         return True
     return hashlib.sha256(path.read_bytes()).hexdigest().startswith(tuple(release.stem[-8:] for release in releases))
@@ -186,7 +208,7 @@ def _refuse_other_architectures(model: Any) -> None:
         require(found in kinds, f"{name or 'it'} is a {found.__name__}, not a {kinds[0].__name__}")
 
     require(isinstance(model, nn.Module), f"it is a {type(model).__name__}, not a FasterRCNN")
-    require_type("", detection.FasterRCNN, detection.MaskRCNN)
+    require_type("", detection.FasterRCNN, detection.MaskRCNN, detection.KeypointRCNN)
     require_type("backbone", detection.backbone_utils.BackboneWithFPN)
     require_type("roi_heads.box_head", detection.faster_rcnn.TwoMLPHead, detection.faster_rcnn.FastRCNNConvFCHead)
     require_type("roi_heads.box_predictor", detection.faster_rcnn.FastRCNNPredictor)
@@ -213,15 +235,20 @@ def _refuse_other_architectures(model: Any) -> None:
     require(list(pool.featmap_names) == list(body.return_layers.values()), "box_roi_pool does not use all four levels")
     require((pool.canonical_scale, pool.canonical_level) == (224, 4), "box_roi_pool has its own canonical scale")
     require(pool.output_size[0] == pool.output_size[1], "box_roi_pool's output is not square")
-    if model.roi_heads.has_mask():
-        require_type("roi_heads.mask_roi_pool", ops.MultiScaleRoIAlign)
-        require_type("roi_heads.mask_head", detection.mask_rcnn.MaskRCNNHeads)
-        require_type("roi_heads.mask_predictor", detection.mask_rcnn.MaskRCNNPredictor)
-        mask_pool = model.roi_heads.mask_roi_pool
-        require(tuple(mask_pool.output_size) == (14, 14), "mask_roi_pool's output is not 14 x 14")
-        for name in ("featmap_names", "sampling_ratio", "canonical_scale", "canonical_level"):
-            require(getattr(mask_pool, name) == getattr(pool, name), f"mask_roi_pool has its own {name}")
-        require(all(block[0].dilation == (1, 1) for block in model.roi_heads.mask_head), "mask_head is dilated")
+    for kind in ("mask", "keypoint"):
+        if getattr(model.roi_heads, f"has_{kind}")():
+            package, title = getattr(detection, f"{kind}_rcnn"), kind.title()
+            require_type(f"roi_heads.{kind}_roi_pool", ops.MultiScaleRoIAlign)
+            require_type(f"roi_heads.{kind}_head", getattr(package, f"{title}RCNNHeads"))
+            require_type(f"roi_heads.{kind}_predictor", getattr(package, f"{title}RCNNPredictor"))
+            own_pool = getattr(model.roi_heads, f"{kind}_roi_pool")
+            require(tuple(own_pool.output_size) == (14, 14), f"{kind}_roi_pool's output is not 14 x 14")
+            for name in ("featmap_names", "sampling_ratio", "canonical_scale", "canonical_level"):
+                require(getattr(own_pool, name) == getattr(pool, name), f"{kind}_roi_pool has its own {name}")
+            layers = getattr(model.roi_heads, f"{kind}_head").modules()
+            require(all(getattr(layer, "dilation", (1, 1)) == (1, 1) for layer in layers), f"{kind}_head is dilated")
+    if model.roi_heads.has_keypoint():
+        require(model.roi_heads.keypoint_predictor.up_scale == 2, "keypoint_predictor's up_scale is not 2")
     require(tuple(model.roi_heads.box_coder.weights) == (10, 10, 5, 5), "bbox_reg_weights is not (10, 10, 5, 5)")
     require(model.rpn.score_thresh == 0, "rpn_score_thresh is not 0")
     require(model.transform.fixed_size is None, "its transform has a fixed_size")

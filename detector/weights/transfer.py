@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from detector.datasets.skeletons import Skeleton
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.pooler import DeformablePooler, Pooler
 from detector.model.heads.roi_heads import RoIHeads
@@ -102,6 +103,9 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         new = [name for name, place in zip(model.classes, old_places) if place is None]
         log.info(f"Classes kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
 
+    if model.config.keypoints and source.config.keypoints:
+        state |= _predictor_for_points(state, fresh, model.config.point_names, source.config.point_names)
+
     old_ratios, ratios = source.config.anchor_ratios, model.config.anchor_ratios
     if model.config.first_stage != source.config.first_stage:
         state = {name: one for name, one in state.items() if not name.startswith("rpn.")}
@@ -116,6 +120,22 @@ def with_new_rows(model: FasterRCNN, source: Checkpoint) -> Weights:
         rearrange("rpn.predictor", len(old_ratios), old_places)
         log.info(f"Anchor ratios started afresh: {_some([str(ratio) for ratio in ratios if ratio not in old_ratios])}.")
     return state
+
+
+def _predictor_for_points(
+    state: Weights, fresh: Weights, names: tuple[str, ...], old_names: tuple[str, ...]
+) -> Weights:
+    """Return the keypoint head's last layer, with the source's weights for each point that it knows."""
+    layer, places = "heads.keypoints.predictor", torch.from_numpy(Skeleton(names).places_among(old_names))
+    weight, bias, is_kept = fresh[f"{layer}.weight"].clone(), fresh[f"{layer}.bias"].clone(), places >= 0
+    if names == old_names or len(weight) != len(state[f"{layer}.weight"]):
+        return {}
+    weight[:, is_kept] = state[f"{layer}.weight"][:, places[is_kept]].to(weight.dtype)
+    bias[is_kept] = state[f"{layer}.bias"][places[is_kept]].to(bias.dtype)
+    kept = [name for name, place in zip(names, places.tolist()) if place >= 0]
+    new = [name for name in names if name not in kept]
+    log.info(f"Keypoints kept from the weights: {_some(kept)}. Started afresh: {_some(new)}.")
+    return {f"{layer}.weight": weight, f"{layer}.bias": bias}
 
 
 def match_classes(classes: Sequence[str], old_classes: Sequence[str]) -> list[int | None]:

@@ -16,7 +16,7 @@ from detector.portable.tiles import Tiling
 
 @dataclass
 class Centres:
-    """A kind of geometry, as keypoints would be."""
+    """A further kind of geometry."""
 
     points: np.ndarray  # [N, 3] x, y, and 1 unless a crop has cut the box
 
@@ -39,7 +39,7 @@ class Centres:
 
 @pytest.mark.parametrize("tiling", [None, Tiling(48, 0.25, 48)])
 def test_a_new_column_and_a_new_geometry(write_voc, load, monkeypatch, tiling):
-    monkeypatch.setitem(sample._GEOMETRIES, "centres", lambda points, size: Centres(points))
+    monkeypatch.setitem(sample._GEOMETRIES, "centres", lambda points, split, size: Centres(points))
     sets = []
     for number, name in enumerate(["cat", "dog"], 1):
         write_voc(f"{name}/a", name, box=f"{10 * number} 20 {10 * number + 12} 30")

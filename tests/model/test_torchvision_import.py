@@ -192,7 +192,6 @@ def test_other_architectures_are_refused_by_name(small_torchvision, tmp_path):
 
     with torch.device("meta"):
         retina = detection.retinanet_resnet50_fpn(weights_backbone=None)
-        refused(detection.keypointrcnn_resnet50_fpn(weights_backbone=None), "KeypointRCNN")
         refused(retina, "RetinaNet")
         refused(detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None), "not a ResNet")
     theirs = small_torchvision()

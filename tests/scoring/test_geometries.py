@@ -1,4 +1,4 @@
-"""The scores of masks, and of a further kind of geometry, beside those of pycocotools."""
+"""The scores of masks beside those of pycocotools."""
 
 import copy
 import json
@@ -10,7 +10,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detector
 from detector.portable.masks import Masks
-from detector.scoring import coco_metrics, geometries
+from detector.scoring import coco_metrics
 from tests.scoring.test_coco_metrics import TWELVE, content
 
 
@@ -84,34 +84,3 @@ def test_a_result_without_a_usable_mask_is_named_and_the_boxes_are_scored(two_ob
     (tmp_path / "results.json").write_text(json.dumps([first, second | {"segmentation": mask}]))
     printed = run("eval", "detections=results.json", f"data.val={truth}", "output=out")
     assert "only the boxes are scored: 1 (results[1]" in printed and "AP    1.000" in printed
-
-
-def test_one_more_entry_scores_keypoints(run, tmp_path, request):
-    random = np.random.default_rng(0)
-    file = content([(5, 7, [70 * index, 0, 60, 60]) for index in range(4)])
-    rows = []
-    for index, row in enumerate(file["annotations"]):
-        points = np.column_stack([random.uniform(0, 60, (17, 2)) + row["bbox"][:2], np.full(17, 2)])
-        row |= {"keypoints": points.ravel().tolist(), "num_keypoints": 17}
-        moved = points + random.normal(0, 1 + index, (17, 3))
-        rows.append(row | {"keypoints": moved.ravel().tolist(), "score": random.random()})
-    (tmp_path / "val.json").write_text(json.dumps(file))
-    (tmp_path / "results.json").write_text(json.dumps(rows))
-    entry = geometries.ScoredGeometry(
-        "keypoint",
-        "keypoints",
-        "keypoints",
-        is_labelled=lambda split: True,
-        label=lambda split, box: file["annotations"][box]["keypoints"],
-        fill=lambda split, box: {"keypoints": [0] * 51},
-        read=lambda value, split, size: {"keypoints": value},
-    )
-    geometries.GEOMETRIES.append(entry)
-    request.addfinalizer(geometries.GEOMETRIES.pop)
-    printed = run("eval", "detections=results.json", "data.val=val.json", "output=out")
-    ap = json.loads((tmp_path / "out/metrics.json").read_text())["keypoint_AP"]
-    assert ap == pytest.approx(official("val.json", rows, "keypoints").expected[0], abs=1e-9) and 0.1 < ap < 0.9
-    assert (
-        f"keypoint  AP    {ap:.3f}" in printed
-        and f"keypoint AP<b>{ap:.3f}" in (tmp_path / "out/report.html").read_text()
-    )

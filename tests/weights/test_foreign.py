@@ -61,7 +61,6 @@ def test_checkpoint_and_weights_both_take_such_a_file(tmp_path):
     [
         (["proposal_generator.rpn_head.conv.weight", "roi_heads.mask_head.deconv.weight"], "Detectron2"),
         (["backbone.conv1.weight", "roi_head.bbox_head.fc_cls.weight"], "MMDetection"),
-        (["backbone.body.conv1.weight", "roi_heads.keypoint_head.0.weight"], "Keypoint R-CNN"),
     ],
 )
 def test_another_detector_is_named(tmp_path, names, framework, container):
