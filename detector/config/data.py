@@ -10,6 +10,7 @@ from detector.errors import UserError
 
 Name = str | int  # YAML reads a class called 7 as a number
 Paths = str | tuple[str, ...] | None
+Shade = Annotated[int, Meta(ge=0, le=65535)]
 Factors = tuple[Annotated[float, Meta(ge=0.01, le=8)], ...]
 
 _GROWTH_START, _GROWTH_END = 0.4, 0.8  # the shares of a run between which images grow from `augment.start_scale`
@@ -27,6 +28,13 @@ class DataConfig:
     rename: Annotated[dict[Name, Name] | None, means("like {old: new}; classes given one name are merged")] = None
     classes: Annotated[tuple[Name, ...] | None, means("the classes to keep, after renaming; null: all")] = None
     crowds: Annotated[Literal["ignore", "objects"], means("ignore: iscrowd=1 is not trained on or scored")] = "ignore"
+    mask_values: Annotated[
+        Literal["auto", "objects", "classes"],
+        means("what a label image's values are; auto: classes if they are listed"),
+    ] = "auto"
+    mask_background: Annotated[
+        int | tuple[Shade, Shade, Shade] | None, means("its value in label images, or [R,G,B]; null: by their borders")
+    ] = None
     holdout: Annotated[
         Literal["groups", "name", "seed"], means("groups: copies and a clip's frames stay on one side of the split")
     ] = "groups"

@@ -10,7 +10,10 @@ from detector.config.layers import Resolved
 from detector.config.run_file import has_run_file, read_run_file
 
 Config = TypeVar("Config", EvalConfig, ExportConfig)
-_READING_KEYS = ("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable")
+_READING_KEYS = (
+    *("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable"),
+    *("mask_values", "mask_background"),
+)
 _PATH_KEYS = ("train", "val", "images", "val_images", "root")
 
 

@@ -13,10 +13,11 @@ from detector.datasets.readers.createml import read_createml
 from detector.datasets.readers.cvat import read_cvat
 from detector.datasets.readers.edge_impulse import read_edge_impulse
 from detector.datasets.readers.kitti import read_kitti
-from detector.datasets.readers.label_images import LABEL_IMAGES, read_label_images
+from detector.datasets.readers.label_images import read_label_images
 from detector.datasets.readers.label_studio import read_label_studio
 from detector.datasets.readers.labelbox import read_labelbox
 from detector.datasets.readers.labelme import read_labelme
+from detector.datasets.readers.mask_pairs import LABEL_IMAGES
 from detector.datasets.readers.sagemaker import read_sagemaker
 from detector.datasets.readers.sniff import LABEL_SUFFIXES, format_of
 from detector.datasets.readers.source import Parsed, Reading, Source

@@ -13,8 +13,8 @@ from detector.datasets.problems import some
 from detector.datasets.readers import createml, kitti, labelme, voc, yolo
 from detector.datasets.readers.cvat import cvat_entries
 from detector.datasets.readers.edge_impulse import edge_impulse_entries
-from detector.datasets.readers.label_images import LABEL_IMAGES, label_image_sources
 from detector.datasets.readers.label_index import labelled_images, read_index
+from detector.datasets.readers.mask_pairs import LABEL_IMAGES, label_image_sources, split_lists
 from detector.datasets.readers.sniff import TABLE_SUFFIXES, TEXT_SUFFIXES, files_holding, format_of
 from detector.datasets.readers.source import Reading, Source
 from detector.datasets.readers.split_lists import find_listed
@@ -97,7 +97,8 @@ def find_sources(path: Path, split: str, config: DataConfig) -> list[Source]:
     if path.is_dir() and beside.is_file() and (sources := _sources_at(beside, split, config)):
         return sources
     # Last, since sets in other formats often have pictures of their masks too.
-    if path.is_dir() and (sources := label_image_sources(path, (split, _FALLBACK_SPLITS[split]))):
+    splits, apart = (split, _FALLBACK_SPLITS[split]), bool(config.images or config.val_images)
+    if path.is_dir() and (sources := label_image_sources(path, splits, apart=apart)):
         return sources
     raise refusal(path, split)
 
@@ -119,7 +120,9 @@ def find_own_split(train: Source, split: str, config: DataConfig) -> list[Source
     if split_of(train.path.parent.name) == "train":
         paths += sibling_splits(train.path.parent, split)
     if train.format == LABEL_IMAGES:
-        beside = (label_image_sources(path, ()) for path in paths)
+        if train.subset and any(split_of(file.stem) == split for file in split_lists(train.path)):
+            return [train._replace(subset=split)] * (split == "val")
+        beside = (label_image_sources(path, (), apart=bool(config.images)) for path in paths)
         return next(filter(None, beside), []) or label_image_sources(train.path, (split,), whole=False)
     labelled = [path for path in paths if path.suffix.lower() not in TABLE_SUFFIXES or format_of(path)]
     return next(filter(None, (_sources_at(path, "val", config) for path in labelled)), [])
@@ -217,13 +220,16 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             return [Source("YOLO", folder)] if has_labels else []
         case "YOLO labels":
             apart = (config.images or config.val_images) and (folder / "classes.txt").is_file()
-            return [Source("YOLO", folder)] if apart and not files(".json", ".xml", *TABLE_SUFFIXES) else []
+            is_yolo = apart and not files(".json", ".xml", *TABLE_SUFFIXES)
+            return [Source("YOLO", folder)] if is_yolo and not label_image_sources(folder, (), apart=True) else []
         case "unlabelled YOLO":
-            return [Source("YOLO", folder)] if yolo.holds_images(folder) and class_files(folder) else []
+            is_yolo = yolo.holds_images(folder) and class_files(folder)  # unless that list is of masks
+            return [Source("YOLO", folder)] if is_yolo and not label_image_sources(folder, ()) else []
         case "any file":
             candidates, formats = files(*TEXT_SUFFIXES), set(READERS) - set(_FILE_PER_IMAGE)
         case _:
             candidates, formats = files(".json", ".xml", ".manifest", *TABLE_SUFFIXES), {layout.holds}
+    candidates = [file for file in candidates if file.name != "_classes.csv"]  # of masks, where a class may be "box"
     found = [Source(format, file, split) for file in candidates if (format := format_of(file)) and format in formats]
     found = [source for source in found if source.path.name.startswith(_MAIN_FILES)] or found
     return _at_most_one([source for source in found if fits(source.path.stem)], split)

@@ -17,8 +17,9 @@ from detector.datasets.readers.entries import (
     from_entries,
     rotation_degrees,
 )
-from detector.datasets.readers.label_images import read_mask_file
 from detector.datasets.readers.label_index import labelled_images, read_index
+from detector.datasets.readers.mask_background import object_masks
+from detector.datasets.readers.mask_files import read_mask_file
 from detector.datasets.readers.rectangles import Box
 from detector.datasets.readers.sniff import files_holding, format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
@@ -131,7 +132,7 @@ def _add_segmentation_objects(entries: list[Entry], label_folder: Path, reading:
 
 def _add_masks(entry: Entry, file: Path, reading: Reading) -> None:
     """Pair regions with objects by their boxes, the best first, since tools do not all keep the objects' order."""
-    masks = read_mask_file(file, reading).masks
+    masks = object_masks(read_mask_file(file, reading))
     regions, boxes = masks.boxes().astype(np.float64), np.array([one.box for one in entry.objects]).reshape(-1, 4)
     regions[:, 2:] -= regions[:, :2]
     unpaired, rows, free = dict(enumerate(masks.rle())), np.arange(len(regions)), np.arange(len(boxes))

@@ -1,7 +1,9 @@
 """Masks as image files."""
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageFilter
 
 from detector.config.data import DataConfig
@@ -156,12 +158,32 @@ def test_a_mask_that_cannot_be_used_is_named(name, values, options, cause, write
     assert len(masks) == 1 and f"masks/{name}" in notes.replace("\\", "/")
 
 
-def test_a_tiff_of_64_bits_is_named(write_image, save, load, tmp_path):
-    write_image("x.png"), save("x_masks.tif", LABELS.astype(np.int32))
-    bits_per_sample = bytes.fromhex("0201 0300 01000000")
-    data = (tmp_path / "x_masks.tif").read_bytes()
-    (tmp_path / "x_masks.tif").write_bytes(data.replace(bits_per_sample + bytes([32]), bits_per_sample + bytes([64])))
-    with pytest.raises(UserError, match=r"x_masks\.tif is not an image.*64 bits"):
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (np.where(LABELS, LABELS.astype(np.int64) + 2**40, 0), {}),
+        (np.where(LABELS, LABELS + np.uint32(2**32 - 4), 0), {"compression": "zlib"}),
+        (np.where(LABELS, LABELS, np.nan), {}),
+        (np.where(LABELS, LABELS, 999).astype(np.int16), {"extratags": [(42113, "s", 0, "999")]}),  # GDAL's no-data
+        (COLOURS[LABELS].astype(np.uint16), {"photometric": "rgb"}),
+        (np.dstack([LABELS.astype(np.int32) << 20] * 3), {"photometric": "rgb"}),
+    ],
+    ids=range(6),
+)
+def test_a_tiff_is_read_at_its_full_depth(values, options, write_image, load_masks, tmp_path):
+    write_image("x.png"), tifffile.imwrite(tmp_path / "x_masks.tif", values, **options)
+    assert np.array_equal(load_masks(".")[0], [OBJECTS])
+
+
+def test_a_png_of_16_bit_colours_keeps_its_low_bits(write_image, load_masks, tmp_path):
+    write_image("x.png"), (tmp_path / "x_mask.png").write_bytes(imagecodecs.png_encode(COLOURS[LABELS].astype("u2")))
+    assert np.array_equal(load_masks(".")[0], [OBJECTS])
+
+
+def test_a_band_for_each_object_is_named(write_image, load, tmp_path):
+    bands = np.dstack([*OBJECTS, *OBJECTS]).astype(np.uint8)
+    write_image("x.png"), tifffile.imwrite(tmp_path / "x_masks.tif", bands, planarconfig="contig")
+    with pytest.raises(UserError, match=r"x_masks\.tif has 6 bands"):
         load(".")
 
 

@@ -1,0 +1,121 @@
+"""Which values of a set of label images are no objects: the background, and the void that marks unlabelled pixels."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from detector.datasets.readers.mask_classes import ValueNames
+from detector.datasets.readers.mask_files import COLOUR, WHITES, MaskFile, as_key, colour_values
+from detector.datasets.readers.source import Reading
+from detector.portable.masks import Masks
+
+_VOID, _VOID_COLOUR = 255, int(colour_values((224, 224, 192)))  # VOC's band of unlabelled pixels around each object
+
+
+def object_values(
+    files: list[MaskFile], names: ValueNames | None, are_classes: bool, reading: Reading
+) -> list[MaskFile]:
+    """Keep of each file the values that stand for objects."""
+    listed = names.names if names else {}
+    background = _background(files, listed, reading)
+    files = [file if background == 0 else file.with_zero() for file in files]
+    files = [file.select(file.values != background) for file in files]
+    if names:  # in black on white, the black that a list calls background is its one class
+        kept = [0] * (len(names.classes) == 1)
+        files = [file.select(np.isin(file.values, kept) | (np.array(names.of(file), object) != "")) for file in files]
+    voids, found = list(_void_values(files, are_classes) - listed.keys()), []
+    for file in files:
+        if (is_void := np.isin(file.values, voids)).any():
+            file = file.select(~is_void)
+            reading.problems.add("masks that mark pixels as unlabelled, which are taken for background", file.path)
+        shares = _border_shares(file.masks)
+        if reading.config.mask_background is None and shares.max(initial=0) > 0.75:
+            key = f"data.mask_background={as_key(int(file.values[shares.argmax()]))}"
+            reading.problems.add(
+                f"masks whose object lines the border, and may be inverted (then set {key})", file.path
+            )
+        found.append(file)
+    return found
+
+
+def object_masks(file: MaskFile) -> Masks:
+    """Return the objects of a file that is known to be numbered as VOC's are."""
+    firsts = [value for value, index in file.indices.items() if index == 0]
+    return file.masks[~np.isin(file.values, [*firsts, *_void_values([file], are_classes=False)])]
+
+
+def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
+    """Return the values that mark unlabelled pixels: negative ones, VOC's colour, and 255 where it is used so."""
+    values = {value for file in files for value in file.values.tolist()}
+    voids = {value for value in values if value < 0 or value == _VOID_COLOUR}
+    shared = [file for file in files if 1 < len(file.values) < _VOID]
+    voids |= {value for file in shared for value, index in file.indices.items() if index == _VOID}
+    if shared := [file for file in shared if _VOID in file.values]:
+        others = values - {_VOID}
+        are_numbered = max(others) <= min(2 * len(others) + 20, 200)  # from 1, so that 255 stands apart
+        bands = [file.masks[file.values == _VOID].runs for file in shared]
+        is_thin = np.median(np.concatenate([np.diff(runs[:, 1:]) for runs in bands])) <= 5
+        is_outline = np.mean([_share_bordering(file, _VOID) for file in shared]) > 0.5
+        if (are_numbered and are_classes) or (is_outline and (are_numbered or is_thin)):
+            voids.add(_VOID)
+    return voids
+
+
+def _background(files: Sequence[MaskFile], listed: Mapping[int, str], reading: Reading) -> int | None:
+    """Return the background's value: 0, unless another plainly surrounds the rest, or 0 is listed as a class."""
+    if (named := reading.config.mask_background) is not None:
+        return int(colour_values(np.atleast_1d(named)))
+    values = {value for file in files for value in file.values.tolist()}
+    if listed.get(0) and values - listed.keys() <= ({_VOID} if len(listed) > 1 else set()):
+        return None
+    mixed = [file for file in files if len(file.masks) + _has_zero(file) > 1]  # the others may be all object
+    borders: Counter[int] = Counter({0: 0})
+    for file in mixed:
+        shares = _border_shares(file.masks)
+        borders.update({0: 1 - shares.sum(), **dict(zip(file.values.tolist(), shares))})
+    value = max(borders, key=borders.__getitem__)
+    if value and value not in listed and _surrounds(value, borders[value] / len(mixed), mixed):
+        kind = f"masks whose background is {as_key(value)}, as their borders show (data.mask_background=0 if not)"
+        reading.problems.add(kind, mixed[0].path, len(files))
+        return value
+    firsts = {value for file in mixed for value, index in file.indices.items() if index == 0}
+    is_palette_without_black = len(firsts) == 1 and not listed and not any(map(_has_zero, mixed))
+    return firsts.pop() if is_palette_without_black else 0
+
+
+def _surrounds(value: int, border_share: float, files: Sequence[MaskFile]) -> bool:
+    """Tell whether the value is the background. If it is, 0 is an object like any other."""
+    has_zero, is_binary = any(map(_has_zero, files)), all(len(file.values) == 1 for file in files)
+    is_number_of_object = has_zero and not is_binary and 0 < value < COLOUR and value not in WHITES
+    if border_share < 0.6 or is_number_of_object:
+        return False
+    own = [file.masks[file.values == value] for file in files]
+    zeros = [whole.masks[whole.values == 0] for whole in (file.with_zero() for file in files)]
+    is_wider = sum(masks.areas().sum() for masks in own) > sum(masks.areas().sum() for masks in zeros)
+    own_islands, zero_islands = (
+        sum(int((_border_shares(one.parts()[0]) == 0).sum()) for one in masks) for masks in (own, zeros)
+    )
+    if border_share >= 0.9:
+        return bool(is_wider or (is_binary and zero_islands > own_islands))
+    return bool(is_wider and (not has_zero or zero_islands >= max(len(files), 2 * own_islands)))
+
+
+def _has_zero(file: MaskFile) -> bool:
+    return bool(file.masks.areas().sum() < file.masks.size[0] * file.masks.size[1])
+
+
+def _border_shares(masks: Masks) -> np.ndarray:
+    """Return how much of the image's border each mask [N] runs along."""
+    (height, width), (x, y1, y2) = masks.size, masks.runs.T.astype(np.int64)
+    lengths = (y2 - y1) * (x == 0) + (y2 - y1) * (x == width - 1) + (y1 == 0) + (y2 == height)
+    return np.diff(np.append(0, lengths.cumsum())[masks.starts]) / (2 * (height + width))
+
+
+def _share_bordering(file: MaskFile, value: int) -> float:
+    """Return how much of the other values' upper and lower edges borders on this one."""
+    own, others = (
+        runs[:, 1:] + runs[:, :1].astype(np.int64) * (file.masks.size[0] + 1)
+        for runs in (file.masks[file.values == value].runs, file.masks[file.values != value].runs)
+    )
+    return float(np.isin(others, own).mean())

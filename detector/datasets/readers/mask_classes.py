@@ -1,0 +1,122 @@
+"""The list beside label images that says which class each value is."""
+
+import csv
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from detector.datasets.annotations import check_class_count, clean_name
+from detector.datasets.locate import files_in
+from detector.datasets.parsing import id_key, read_lines
+from detector.datasets.problems import some
+from detector.datasets.readers.mask_files import COLOUR, MaskFile, as_key, colour_values, numbers_of
+from detector.errors import UserError
+
+# Those of Roboflow, CVAT, LabelMe and CamVid, and their like. The likeliest come first.
+_LIST_NAMES = (
+    r"_?class(es|_?dict)\.csv",
+    r"label_?(map|colors)\.txt",
+    r"(_?classes|class_?names)\.txt",
+    r"labels\.txt",
+)
+_NO_CLASS = re.compile(r"[_ ]*(back_?ground|bg|void|ignored?|unlabell?ed)[_ ]*", re.IGNORECASE)
+_CVAT_LINE = re.compile(r"(.+):\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*:[^:]*:[^:]*")
+_NUMBERS_FIRST = re.compile(r"(\d+)\s+(\d+)\s+(\d+)\s+(\S.*)|(\d+)(?:\s*[:=]\s*|\s+)(\S.*)")
+
+
+class ValueNames(NamedTuple):
+    path: Path
+    names: dict[int, str]  # by value. The name is empty for the background and the like
+    states_values: bool  # False if they go by the order of the lines
+
+    @property
+    def classes(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.names.values())))
+
+    def of(self, file: MaskFile) -> list[str | None]:
+        """Name each of the file's values, by itself or else by its index. None is for one that is not listed."""
+        values, listed = file.values.tolist(), list(self.names)
+        if file.is_soft:
+            values = [_nearest(value, listed) for value in values]
+        by_index = dict(enumerate(self.names.values())) if max(listed) >= COLOUR else self.names
+        return [self.names.get(value, by_index.get(file.indices.get(value, value))) for value in values]
+
+
+def is_value_list(path: Path) -> bool:
+    return any(re.fullmatch(name, path.name.lower()) for name in _LIST_NAMES)
+
+
+def value_lists_in(folder: Path) -> list[Path]:
+    files = files_in(folder, (".csv", ".txt"))
+    return [file for name in _LIST_NAMES for file in files if re.fullmatch(name, file.name.lower())]
+
+
+def read_value_names(path: Path, encoding: str | None) -> ValueNames:
+    """Read lines that each hold a name with its number or its red, green and blue, or else only names."""
+    lines = [(number, line) for number, line in read_lines(path, encoding, None) if not re.match(r"#+(\s|$)", line)]
+    rows = {number: row for number, line in lines if any(row := _row(line))}
+    check_class_count(len(rows) - 2, path)
+    first = next((number for number, (_, numbers) in rows.items() if numbers), 0)
+    # In a plain list a name may start with a number.
+    states_values = first > 0 and (path.suffix.lower() == ".csv" or all(row[1] for row in [*rows.values()][1:]))
+    if not states_values:
+        names = _by_line([line.strip(",;") for number, line in lines if number in rows])
+    else:
+        names = {}
+        for number, (name, numbers) in rows.items():
+            if number < first:  # a header
+                continue
+            if not name or len(numbers) not in (1, 3) or max(map(abs, numbers)) >= (2**16 if numbers[1:] else COLOUR):
+                raise UserError(f"{path}, line {number}: expected a class with its value, or its red, green and blue.")
+            value = int(colour_values(numbers))
+            if names.setdefault(value, name) != name:
+                raise UserError(f"{path}, line {number}: {name} has the same value as {names[value]}.")
+    names = {value: "" if _NO_CLASS.fullmatch(name) else clean_name(name) for value, name in names.items()}
+    if not any(names.values()):
+        raise UserError(f"{path} should name the classes of the masks beside it, but it names none.")
+    return ValueNames(path, names, states_values)
+
+
+def class_names(file: MaskFile, names: ValueNames | None) -> list[str]:
+    """Return the class of each value. Without a list it is a name that data.rename takes without quotes."""
+    values = file.values.tolist()
+    if names is None:
+        return ["rgb_{}_{}_{}".format(*numbers_of(value)) if value >= COLOUR else str(value) for value in values]
+    found = names.of(file)
+    if unlisted := [as_key(value) for value, name in zip(values, found) if not name]:
+        raise UserError(
+            f"{file.path} has values that are no class in {names.path}: {some(unlisted)}.\n"
+            "Add them to that list, or set data.mask_values=objects if each value is one object."
+        )
+    return list(map(str, found))
+
+
+def _row(line: str) -> tuple[str, list[int]]:
+    """Split a line into its name and its numbers."""
+    if match := _CVAT_LINE.fullmatch(line):
+        return match[1], [int(number[:20]) for number in match.groups()[1:]]
+    if separator := next((one for one in "\t;," if one in re.sub(r'"[^"]*"', "", line)), None):
+        cells = [cell.strip() for cell in next(csv.reader([line[:9999]], delimiter=separator, skipinitialspace=True))]
+    else:
+        cells = list(match.groups()) if (match := _NUMBERS_FIRST.fullmatch(line)) else [line]
+    cells = list(filter(None, cells))
+    numbers = [key for key in map(id_key, cells) if isinstance(key, int)]
+    names = [cell for cell in cells if not isinstance(id_key(cell), int)]
+    if not names:  # a class may be called 7
+        return cells[-1] if cells else "", numbers[:-1]
+    return names[0], numbers[-3:]  # an id may come before a colour
+
+
+def _by_line(names: list[str]) -> dict[int, str]:
+    """Number names from 1, or from 0 if the background is among them. LabelMe's lists start with -1."""
+    names = names[1:] if names[:1] == ["__ignore__"] else names
+    has_background = any(_NO_CLASS.fullmatch(name) for name in names[:1]) or "background" in map(str.lower, names)
+    return dict(enumerate(names, 0 if has_background else 1))
+
+
+def _nearest(value: int, listed: list[int]) -> int:
+    """Return the listed value that a JPEG or a filter may have turned into this one."""
+    distances = [np.abs(np.subtract(numbers_of(one), numbers_of(value))).max() for one in listed]
+    return listed[int(np.argmin(distances))] if min(distances) <= 32 <= max(numbers_of(value)) else value
