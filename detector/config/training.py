@@ -32,6 +32,8 @@ class TrainConfig:
     lr: Annotated[NotNegative | None, means("the peak learning rate; null: base_lr, scaled to batch_size")] = None
     base_lr: Annotated[NotNegative, means("the peak learning rate at base_batch_size")] = 1e-4
     base_batch_size: Annotated[Count, means("the batch that base_lr is meant for")] = 4
+    backbone_lr: Annotated[NotNegative | None, means("the peak rate of the backbone's last block; null: as lr")] = None
+    layer_decay: Annotated[Fraction, means("the factor on that rate for each block before the last")] = 1.0
     momentum: Annotated[Decay, means("SGD's, or AdamW's first beta")] = 0.9
     weight_decay: Annotated[NotNegative, means("for all but norm layers")] = 0.05
     norm_weight_decay: Annotated[NotNegative, means("for the scale and shift of norm layers")] = 0.0
@@ -49,17 +51,24 @@ class TrainConfig:
     log_every: Annotated[Count, means("steps; in between, the host reads nothing from the device")] = 20
     loggers: Annotated[tuple[Literal["mlflow", "wandb"], ...], means("where the scalars go besides TensorBoard")] = ()
 
-    def learning_rate(self, step: int, total_steps: int) -> float:
-        """Return the learning rate of a step, counted from 0."""
+    def __post_init__(self) -> None:
+        if self.backbone_lr is not None and not self.peak_lr:
+            raise UserError("train.backbone_lr follows the schedule of train.lr, which must then be above 0.")
+
+    @property
+    def peak_lr(self) -> float:
         batch_ratio = self.batch_size / self.base_batch_size
         scaling = batch_ratio if self.optimizer == "sgd" else math.sqrt(batch_ratio)
-        peak = self.base_lr * scaling if self.lr is None else self.lr
+        return self.base_lr * scaling if self.lr is None else self.lr
+
+    def learning_rate(self, step: int, total_steps: int) -> float:
+        """Return the learning rate of a step, counted from 0."""
         decay = 1.0
         if self.schedule == "cosine":
             decay = 0.5 + 0.5 * math.cos(math.pi * step / total_steps)
         elif self.schedule == "step":
             decay = 0.1 ** sum(step >= round(fraction * total_steps) for fraction in self.lr_drops)
-        return peak * min((step + 1) / max(1, self.warmup_steps), decay)
+        return self.peak_lr * min((step + 1) / max(1, self.warmup_steps), decay)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from detector.runtime import ranks
 from detector.runtime.files import atomic_write, write_json, write_text
 from detector.runtime.outputs import Outputs
 from detector.runtime.written import Record
+from detector.training.optimizer import parameters_by_kind
 from detector.training.schedule import Plan, Schedule
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
@@ -156,12 +157,13 @@ def restore(last: Checkpoint, path: Path, stepper: Stepper, stopwatch: Stopwatch
     """Load the training state of the file at `path` into a Stepper that was made from its weights."""
     training = last.training or {}
     try:
-        optimizer = in_model_order(training["stepper"]["optimizer"], stepper.optimizer, stepper.model, last.weights)
+        kinds = parameters_by_kind(stepper.model, stepper.config.train).values()
+        optimizer = in_model_order(training["stepper"]["optimizer"], kinds, stepper.model, last.weights)
         stepper.load_state_dict(training["stepper"] | {"optimizer": optimizer})
         history = dict(training["history"])
         stopwatch.add_earlier(history.pop("wall_seconds"))
         return History(**history), from_dict(Plan, training["schedule"], "schedule.")
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise _invalid_state(path, repr(error)) from error
 
 

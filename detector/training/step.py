@@ -15,7 +15,7 @@ from detector.runtime import ranks
 from detector.runtime.devices import autocast
 from detector.runtime.torch_private import found_overflow
 from detector.training.objective import make_objective
-from detector.training.optimizer import make_optimizer
+from detector.training.optimizer import load_states, make_optimizer, parameters_by_kind
 from detector.training.step_state import MovingAverage, NormBackup, StepLog, StepSummary
 
 _STEPS_TO_DOUBLE_SCALE = 500
@@ -33,7 +33,7 @@ class Stepper:
         self.ema = None if config.train.ema_decay is None else MovingAverage(model, config.train.ema_decay)
         self.objective = make_objective(model, config, device, self.uses_ddp)
         self.optimizer = make_optimizer(model, config.train)
-        self.parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.parameters = [one for kind in parameters_by_kind(model, config.train).values() for one in kind]
         # A disabled scaler would skip no bad step, so the other precisions keep it on at a scale of 1.
         scale = config.train.loss_scale if config.precision == "fp16" else 1.0
         self.scaler = torch.amp.GradScaler(device.type, scale, growth_interval=_STEPS_TO_DOUBLE_SCALE)
@@ -41,13 +41,15 @@ class Stepper:
         self.log = StepLog(scale, device)
         self.steps = 0  # skipped ones too
         self.is_updating = False  # stays true if an exception cuts an update short
-        # A tensor, because a CUDA graph would freeze a number.
-        self._learning_rate = torch.zeros((), dtype=torch.float64 if device.type == "cpu" else None, device=device)
-        self._share_learning_rate()
+        # Each group's rate is a tensor, because a CUDA graph would freeze a number.
+        factors = [group["rate_factor"] for group in self.optimizer.param_groups]
+        self._rate_factors = torch.tensor(factors, dtype=torch.float64 if device.type == "cpu" else None, device=device)
+        self._rates = torch.zeros_like(self._rate_factors)
+        self._share_rates()
 
     def step(self, batches: Sequence[Batch], learning_rate: float) -> None:
         """Take one step. `batches` are this rank's share of it, one for each forward pass."""
-        self._learning_rate.fill_(learning_rate)
+        torch.mul(self._rate_factors, learning_rate, out=self._rates)
         self.seed_samplers(self.steps)
         self.log.begin_step(self.steps)
         self.norm_backup.save()
@@ -113,10 +115,11 @@ class Stepper:
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that resuming needs besides the weights of `scored_model`. Waits for the device."""
+        states = self.optimizer.state
         return {
             "steps": self.steps,
             "raw_weights": _on_cpu(self.model.state_dict()) if self.ema else None,
-            "optimizer": {index: _on_cpu(state) for index, state in self.optimizer.state_dict()["state"].items()},
+            "optimizer": {index: _on_cpu(states[one]) for index, one in enumerate(self.parameters) if one in states},
             "scaler": self.scaler.state_dict() if self.config.precision == "fp16" else None,
             "counters": {name: int(counter) for name, counter in self.log.skips.items()},
             "lowest_loss_scale": float(self.log.lowest_loss_scale),
@@ -127,17 +130,17 @@ class Stepper:
         self.steps = state["steps"]
         if state["raw_weights"] is not None:
             self.model.load_state_dict(state["raw_weights"])
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["optimizer"]})
-        self._share_learning_rate()  # loading has copied the groups
+        load_states(self.optimizer, {self.parameters[index]: one for index, one in state["optimizer"].items()})
+        self._share_rates()  # loading has copied the groups
         for name, counter in self.log.skips.items():
             counter.fill_(state["counters"][name])
         if state["scaler"] is not None and self.config.precision == "fp16":
             self.scaler.load_state_dict(state["scaler"])
             self.log.lowest_loss_scale.fill_(state["lowest_loss_scale"])
 
-    def _share_learning_rate(self) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self._learning_rate
+    def _share_rates(self) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self._rates):
+            group["lr"] = rate
 
 
 def seed_device(device: torch.device, seed: int) -> None:

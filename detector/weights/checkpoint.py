@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import chain
 from pathlib import Path
@@ -117,19 +117,18 @@ def without_heads(weights: Weights, keys: Iterable[str]) -> Weights:
 
 
 def in_model_order(
-    state: Mapping[int, Any], optimizer: torch.optim.Optimizer, model: nn.Module, stored: Weights
+    state: Mapping[int, Any], kinds: Collection[list[nn.Parameter]], model: nn.Module, stored: Weights
 ) -> dict[int, Any]:
     """Renumber an optimiser's state for `model`, whose parts may be in another order than in the `stored` weights.
 
-    The state goes by position, and within each of the optimiser's groups that follows the order of the weights.
+    The state goes by position, and within each of the `kinds` of parameters that follows the order of the weights.
     """
     own = _without_wrappers(model.state_dict(keep_vars=True))
     if list(own) == list(stored):
         return dict(state)
     places = {own[name]: place for place, name in reversed([*enumerate(stored)]) if name in own}  # a shared one's first
-    groups = [group["params"] for group in optimizer.param_groups]
-    positions = {one: position for position, one in enumerate(chain(*groups))}
-    as_stored = [positions[one] for group in groups for one in sorted(group, key=places.__getitem__)]
+    positions = {one: position for position, one in enumerate(chain(*kinds))}
+    as_stored = [positions[one] for kind in kinds for one in sorted(kind, key=places.__getitem__)]
     if not all(position in range(len(as_stored)) for position in state):
         raise ValueError("the optimiser has a state for more parameters than the model trains")
     return {as_stored[position]: values for position, values in state.items()}

@@ -11,7 +11,7 @@ from torch import nn
 import detector
 from detector.config.training import TrainConfig
 from detector.portable.migration import FORMAT_VERSION, migrated_file, migrated_run_config
-from detector.training.optimizer import make_optimizer
+from detector.training.optimizer import parameters_by_kind
 from detector.weights.checkpoint import in_model_order, read_file
 from tests.model.test_own_parts import ExtraHead, RoIHeads
 
@@ -68,9 +68,9 @@ def test_the_optimisers_state_follows_parts_that_were_stored_in_another_order(op
     earlier.roi_heads = roi_heads
 
     def names_by_position(model: nn.Module):
-        made, names = make_optimizer(model, TrainConfig(optimizer=optimizer)), {}
+        made, names = parameters_by_kind(model, TrainConfig(optimizer=optimizer)).values(), {}
         names.update((one, name) for name, one in model.named_parameters())
-        return made, dict(enumerate(names[one] for group in made.param_groups for one in group["params"]))
+        return made, dict(enumerate(names[one] for kind in made for one in kind))
 
     (_, state), (todays, expected) = names_by_position(earlier), names_by_position(model)
     assert state != expected == in_model_order(state, todays, model, earlier.state_dict())
