@@ -17,7 +17,7 @@ from detector.datasets.classes import (
 from detector.datasets.discover.formats import READERS
 from detector.datasets.discover.layouts import find_sources, image_folders, sibling_splits
 from detector.datasets.locate import files_in, stem_of
-from detector.datasets.merging import merge
+from detector.datasets.merging import have_copies_in, merge
 from detector.datasets.objects import Objects
 from detector.datasets.problems import Problems, some
 from detector.datasets.readers.rectangles import with_rotated_boxes
@@ -55,15 +55,22 @@ class SplitReader:
         annotations = replace(choose_classes(annotations, self.config, problems), gaps=annotations.gaps)  # are renamed
         return annotations, problems.lines(split) + [f"{split}: {note}" for note in notes]
 
-    def describe_test(self, source: Source, val: Annotations) -> list[str]:
+    def describe_test(self, source: Source, train: Annotations, val: Annotations) -> list[str]:
         """Return a note on an unused test split. It is read only to be counted, so its faults stop nothing."""
         config = replace(self.config, val_images=None, skip_unreadable=False)
         content = ""
         with suppress(UserError):
             test, _ = replace(self, config=config, check="probed", wanted=ONLY_BOXES).read([source], "test")
-            if not test.labelled or set(test.paths) == set(val.paths):
+            if not test.labelled or (config.val and set(test.paths) == set(val.paths)):
                 return []
-            content = f" ({len(test):,} images, {len(test.boxes):,} boxes)"
+            in_val, in_train = (have_copies_in(test, split) for split in (val, train))
+            if in_val.all():
+                return [f"test: the dataset's test split is no second test: all its {len(test):,} images are in val"]
+            seen = [
+                f"{copies.sum():,} in {name}" for name, copies in (("val", in_val), ("train", in_train)) if copies.any()
+            ]
+            flaw = f"; images with copies: {' and '.join(seen)}, which flatters its score" if seen else ""
+            content = f" ({len(test):,} images, {len(test.boxes):,} boxes{flaw})"
         key = shlex.quote(f"data.val={source.path}")
         return [f"test: the dataset's test split{content} is not used. To score it: {key}"]
 

@@ -83,7 +83,7 @@ def load_splits(
     if unscored := [train.classes[label - 1] for label in unscored_labels(train, val)]:
         problems.append(f"val: classes with no boxes in val, which are not scored: {some(unscored)}")
     tests = [test for test in _test_splits(sources, config) if test.path not in (used.path for used in val_sources)]
-    problems += [note for test in tests for note in reader.describe_test(test, val)]
+    problems += [note for test in tests for note in reader.describe_test(test, train, val)]
     return Splits(train, val, problems + reader.notes_on_unused())
 
 

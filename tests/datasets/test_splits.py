@@ -103,3 +103,29 @@ def test_real_exports_are_read_as_they_lie(real_data, path, images, boxes, class
     assert (len(splits.train), len(splits.val), len(splits.train.classes)) == (*images, classes)
     assert sum(side.all_targets()[2].sum() for side in (splits.train, splits.val)) == boxes
     assert list(DecodedImage.of(*splits.val.decode(0)).pixels.shape[1:]) == splits.val.sizes[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("copies", "note"),
+    [
+        (["val/a", "val/b"], "is no second test: all its 2 images are in val"),
+        (["val/a", "train/b"], "images with copies: 1 in val and 1 in train, which flatters its score"),
+        ([], "(2 images, 3 boxes) is not used"),
+    ],
+)
+def test_a_test_split_that_repeats_another_is_named(copies, note, coco, write, write_image, load, tmp_path):
+    for split in "train", "val", "test":
+        write(f"{split}/labels.json", coco), write_image(f"{split}/a.jpg"), write_image(f"{split}/b.jpg")
+    for name, source in zip("ab", copies):
+        (tmp_path / f"test/{name}.jpg").write_bytes((tmp_path / f"{source}.jpg").read_bytes())
+    assert note in load(".").problems[-1]
+
+
+def test_a_data_yaml_that_names_val_as_its_test_split(write, write_yolo, load):
+    (
+        write_yolo("train/a"),
+        write_yolo("valid/a"),
+        write("data.yaml", "train: train\nval: valid\ntest: valid\nnames: [cat]"),
+    )
+    assert "no second test" in load(".").problems[-1]
+    assert not [note for note in load(".", val="valid").problems if note.startswith("test")]
