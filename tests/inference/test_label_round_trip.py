@@ -1,5 +1,6 @@
 """Whatever the folders, files and classes are called, the labels that we write read back as they were."""
 
+import json
 import random
 from contextlib import closing
 from pathlib import PurePosixPath
@@ -9,9 +10,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import box_convert
 
 from detector import Masks
 from detector.config.data import DataConfig
+from detector.config.model import ModelConfig
 from detector.datasets.annotations import Wanted, clean_name
 from detector.datasets.splits import load_splits, load_val
 from detector.errors import UserError
@@ -42,18 +45,21 @@ class Labelled(NamedTuple):
     height: int
     objects: list  # of a label, and x, y, width and height
     masks: Masks | None = None
+    columns: dict | None = None
 
 
-def write_labels(format, images, classes, folder):
+def write_labels(format, images, classes, folder, model=None):
     with (
         Outputs(folder, "predict", ["labels/"]) as outputs,
-        closing(label_writer(outputs, format, classes, range(1, len(classes) + 1))) as writer,
+        closing(label_writer(outputs, format, classes, range(1, len(classes) + 1), model=model)) as writer,
     ):
         for image in images:
             labels = np.array([label for label, _ in image.objects], int)
             boxes = np.reshape([box for _, box in image.objects], (-1, 2, 2)).cumsum(1).reshape(-1, 4)
             source = Input(DecodedImage(torch.empty(3, image.height, image.width)), None, image.id, image.name)
-            writer.add(Prediction(source, Detections(boxes, np.ones(len(labels)), labels, masks=image.masks)))
+            writer.add(
+                Prediction(source, Detections(boxes, np.ones(len(labels)), labels, image.columns, masks=image.masks))
+            )
 
 
 def write_set(format, names, classes, folder, rng):
@@ -142,8 +148,62 @@ def test_random_masks(format, tmp_path):
     )
     assert len(val) == 40 and all("only a box" in note or "background" in note for note in notes)
     for index, image in enumerate(images):
-        assert val.target_masks(index).rle() == image.masks.rle(), index
+        expected = image.masks.numpy()
+        if format == "yolo":  # an empty mask becomes its box
+            expected[image.masks.areas() == 0, 0, 0] = True
+        assert np.array_equal(val.target_masks(index).numpy(), expected), index
     assert np.allclose(val.boxes, [box for image in images for _, box in image.objects], atol=1e-4)
+
+
+def test_masks_are_written_as_the_polygons_that_other_tools_need(tmp_path):
+    masks = np.zeros((2, 10, 20), bool)
+    masks[0, 2:4, 5:10] = True
+    image = Labelled(1, "a.png", 20, 10, [(1, [5, 2, 5, 2]), (1, [10, 5, 5, 5])], Masks.from_dense(masks))
+    write_labels("coco", [image], ["cell"], tmp_path / "coco"), write_labels("yolo", [image], ["cell"], tmp_path)
+    rows = json.loads((tmp_path / "coco/labels/annotations.json").read_bytes())["annotations"]
+    assert [(row["segmentation"], row["area"], row["iscrowd"]) for row in rows] == [
+        ([[5, 2, 10, 2, 10, 4, 5, 4]], 10, 0),
+        ([], 25, 0),
+    ]
+    assert np.loadtxt(tmp_path / "labels/a.txt")[1].tolist() == [0, 0.5, 0.5, 0.75, 0.5, 0.75, 1, 0.5, 1]
+
+
+def with_columns(format, folder, boxes, wanted, model=None, **columns):
+    """Write these objects after an image that has none, and return the split that is read back."""
+    (folder / "photos").mkdir()
+    for name in "ab":
+        Image.new("RGB", (200, 120)).save(folder / f"photos/{name}.png")
+    nothing = Labelled(1, "a.png", 200, 120, [], columns={name: column[:0] for name, column in columns.items()})
+    image = Labelled(2, "b.png", 200, 120, [(1, box) for box in boxes], columns=columns)
+    write_labels(format, [nothing, image], ["thing"], folder, model)
+    return load_splits(DataConfig(root=str(folder), train="labels", images="photos"), 0, wanted=wanted).train
+
+
+@pytest.mark.parametrize("format", ["coco"])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_keypoints(format, count, tmp_path):
+    names, flips = ("b", "a", "#猫")[:count], [(0,), (1, 0), (1, 0, 2)][count - 1]
+    model = ModelConfig(keypoints=True, keypoint_names=names, keypoint_flips=flips, keypoint_sigmas=(0.1,) * count)
+    points = np.float32([[[20.5, 30, 0.9], [201, -1, 0.3], [9, 9, 0.1]], [[5, 6, 0.1], [7, 8, 1], [np.nan, 1, np.nan]]])
+    boxes = [[10, 0, 190, 40], [1, 2, 30, 40]]
+    split = with_columns(format, tmp_path, boxes, Wanted(keypoints=True), model, keypoints=points[:, :count])
+    expected = np.array([[[20.5, 30, 2], [200, 0, 2], [0, 0, 0]], [[0, 0, 0], [7, 8, 2], [0, 0, 0]]])[:, :count]
+    assert np.allclose(split.keypoints, expected, atol=1e-4) and np.allclose(split.boxes, boxes, atol=1e-4)
+    assert (split.skeleton.names, split.skeleton.flips, split.skeleton.sigmas) == (names, flips, (0.1,) * count)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_rotated_boxes(format, tmp_path):
+    """Some are upright or square, and some pass the image's edge."""
+    rotated = np.random.default_rng(0).uniform((5, 5, 4, 4, -180), (195, 115, 60, 60, 180), (30, 5))
+    rotated[:4, 4], rotated[4:8, 2:4] = (0, 90, -90, 45), 20
+    corners = box_convert(torch.tensor(rotated), "cxcywhr", "xyxyxyxy").reshape(-1, 4, 2).numpy()
+    low, high = corners.min(1).clip(0), corners.max(1).clip(max=(200, 120))
+    boxes = np.hstack([low, high - low]).tolist()
+    split = with_columns(format, tmp_path, boxes, Wanted(rotated=True), rotated_boxes=rotated.astype(np.float32))
+    back = box_convert(torch.tensor(split.rotated_boxes), "cxcywhr", "xyxyxyxy").reshape(-1, 4, 2).numpy()
+    assert np.abs(corners[:, None] - back[:, :, None]).max(3).min(2).max() < 0.02  # in any order
+    assert np.allclose(split.targets(1)[0], np.hstack([low, high]), atol=0.01)
 
 
 def test_a_polygon_along_the_edges_is_not_taken_for_keypoints(tmp_path):

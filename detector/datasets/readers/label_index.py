@@ -6,7 +6,7 @@ subfolder named test/ would be taken for a split, and an image that `predict` ne
 
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detector.datasets.locate import files_in
 from detector.datasets.parsing import read_json
@@ -23,6 +23,7 @@ class LabelIndex(NamedTuple):
     classes: Sequence[str]
     images: Sequence[str]  # their paths within the image folder
     image_folder: object
+    settings: dict[str, Any]  # those of a data.yaml that describe keypoints
 
 
 def label_name(image: str, format: str) -> str:
@@ -40,7 +41,8 @@ def read_index(folder: Path) -> LabelIndex | None:
         if content["format"] not in SUFFIXES:
             raise ValueError(f"its format is {content['format']!r}")
         classes, images = (list(map(str, content[key])) for key in ("classes", "images"))
-        return LabelIndex(content["format"], classes, images, content.get(IMAGE_FOLDER))
+        settings = {key: value for key, value in content.items() if key.startswith(("kpt_", "flip_"))}
+        return LabelIndex(content["format"], classes, images, content.get(IMAGE_FOLDER), settings)
 
 
 def labelled_images(folder: Path, index: LabelIndex, reading: Reading) -> dict[Path, str]:

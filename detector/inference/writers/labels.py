@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
+from detector.config.model import ModelConfig
 from detector.datasets.annotations import Id, clean_name
 from detector.datasets.readers.label_index import CLASS_LIST, INDEX_NAME, label_name
 from detector.datasets.readers.source import IMAGE_FOLDER
@@ -16,8 +18,8 @@ from detector.inference.predictor import Prediction
 from detector.inference.sources.inputs import Input
 from detector.inference.sources.video import is_video
 from detector.inference.writers.growing_file import GrowingList, adding_file, as_json, encode, object_up_to
+from detector.inference.writers.label_shapes import WRITTEN, Fields, set_fields, yolo_boxes
 from detector.loading.decoding import to_picture
-from detector.portable.contours import joined
 from detector.runtime.files import write_text
 from detector.runtime.outputs import Outputs
 
@@ -31,22 +33,23 @@ class CocoLabels:
     The room is a share of the file's length, so the copies that make more take linear time in all.
     """
 
-    def __init__(self, outputs: Outputs, classes: Sequence[str], ids: Sequence[Id], saves_images: bool) -> None:
+    def __init__(
+        self, outputs: Outputs, classes: Sequence[str], ids: Sequence[Id], saves_images: bool, model: ModelConfig | None
+    ) -> None:
         self._outputs, self._classes, self._ids, self._saves_images = outputs, classes, ids, saves_images
+        self._model = model
         self._count, self._separator, self._room_start, self._room_end = 0, "\n", 0, 0
 
     def add(self, prediction: Prediction) -> None:
         source, found = prediction
         if not self._room_start:
-            self._start(source)
+            self._start(prediction)
         height, width = source.image.original_size
         image = {"id": source.id, "file_name": _image_name(source), "width": width, "height": height}
         line, annotations = encode(self._separator + as_json(image)), []
-        for label, box, fields in zip(found.labels.tolist(), found.coco_boxes().tolist(), found.json_fields()):
+        for label, box, fields in zip(found.labels.tolist(), found.coco_boxes().tolist(), _coco_fields(prediction)):
             self._count += 1
             row = {"id": self._count, "image_id": source.id, "category_id": self._ids[label - 1], "bbox": box}
-            if fields.get("area") == 0:  # an empty outline leaves the box
-                fields |= {"area": box[2] * box[3], "segmentation": []}
             annotations.append(row | {"area": box[2] * box[3], "iscrowd": 0} | fields | row)
         if self._room_start + len(line) > self._room_end:
             self._leave_room(len(line) + max(4096, self._file.length // 4))
@@ -67,10 +70,11 @@ class CocoLabels:
             with suppress(UserError):  # on a full disk the room stays, and does no harm
                 self._leave_room(0)
 
-    def _start(self, first: Input) -> None:
+    def _start(self, first: Prediction) -> None:
         info = {"description": "Model-labelled: these boxes are a detector's."}
-        info |= _image_folder(self._outputs, first, self._saves_images)
-        categories = [{"id": id, "name": name} for id, name in zip(self._ids, self._classes)]
+        info |= _image_folder(self._outputs, first.input, self._saves_images)
+        shared = set_fields("coco", first.detections.extra, self._model)
+        categories = [{"id": id, "name": name, **shared} for id, name in zip(self._ids, self._classes)]
         head, name = object_up_to("images", {"info": info, "categories": categories}), f"{LABELS}annotations.json"
         self._file = GrowingList(self._outputs, name, head + '\n],\n"annotations": [', "\n]\n}\n")
         self._room_start = self._room_end = len(encode(head))
@@ -87,9 +91,16 @@ class LabelFiles:
     """Writes a YOLO or Pascal VOC file for each image, and the index that makes them one set."""
 
     def __init__(
-        self, outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id], saves_images: bool
+        self,
+        outputs: Outputs,
+        format: str,
+        classes: Sequence[str],
+        ids: Sequence[Id],
+        saves_images: bool,
+        model: ModelConfig | None,
     ) -> None:
         self._outputs, self._format, self._saves_images = outputs, _FILE_PER_IMAGE[format], saves_images
+        self._set_fields = partial(set_fields, format, model=model)
         # One line each, never an empty one, and only letters that XML can hold.
         self._classes = [clean_name(name) or str(id) for name, id in zip(classes, ids)]
         self._index: GrowingList | None = None
@@ -98,6 +109,7 @@ class LabelFiles:
         if self._index is None:
             about = "Model-labelled. Keep this file with the labels: it tells detector that they are one set."
             fields = {"about": about, "format": self._format, "classes": self._classes}
+            fields |= self._set_fields(prediction.detections.extra)
             head = object_up_to("images", fields | _image_folder(self._outputs, prediction.input, self._saves_images))
             self._index = GrowingList(self._outputs, LABELS + INDEX_NAME, head, "\n]\n}\n")
         if self._format == "YOLO" and not self._index.length:
@@ -115,12 +127,20 @@ class LabelFiles:
 
 
 def label_writer(
-    outputs: Outputs, format: str, classes: Sequence[str], ids: Sequence[Id], saves_images: bool = False
+    outputs: Outputs,
+    format: str,
+    classes: Sequence[str],
+    ids: Sequence[Id],
+    saves_images: bool = False,
+    model: ModelConfig | None = None,
 ) -> CocoLabels | LabelFiles:
-    """`saves_images` says that the images are those of `adding_image`, and not the source's own."""
+    """`saves_images` says that the images are those of `adding_image`, and not the source's own.
+
+    The `model` names the keypoints.
+    """
     if format in _FILE_PER_IMAGE:
-        return LabelFiles(outputs, format, classes, ids, saves_images)
-    return CocoLabels(outputs, classes, ids, saves_images)
+        return LabelFiles(outputs, format, classes, ids, saves_images, model)
+    return CocoLabels(outputs, classes, ids, saves_images, model)
 
 
 def adding_image(outputs: Outputs, source: Input) -> AbstractContextManager[None]:
@@ -175,30 +195,42 @@ def _frame_name(video: str, number: int) -> str:
     return f"{video}/{PurePosixPath(video).stem[:50]}_{number:06d}.jpg"
 
 
+def _coco_fields(prediction: Prediction) -> list[Fields]:
+    """Return what each annotation holds beside its box."""
+    found, size = prediction.detections, prediction.input.image.original_size
+    rows = found.with_columns(**dict.fromkeys(WRITTEN)).json_fields()
+    for name in filter(found.extra.__contains__, reversed(WRITTEN)):
+        for row, fields in zip(rows, WRITTEN[name].coco(found.extra[name], found.coco_boxes(), size)):
+            row.update(fields)
+    return rows
+
+
 def _yolo(prediction: Prediction) -> str:
-    """Return a row for each object: the polygon of its mask, or its box if the mask is missing or empty."""
-    (image_height, image_width), found = prediction.input.image.original_size, prediction.detections
-    polygons = found.extra["masks"].polygons() if "masks" in found.extra else [[]] * len(found)
-    lines = []
-    for label, (x, y, width, height), parts in zip(found.labels.tolist(), found.coco_boxes().tolist(), polygons):
-        pairs = joined(parts).tolist() if parts else [(x + width / 2, y + height / 2), (width, height)]
-        fractions = (f"{across / image_width:.8f} {down / image_height:.8f}" for across, down in pairs)
-        lines.append(f"{label - 1} {' '.join(fractions)}\n")
-    return "".join(lines)
+    found, size = prediction.detections, prediction.input.image.original_size
+    name, boxes = next(filter(found.extra.__contains__, WRITTEN), None), found.coco_boxes()
+    rows = WRITTEN[name].yolo(found.extra[name], boxes, size) if name else yolo_boxes(boxes, size)
+    return "".join(
+        f"{label - 1} {' '.join(f'{number:.8f}' for number in row.tolist())}\n"
+        for label, row in zip(found.labels.tolist(), rows)
+    )
 
 
 def _voc(prediction: Prediction, classes: list[str]) -> str:
     def add(parent: ElementTree.Element, tag: str, **children: object) -> ElementTree.Element:
         element = ElementTree.SubElement(parent, tag)
         for name, value in children.items():
-            ElementTree.SubElement(element, name).text = f"{value:.10g}" if isinstance(value, float) else str(value)
+            if isinstance(value, dict):
+                add(element, name, **value)
+            else:
+                ElementTree.SubElement(element, name).text = f"{value:.10g}" if isinstance(value, float) else str(value)
         return element
 
     source, found = prediction
     root = add(ElementTree.Element(""), "annotation", filename=clean_name(PurePosixPath(_image_name(source)).name))
     add(root, "size", width=source.image.original_size[1], height=source.image.original_size[0], depth=3)
-    for label, (x, y, width, height) in zip(found.labels.tolist(), found.coco_boxes().tolist()):
-        item = add(root, "object", name=classes[label - 1], truncated=0, difficult=0)
-        add(item, "bndbox", xmin=x, ymin=y, xmax=x + width, ymax=y + height)
+    shapes = [kind.voc(found.extra[name]) for name, kind in WRITTEN.items() if kind.voc and name in found.extra]
+    for label, (x, y, width, height), *more in zip(found.labels.tolist(), found.coco_boxes().tolist(), *shapes):
+        box = {"xmin": x, "ymin": y, "xmax": x + width, "ymax": y + height}
+        add(root, "object", name=classes[label - 1], truncated=0, difficult=0, bndbox=box, **ChainMap(*more))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode") + "\n"
