@@ -42,7 +42,7 @@ def test_prints_versions_and_passes_every_kernel(run, device):
 
 @pytest.mark.parametrize("amx", [False, True])
 def test_the_bf16_gradient_is_checked_with_or_without_amx(monkeypatch, amx):
-    monkeypatch.setattr("detector.ops.cpu.widened._HAS_AMX", amx)
+    monkeypatch.setattr("detector.ops.cpu.widened._HAS_NATIVE_BF16", amx)
     passed, finding = doctor._check("conv_gradient", torch.bfloat16, torch.device("cpu"))
     assert passed, finding
 

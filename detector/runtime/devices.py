@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from detector.errors import UserError
-from detector.runtime.torch_private import enable_amx
+from detector.runtime.torch_private import enable_amx, has_avx512_bf16
 
 _HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _FIRST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
@@ -91,11 +91,16 @@ def has_amx() -> bool:
     return torch.backends.mkldnn.is_available() and enable_amx()
 
 
-def fastest_precision(device: torch.device) -> str:
-    """What `precision=auto` trains in. Half precision saves a CPU time only on matrix units."""
+def has_native_bf16() -> bool:
+    """Whether PyTorch multiplies faster in bf16 than in fp32 on this CPU."""
+    return has_amx() or (torch.backends.mkldnn.is_available() and has_avx512_bf16())
+
+
+def fastest_precision(device: torch.device, has_torch_layers: bool = False) -> str:
+    """What `precision=auto` trains in. On a CPU, our own fp32 convolutions keep up with bf16, unless it has AMX."""
     if device.type == "cuda":
         return "fp16"
-    return "bf16" if has_amx() else "fp32"
+    return "bf16" if has_amx() or (has_torch_layers and has_native_bf16()) else "fp32"
 
 
 def scoring_precision(device: torch.device, run_precision: str) -> str:

@@ -15,6 +15,7 @@ assert_on_device = torch._assert_async  # the host does not wait for the answer
 assume_in_trace = torch._check  # of a size that depends on values
 plain_torch_function = torch._C._disabled_torch_function_impl  # with it, operations on a subclass give plain tensors
 in_func_transform = torch._C._are_functorch_transforms_active  # vmap, grad and the others of torch.func
+has_avx512_bf16 = torch.cpu._is_avx512_bf16_supported
 
 # One launch for a whole list of tensors.
 foreach_add_ = torch._foreach_add_

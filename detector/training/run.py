@@ -80,7 +80,7 @@ def _set_up(
     _refuse_early(config, custom_model)
     device = _set_up_device(config, cleanup)
     if config.precision == "auto":
-        precision = ranks.on_first(lambda: fastest_precision(device))
+        precision = ranks.on_first(lambda: fastest_precision(device, config.model.from_timm))
         start = replace(start, resolved=start.resolved.inheriting({"precision": precision}))
 
     splits = ranks.on_first(lambda: _read_data(config, outputs, start))

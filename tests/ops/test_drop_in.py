@@ -136,7 +136,7 @@ WIDE_TRACERS = TRACERS | {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("tracer", [name for name in WIDE_TRACERS if name != "script"])
 def test_no_tracer_meets_a_bare_winograd_launch(monkeypatch, tracer, dtype):
-    monkeypatch.setattr(widened, "_HAS_AMX", False)
+    monkeypatch.setattr(widened, "_HAS_NATIVE_BF16", False)
     torch.manual_seed(0)
     module, (example, input) = Wide(), torch.randn(2, 1, 64, 12, 12).to(dtype)
     before = launches["winograd_convolve"]

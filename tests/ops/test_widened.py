@@ -16,8 +16,8 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
 @pytest.fixture(autouse=True)
-def without_amx(monkeypatch):
-    monkeypatch.setattr(widened, "_HAS_AMX", False)
+def without_native_bf16(monkeypatch):
+    monkeypatch.setattr(widened, "_HAS_NATIVE_BF16", False)
 
 
 def operands(dtype, *shapes):
@@ -154,12 +154,12 @@ class ConvolutionDtypes(TorchDispatchMode):
 
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2)])
 @pytest.mark.parametrize("channels", [3, 64])
-def test_with_amx_bf16_is_left_to_pytorch(monkeypatch, size, stride, channels):
+def test_native_bf16_is_left_to_pytorch(monkeypatch, size, stride, channels):
     def ours(input, weight, bias):
         input = input.contiguous(memory_format=torch.channels_last)
         return widened.conv_bias_act(input, weight, bias, stride, None, relu=False)
 
-    monkeypatch.setattr(widened, "_HAS_AMX", True)
+    monkeypatch.setattr(widened, "_HAS_NATIVE_BF16", True)
     theirs = partial(functional.conv2d, stride=stride, padding=size // 2)
     for dtype, expected in ((torch.bfloat16, {torch.bfloat16}), (torch.float16, set())):
         tensors = operands(dtype, (2, channels, 11, 9), (64, channels, size, size), (64,))
@@ -213,6 +213,22 @@ def test_ordinary_layers_are_widened(half, make, shape):
     assert found.dtype == half and found.is_contiguous()
     for ours, theirs in zip([found, *gradients], [expected, *torch.autograd.grad(expected, tensors, grad)]):
         assert_close(ours, theirs, half)
+
+
+@pytest.mark.parametrize("options", [{"attn_mask": None, "dropout_p": 0.0}, {"is_causal": True}, {"scale": 0.1}])
+def test_attention_in_native_bf16_keeps_no_scores(monkeypatch, options):
+    monkeypatch.setattr(widened, "_HAS_NATIVE_BF16", True)
+    monkeypatch.setattr(widened, "_MOST_SCORES", 4 * 20**2)  # four of the six heads at a time
+    tensors, saved = operands(torch.bfloat16, *[(2, 3, 20, 8)] * 3), []
+    expected = functional.scaled_dot_product_attention(*(one.float() for one in tensors), **options)
+    grad = gradient_for(expected)
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.shape[-2:]) or one, lambda one: one)
+    with ConvolutionDtypes() as dtypes, saving, widened.widened_layers():
+        found = functional.scaled_dot_product_attention(*tensors, **options)
+    assert (torch.bfloat16 in dtypes.seen) == ("attn_mask" in options) and saved and (20, 20) not in saved
+    ours = found, *torch.autograd.grad(found, tensors, grad.bfloat16())
+    for one, other in zip(ours, (expected, *torch.autograd.grad(expected, tensors, grad))):
+        assert_close(one, other.float(), torch.bfloat16)
 
 
 def test_ordinary_layers_in_fp32_are_left_alone():

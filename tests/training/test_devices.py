@@ -191,3 +191,11 @@ def test_precision_auto_is_chosen_once_and_a_resumed_run_keeps_it(run, quick, mo
     monkeypatch.setattr(devices, "has_amx", lambda: not amx)
     assert f"{expected} on cpu" in run(*quick, "precision=auto", "train.steps=2", "output=run", "resume=auto")
     assert devices.fastest_precision(torch.device("cuda")) == "fp16"
+
+
+@pytest.mark.parametrize(("instructions", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_without_amx_only_pytorchs_layers_are_faster_in_bf16(monkeypatch, instructions, expected):
+    monkeypatch.setattr(devices, "has_amx", lambda: False)
+    monkeypatch.setattr(devices, "has_avx512_bf16", lambda: instructions)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    assert [devices.fastest_precision(torch.device("cpu"), timm) for timm in (False, True)] == ["fp32", expected]

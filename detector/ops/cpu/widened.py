@@ -2,30 +2,33 @@
 
 Without half arithmetic, PyTorch's own are 13 to 85 times slower than in fp32. Widening the operands for the one
 call and rounding the result is a tensor core's arithmetic (half in, fp32 sum, half out) at about fp32's speed.
-Only the half operands are saved for backward. The exception is bf16 on a CPU with AMX, whose matrix units PyTorch
-uses by itself, at two to three times the speed of fp32.
+Only the half operands are saved for backward. The exception is bf16 on a CPU with AMX or AVX512-BF16, which PyTorch
+uses by itself, at two to four times the speed of fp32.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from detector.ops.arguments import Pair, pair
 from detector.ops.cpu import conv_gradient, winograd
 from detector.ops.dispatch import is_exporting, public_op
 from detector.ops.fused.bias_act import bias_act
 from detector.ops.tensors import cast, compute_dtype, in_layout_of
-from detector.runtime.devices import has_amx
+from detector.runtime.devices import has_native_bf16
 from detector.runtime.torch_private import in_func_transform, tree_map_only
 
 # Also slow in half, but a small part of a network: autograd may keep their widened operands.
 _OTHER_PRODUCTS = {torch.matmul, Tensor.matmul, torch.bmm, functional.conv1d, functional.conv_transpose2d}
 _OTHER_PRODUCTS |= {functional.scaled_dot_product_attention, functional.multi_head_attention_forward}
-_HAS_AMX = has_amx()  # asked on import, since torch.compile cannot trace the question
+_HAS_NATIVE_BF16 = has_native_bf16()  # asked on import, since torch.compile cannot trace the question
+_MOST_SCORES = 2**21  # of attention at a time, so that they stay in the cache
 
 
 @torch.jit.ignore
@@ -43,7 +46,7 @@ def conv2d(
     dtype = compute_dtype(input)
     input, weight, bias = input.to(dtype), weight.to(dtype), cast(bias, dtype)
     stride, padding, dilation = pair(stride), pair(padding), pair(dilation)
-    if not _uses_cpu_kernels(input) or (_uses_amx(dtype) and groups == 1):
+    if not _uses_cpu_kernels(input) or (_is_native(dtype) and groups == 1):
         return functional.conv2d(input, weight, bias, stride, padding, dilation, groups)
     if stride == padding == dilation == (1, 1) and groups == 1 and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input, weight, bias)
@@ -65,7 +68,7 @@ def conv_bias_act(
     padding, dtype = weight.shape[2] // 2, compute_dtype(input)
     if is_exporting():  # other runtimes fuse by themselves, and expect the bias in its usual place
         return bias_act(conv2d(input, weight, bias, stride, padding), None, residual, relu)
-    if stride == 1 and input.is_cpu and not _uses_amx(dtype) and winograd.is_faster(input, weight, dtype):
+    if stride == 1 and input.is_cpu and not _is_native(dtype) and winograd.is_faster(input, weight, dtype):
         return winograd.conv2d(input.to(dtype), weight.to(dtype), bias, cast(residual, dtype), relu)
     return bias_act(conv2d(input, weight, None, stride, padding), bias, residual, relu)
 
@@ -92,6 +95,8 @@ class widened_layers(TorchFunctionMode):
         if func is functional.conv2d or func is functional.linear or func in _OTHER_PRODUCTS:
             input = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             if input.is_floating_point() and compute_dtype(input).itemsize == 2 and _uses_cpu_kernels(input):
+                if func is functional.scaled_dot_product_attention and _suits_products(args, kwargs):
+                    return _attention_by_products(*args)
                 if func in _OTHER_PRODUCTS:
                     return _in_fp32(func, args, kwargs, compute_dtype(input))
                 func = _any_conv2d if func is functional.conv2d else _any_linear
@@ -102,6 +107,25 @@ def _in_fp32(func: Callable[..., Any], args: Any, kwargs: Any, result_dtype: tor
     args, kwargs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
     with torch.autocast("cpu", enabled=False):
         return tree_map_only(Tensor, lambda x: x.to(result_dtype), func(*args, **kwargs))
+
+
+def _suits_products(args: Any, options: dict[str, Any]) -> bool:
+    """Whether it is attention without options, over as many keys as queries, in a dtype that is native."""
+    is_plain = len(args) == 3 and not any(isinstance(one, Tensor) or one for one in options.values())
+    return is_plain and all(_is_native(one.dtype) and one.shape == args[0].shape for one in args)
+
+
+def _attention_by_products(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """PyTorch's fused attention gains nothing from AVX512-BF16. Like it, this saves no scores for backward."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
+
+    if torch.is_grad_enabled() and any(one.requires_grad for one in (query, key, value)):
+        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+    heads = max(1, _MOST_SCORES // query.shape[-2] ** 2)
+    parts = zip(*(one.reshape(-1, *query.shape[-2:]).split(heads) for one in (query, key, value)))
+    return torch.cat([attend(*part) for part in parts]).view(query.shape)
 
 
 def _any_conv2d(
@@ -138,8 +162,8 @@ def _uses_cpu_kernels(input: Tensor) -> bool:
     return input.is_cpu and not traced
 
 
-def _uses_amx(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and _HAS_AMX
+def _is_native(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and _HAS_NATIVE_BF16
 
 
 class WidenedConvolution(torch.autograd.Function):

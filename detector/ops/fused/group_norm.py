@@ -21,8 +21,10 @@ def group_norm(input: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: fl
     if is_map and is_eager(input) and has_kernel("group_norm", input.device, input.dtype):
         weight, bias = (one.to(input.device, wide_dtype(input.dtype)).contiguous() for one in (weight, bias))
         return _GroupNorm.apply(channels_last(input), weight, bias, groups, eps)
+    # On a CPU, PyTorch's backward takes four times as long in bf16 as in fp32.
+    dtype = torch.float32 if input.is_cpu and input.dtype == torch.bfloat16 else input.dtype
     with without_autocast(input.device.type):
-        return functional.group_norm(input, groups, weight.to(input.dtype), bias.to(input.dtype), eps)
+        return functional.group_norm(input.to(dtype), groups, weight.to(dtype), bias.to(dtype), eps).to(input.dtype)
 
 
 class _GroupNorm(torch.autograd.Function):
