@@ -27,7 +27,10 @@ class DataConfig:
     generate: Annotated[Literal["shapes"] | None, means("with no data.train, draw a toy set")] = None
     rename: Annotated[dict[Name, Name] | None, means("like {old: new}; classes given one name are merged")] = None
     classes: Annotated[tuple[Name, ...] | None, means("the classes to keep, after renaming; null: all")] = None
-    crowds: Annotated[Literal["ignore", "objects"], means("ignore: iscrowd=1 is not trained on or scored")] = "ignore"
+    class_attribute: Annotated[str | None, means("which attribute of VIA or Label Studio is the class, or none")] = None
+    crowds: Annotated[
+        Literal["auto", "ignore", "objects"], means("iscrowd=1; auto: ignored, unless they are plainly single objects")
+    ] = "auto"
     mask_values: Annotated[
         Literal["auto", "objects", "classes"],
         means("what a label image's values are; auto: classes if they are listed"),

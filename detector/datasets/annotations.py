@@ -17,7 +17,7 @@ from detector.config.model import ModelConfig
 from detector.datasets.objects import SAME_OBJECT_IOU, Objects, best_overlaps, box_areas, corners
 from detector.datasets.parsing import Id
 from detector.datasets.segmentations import Segmentations
-from detector.datasets.skeletons import Skeleton, reordered
+from detector.datasets.skeletons import NO_POINTS, Skeleton, reordered
 from detector.errors import UserError
 from detector.portable.images import decode_array
 from detector.portable.masks import Masks, Size
@@ -27,7 +27,6 @@ MAX_CLASSES = 10_000  # LVIS has 1,203. A box head for this many has 50 million 
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _IN_FULL = ReadOptions()
-_NO_POINTS = Skeleton()
 _PER_IMAGE = ("image_ids", "paths", "sizes", "upright", "image_gaps")
 _SCORING_COLUMNS = ("boxes", "categories", "areas", "crowds")
 
@@ -72,7 +71,7 @@ class Annotations:
 
     left_out: tuple[Category, ...] = ()  # by data.classes
     gaps: tuple[frozenset[str], ...] = (frozenset(),)  # each the classes that are unlabelled in some images
-    skeleton: Skeleton = _NO_POINTS  # what the keypoints are
+    skeleton: Skeleton = NO_POINTS  # what the keypoints are
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -218,6 +217,11 @@ class Annotations:
         more = frozenset(names)
         return replace(self, gaps=tuple(gap | more for gap in self.gaps))
 
+    def with_gaps(self, gaps: Sequence[frozenset[str]]) -> "Annotations":
+        """Say for each image which classes are unlabelled in it."""
+        numbers = {gap: number for number, gap in enumerate(dict.fromkeys(gaps))}
+        return replace(self, gaps=tuple(numbers), image_gaps=np.array([numbers[gap] for gap in gaps], np.int64))
+
     def with_columns(self, **columns: Any) -> "Annotations":
         """Add columns to the objects, or replace them."""
         return replace(self, objects=Objects(self.objects, **columns))
@@ -243,7 +247,7 @@ def collect(
     box_images: ArrayLike,
     boxes: ArrayLike,
     box_categories: ArrayLike,
-    skeleton: Skeleton = _NO_POINTS,
+    skeleton: Skeleton = NO_POINTS,
     **columns: Any,
 ) -> Annotations:
     """Pack a reader's columns, whose boxes may come in any order of images. One that is None is left out."""

@@ -29,14 +29,18 @@ def choose_classes(annotations: Annotations, config: DataConfig, problems: Probl
     dropped = box_categories < 0
     problems.add_where("boxes left out by data.classes", dropped, lambda box: names[annotations.box_categories[box]])
     chosen = replace(
-        annotations.with_columns(categories=box_categories),
+        with_renamed_gaps(annotations, config).with_columns(categories=box_categories),
         categories=tuple(kept.values()),
         classes=tuple(kept),
         left_out=tuple(category for name, category in renamed.items() if name not in kept),
-        gaps=tuple(frozenset(new_names.get(name, name) for name in gap) for gap in annotations.gaps),
     )
     _note_suspicious_names(chosen.classes, problems)
     return chosen.select_boxes(~dropped) if dropped.any() else chosen
+
+
+def with_renamed_gaps(annotations: Annotations, config: DataConfig) -> Annotations:
+    new_names = _new_names(config)
+    return replace(annotations, gaps=tuple(frozenset(new_names.get(n, n) for n in gap) for gap in annotations.gaps))
 
 
 def unknown_names(config: DataConfig, source: object, names: Sequence[str], starting: Sequence[str]) -> str | None:

@@ -107,9 +107,7 @@ def merge(sets: Sequence[Annotations], problems: Problems, by_content: bool) -> 
     gaps: dict[int, frozenset[str]] = {}
     for place, gap in zip(places.tolist(), (part.gaps[number] for part in sets for number in part.image_gaps)):
         gaps[place] = gaps[place] & gap if place in gaps else gap
-    numbers = {gap: number for number, gap in enumerate(dict.fromkeys(gaps.values()))}
-    image_gaps = np.array([numbers[gaps[place]] for place in range(len(kept))])
-    return replace(merged, upright=upright[kept], gaps=tuple(numbers), image_gaps=image_gaps)
+    return replace(merged, upright=upright[kept]).with_gaps([gaps[place] for place in range(len(kept))])
 
 
 def extended(val: Annotations, images: Annotations) -> Annotations:

@@ -9,12 +9,14 @@ import msgspec
 import numpy as np
 
 from detector.datasets.parsing import to_number
+from detector.portable.images import MAX_PIXELS
 from detector.portable.masks import Masks, Size, polygons_to_rle
 
 Segmentation = list[list[float]] | dict[str, Any]  # polygons, or RLE
 
 BROKEN_NOTE = "broken polygons and masks, whose objects keep only their box"
 _ELLIPSE_POINTS = 96
+_MAX_SIDE = 200_000  # filling a polygon takes memory for its whole length
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,3 +81,22 @@ def ellipse(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> lis
 def patch(bitmap: np.ndarray, left: float, top: float) -> Segmentation:
     """Return the outline of a bitmap [h, w] whose top left lies there: its own RLE, with that `corner`."""
     return {**Masks.from_dense(bitmap[None]).rle()[0], "corner": [round(left), round(top)]}
+
+
+def filled_together(outlines: Sequence[Segmentation]) -> Masks:
+    """Fill a reader's polygons and patches, before their image's size is known, in an image that holds them all."""
+    points = [
+        np.concatenate(one) if isinstance(one, list) else [*one["corner"], *np.add(one["corner"], one["size"][::-1])]
+        for one in outlines
+    ]
+    reach = np.concatenate(points).reshape(-1, 2)
+    width, height = np.ceil(reach.max(0)).clip(min=1).tolist()
+    if np.abs(reach).max() > _MAX_SIDE or width * height > 4 * MAX_PIXELS:
+        raise ValueError("a shape reaches far outside the image")
+    size, masks = (int(height), int(width)), []
+    for one, window in zip(outlines, points):
+        if isinstance(one, list):
+            masks.append(Masks.from_polygons([one], size))
+        else:
+            masks.append(Masks.from_rle([one], one["size"]).placed_in(tuple(window), size))
+    return Masks.concatenate(masks)

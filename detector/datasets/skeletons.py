@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detector.datasets.parsing import to_number
 from detector.errors import UserError
 
 MAX_POINTS = 1000  # DeepFashion2 has 294 over all its classes, and a face mesh 478
@@ -15,7 +16,6 @@ class Skeleton(NamedTuple):
 
     names: tuple[str, ...] = ()  # "1", "2", ... where the file gives none
     flips: tuple[int, ...] | None = None  # [K] the point that each becomes in a mirror
-    links: tuple[tuple[int, int], ...] = ()  # the pairs to draw a line between, from 0
     sigmas: tuple[float, ...] | None = None  # [K] as in COCO's OKS
 
     @staticmethod
@@ -43,11 +43,18 @@ class Skeleton(NamedTuple):
         by_order = len(names) == len(found) and not (self.is_named and Skeleton(tuple(names)).is_named)
         return np.arange(len(names)) if by_order and (found < 0).any() else found
 
-    def with_flips(self, flips: Sequence[int]) -> "Skeleton":
+    def described(self, flip_idx: Any, sigmas: Any) -> "Skeleton":
+        """Add the flips and sigmas that a file gives, if any. Raise ValueError if they do not fit."""
+        flips, sigmas = [int(to_number(other)) for other in flip_idx or ()], tuple(map(to_number, sigmas or ()))
         points = list(range(len(self.names)))
-        if sorted(flips) != points or [flips[other] for other in flips] != points:
+        if flips and (sorted(flips) != points or [flips[other] for other in flips] != points):
             raise ValueError(f"flip_idx must swap pairs of the {len(points)} keypoints, counted from 0, not {flips}")
-        return self._replace(flips=tuple(flips))
+        if sigmas and (len(sigmas) != len(points) or min(sigmas) <= 0):
+            raise ValueError(f"the sigmas must be {len(points)} positive numbers")
+        return self._replace(flips=tuple(flips) or None, sigmas=sigmas or None)
+
+
+NO_POINTS = Skeleton()
 
 
 def joined_skeletons(skeletons: Sequence[Skeleton]) -> Skeleton:
@@ -56,18 +63,17 @@ def joined_skeletons(skeletons: Sequence[Skeleton]) -> Skeleton:
     for one in skeletons:
         names += [name for name, place in zip(one.names, one.places_among(names)) if place < 0]
         Skeleton.of(len(names))  # for the limit
-    flips, sigmas, links = set[tuple[int, int]](), set[tuple[int, float]](), list[tuple[int, int]]()
+    flips, sigmas = set[tuple[int, int]](), set[tuple[int, float]]()
     for one in skeletons:
         places = one.places_among(names).tolist()
         flips.update(zip(places, (places[other] for other in one.flips or ())))
         sigmas.update(zip(places, one.sigmas or ()))
-        links += [(places[start], places[end]) for start, end in one.links]
 
     def for_each_point(pairs: set[tuple[int, Any]]) -> tuple[Any, ...] | None:
         is_whole = 0 < len(names) == len(pairs) == len(dict(pairs))
         return tuple(value for _, value in sorted(pairs)) if is_whole else None
 
-    return Skeleton(tuple(names), for_each_point(flips), tuple(dict.fromkeys(links)), for_each_point(sigmas))
+    return Skeleton(tuple(names), for_each_point(flips), for_each_point(sigmas))
 
 
 def reordered(keypoints: np.ndarray, own: Skeleton, names: Sequence[str]) -> np.ndarray:

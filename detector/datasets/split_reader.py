@@ -13,6 +13,7 @@ from detector.datasets.annotations import ONLY_BOXES, Annotations, Wanted
 from detector.datasets.classes import (
     choose_classes,
     unlabelled_classes,
+    with_renamed_gaps,
 )
 from detector.datasets.discover.formats import READERS
 from detector.datasets.discover.layouts import find_sources, image_folders, sibling_splits
@@ -28,7 +29,7 @@ from detector.datasets.verify import ImageCheck, verify
 from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
 
-_WITH_CLASS_LIST = ("COCO", "YOLO")
+_WITH_CLASS_LIST = ("COCO", "YOLO", "CVAT")
 
 
 @dataclass
@@ -52,7 +53,8 @@ class SplitReader:
         self.names += [name for part in sets for name in part.classes]
         sets, notes = self._with_gaps(sources, sets)
         annotations = merge(sets, problems, by_content=self.config.holdout == "groups")
-        annotations = replace(choose_classes(annotations, self.config, problems), gaps=annotations.gaps)  # are renamed
+        chosen = choose_classes(annotations, self.config, problems)
+        annotations = replace(chosen, gaps=tuple(gap.intersection(chosen.classes) for gap in annotations.gaps))
         return annotations, problems.lines(split) + [f"{split}: {note}" for note in notes]
 
     def describe_test(self, source: Source, train: Annotations, val: Annotations) -> list[str]:
@@ -95,7 +97,7 @@ class SplitReader:
         return problems.lines("unused")
 
     def _with_gaps(self, sources: Sequence[Source], sets: list[Annotations]) -> tuple[list[Annotations], list[str]]:
-        """Mark in each set the others' classes that its own class list lacks, and return notes on them.
+        """Mark in each set the others' classes that its own class list lacks, by their new names, and return notes.
 
         Where a format has no list, it is the classes that occur under the path that the user named. A set without
         boxes whose list says nothing of the others' classes is background for all.
@@ -116,7 +118,9 @@ class SplitReader:
         gaps = dict(zip(lists, unlabelled_classes([*lists.values()], self.config)))
         note = "classes that {} does not label, so its images count neither for nor against them: {}"
         notes = [note.format(home, some(sorted(gap))) for home, gap in gaps.items() if gap]
-        return [part.with_unlabelled(gaps.get(home, ())) for home, part in zip(homes, sets)], notes
+        return [
+            with_renamed_gaps(part, self.config).with_unlabelled(gaps.get(home, ())) for home, part in zip(homes, sets)
+        ], notes
 
     def _shared_folders(self, sources: Sequence[Source]) -> set[Path] | None:
         """Return the image folders that are likely for several of the merged sets, or None if there is one set."""

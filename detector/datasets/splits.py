@@ -49,6 +49,8 @@ def load_splits(
     """
     paths, sources = named_sources(config, "train")
     val_sources = named_sources(config, "val")[1] if config.val else _bundled_split(sources, "val", config)
+    if config.class_attribute and not {source.format for source in [*sources, *val_sources]} & {"VIA", "Label Studio"}:
+        raise UserError(f"data.class_attribute has no effect on {sources[0].format}. It is for VIA and Label Studio.")
     if config.val == config.train:
         config = replace(config, val_images=config.val_images or config.images)
     folders = {path for path in paths if path.is_dir()}

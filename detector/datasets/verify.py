@@ -38,7 +38,7 @@ def verify(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
 
 def _verify_boxes(parsed: Parsed, reading: Reading, check: ImageCheck) -> Annotations:
     annotations = parsed.annotations
-    needs_sizes = parsed.normalised or (reading.masks and not annotations.sizes.all())
+    needs_sizes = parsed.normalised or ((reading.masks or reading.rotated) and not annotations.sizes.all())
     if check == "unused" and not needs_sizes:
         return _with_ordered_corners(annotations, reading.problems)
     if not parsed.located:
@@ -165,6 +165,7 @@ def _note_box_faults(annotations: Annotations, problems: Problems, normalised: b
     problems.add_where("boxes of no size or outside the image, not trained on", empty, name)
     if annotations.labelled:
         background = np.bincount(images[usable], minlength=len(annotations)) == 0
+        background &= np.array([not gap for gap in annotations.gaps])[annotations.image_gaps]
         problems.add_where("images without boxes, kept as background", background, lambda i: annotations.path(i).name)
     if not len(boxes):
         return

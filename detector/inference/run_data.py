@@ -12,7 +12,7 @@ from detector.config.run_file import has_run_file, read_run_file
 Config = TypeVar("Config", EvalConfig, ExportConfig)
 _READING_KEYS = (
     *("rename", "classes", "holdout", "crowds", "encoding", "exif", "skip_unreadable"),
-    *("mask_values", "mask_background"),
+    *("mask_values", "mask_background", "class_attribute"),
 )
 _PATH_KEYS = ("train", "val", "images", "val_images", "root")
 

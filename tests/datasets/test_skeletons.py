@@ -32,7 +32,7 @@ def points(write, load_with):
 def test_points_follow_their_objects(posed, points):
     split, _ = points(posed)
     assert split.keypoints.tolist() == [CAT, [[0] * 3] * 2, DOG]
-    assert split.skeleton == Skeleton(("nose", "tail"), None, ((0, 1),), None)
+    assert split.skeleton == Skeleton(("nose", "tail"))
     assert split.target_objects(1)["keypoints"].tolist() == [DOG]
     assert points(posed, classes=("cat",))[0].keypoints.tolist() == [CAT]
 
@@ -46,9 +46,9 @@ def test_without_the_key_a_note_names_it(posed, load_coco):
 
 def test_each_class_may_have_its_own_points(posed, points):
     posed["categories"][0].update(keypoints=["a", "b"], flip_idx=[1, 0], sigmas=[0.1, 0.2])
-    posed["categories"][1].update(flip_idx=[0, 1], sigmas=[0.3, 0.4], skeleton=[[1, 0], [1, 7]])
+    posed["categories"][1].update(flip_idx=[0, 1], sigmas=[0.3, 0.4])
     split, _ = points(posed)
-    assert split.skeleton == Skeleton(("a", "b", "nose", "tail"), (1, 0, 2, 3), ((0, 1), (3, 2)), (0.1, 0.2, 0.3, 0.4))
+    assert split.skeleton == Skeleton(("a", "b", "nose", "tail"), (1, 0, 2, 3), (0.1, 0.2, 0.3, 0.4))
     assert split.keypoints[[0, 2]].tolist() == [CAT + [[0] * 3] * 2, [[0] * 3] * 2 + DOG]
 
 

@@ -11,6 +11,7 @@ from detector.datasets.problems import some
 from detector.datasets.readers.coco import read_coco
 from detector.datasets.readers.createml import read_createml
 from detector.datasets.readers.cvat import read_cvat
+from detector.datasets.readers.dota import read_dota
 from detector.datasets.readers.edge_impulse import read_edge_impulse
 from detector.datasets.readers.kitti import read_kitti
 from detector.datasets.readers.label_images import read_label_images
@@ -40,6 +41,7 @@ READERS: dict[str, Callable[[Source, Reading], Parsed]] = {
     "CreateML": read_createml,
     "VIA": read_via,
     "KITTI": read_kitti,
+    "DOTA": read_dota,
     "Edge Impulse": read_edge_impulse,
     "SageMaker": read_sagemaker,
     "Labelbox": read_labelbox,

@@ -10,7 +10,7 @@ from detector.datasets.discover.formats import READERS, refusal
 from detector.datasets.locate import SPLIT_NAMES, SPLIT_WORD, files_in, folders_at, folders_in, split_of
 from detector.datasets.parsing import first_bytes
 from detector.datasets.problems import some
-from detector.datasets.readers import createml, kitti, labelme, voc, yolo
+from detector.datasets.readers import createml, dota, kitti, labelme, voc, yolo
 from detector.datasets.readers.cvat import cvat_entries
 from detector.datasets.readers.edge_impulse import edge_impulse_entries
 from detector.datasets.readers.label_index import labelled_images, read_index
@@ -67,6 +67,7 @@ LAYOUTS = (
     Layout("SageMaker", ("manifests/output", "output")),  # a job's folder, whose other manifests are drafts
     Layout("all folders", (".",)),  # one for each class or batch, or the only one in an unpacked archive
     Layout("KITTI", (".", *kitti.LABEL_FOLDERS)),
+    Layout("DOTA", (".",)),  # labelTxt/ is found as one of all folders
     Layout("CreateML files", _USUAL),  # one for each image
     Layout("any file", _USUAL, "split"),  # the other formats of one file, and those above under another suffix
     Layout("any file", _USUAL),
@@ -79,9 +80,9 @@ KITTI_IMAGE_FOLDERS = ("image_2", "training/image_2")
 _FALLBACK_SPLITS = {"train": "trainval", "val": "test"}  # used where an export lacks the split itself
 _DEFAULT_FORMATS = {".json": "COCO", ".xml": "Pascal VOC", ".csv": "CSV", ".tsv": "CSV"}  # their readers name the fault
 _WITH_SUBSETS = {"CVAT": cvat_entries, "CSV": csv_entries, "Edge Impulse": edge_impulse_entries}
-_FILE_PER_IMAGE = ("Pascal VOC", "YOLO", "LabelMe", "KITTI")
+_FILE_PER_IMAGE = ("Pascal VOC", "YOLO", "LabelMe", "KITTI", "DOTA")
 # Where subfolders hold one of these and a format that is not among them, the other is read.
-_SECOND_CHOICES = ("CreateML", "VIA", "KITTI", "Edge Impulse", "SageMaker", "Labelbox")
+_SECOND_CHOICES = ("CreateML", "VIA", "KITTI", "DOTA", "Edge Impulse", "SageMaker", "Labelbox")
 # Of several files in one folder. COCO's captions lie beside its instances, and a job's input beside its output.
 _MAIN_FILES = ("instances", "info.labels", "output.manifest")
 _MAX_DEPTH = 3
@@ -183,7 +184,7 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             index = read_index(folder)
             return [Source(index.format, folder)] if index and labelled_images(folder, index, Reading(config)) else []
         case "data.yaml":
-            return [Source("YOLO", file, split) for file in yaml_files_in(folder)[:1]]
+            return [_yaml_source(file, split, config) for file in yaml_files_in(folder)[:1]]
         case "obj.data":
             return [Source("YOLO", file, split) for file in darknet_files_in(folder, config.encoding)[:1]]
         case "split list":
@@ -213,6 +214,8 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             return []
         case "KITTI":
             return [Source("KITTI", place) for place in places if kitti.holds_labels(place)][:1]
+        case "DOTA":
+            return [Source("DOTA", folder)] if dota.holds_labels(folder) else []
         case "CreateML files":
             return [Source("CreateML", place) for place in places if _has_createml_per_image(place, config)][:1]
         case "YOLO":
@@ -239,9 +242,9 @@ def _file_source(path: Path, split: str, config: DataConfig) -> list[Source]:
     """Find the annotations that one file holds or stands for. Its content decides, and only then its suffix."""
     suffix, format = path.suffix.lower(), format_of(path)
     if suffix in (".yaml", ".yml", ".data") and format not in READERS:
-        return [Source("YOLO", path, split)]
+        return [_yaml_source(path, split, config)]
     # One image's labels stand for their folder.
-    if format in ("LabelMe", "KITTI"):
+    if format in ("LabelMe", "KITTI", "DOTA"):
         return [Source(format, path.parent)]
     if format == "CreateML" and createml.is_file_of_one_image(path, config.encoding):
         return [Source(format, path.parent)]
@@ -254,6 +257,14 @@ def _file_source(path: Path, split: str, config: DataConfig) -> list[Source]:
         return _list_source(path, config) or ([_split_list(path)] if in_image_sets else [])
     format = format or _DEFAULT_FORMATS.get(suffix)
     return [Source(format, path, split)] if format in READERS else []
+
+
+def _yaml_source(file: Path, split: str, config: DataConfig) -> Source:
+    """Read a data.yaml as YOLO's, unless its images have only DOTA's labels, as in Roboflow's oriented export."""
+    place = split_place(file, split, config.encoding)
+    labels = place and place.is_dir() and dota.label_folder([place.parent, file.parent], split)
+    is_dota = place and labels and not _has_yolo_labels(place, config)
+    return Source("DOTA", labels) if labels and is_dota else Source("YOLO", file, split)
 
 
 def _split_list(path: Path) -> Source:

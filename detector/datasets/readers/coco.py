@@ -19,6 +19,7 @@ from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
 
 _FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_OUTLINED_BEFORE_A_CROWD = 5
 
 
 class _Annotation(TypedDict, total=False):
@@ -83,7 +84,7 @@ def read_coco(source: Source, reading: Reading) -> Parsed:
         boxes=boxes,
         box_categories=box_categories,
         areas=np.where(np.isnan(areas), box_areas(boxes), areas),
-        crowds=_crowds(crowds > 0, rows, config),
+        crowds=_crowds(crowds > 0, rows, np.stack([box_images, box_categories], 1), config),
         segmentations=Segmentations.pack(rows.column("segmentation")) if reading.keeps_outlines else None,
         rotated_boxes=rotated if reading.rotated else None,
         keypoints=keypoints,
@@ -144,14 +145,42 @@ def _turned(boxes: np.ndarray, rows: Records, reading: Reading) -> tuple[np.ndar
     return boxes, rotated
 
 
-def _crowds(marked: np.ndarray, rows: Records, config: DataConfig) -> np.ndarray:
-    if config.crowds == "objects":
+def _crowds(marked: np.ndarray, rows: Records, owners: np.ndarray, config: DataConfig) -> np.ndarray:
+    """Tell which of the annotations with iscrowd=1 are crowds. `owners` [B, 2] are their images and classes."""
+    if config.crowds == "objects" or not marked.any():
         return np.zeros_like(marked)
+    if config.crowds == "auto":
+        single = _single_objects(marked, rows, owners)
+        kind = (
+            "masks with iscrowd=1 that are plainly single objects, used as such (data.crowds=ignore keeps them crowds)"
+        )
+        rows.problems.add_where(kind, single, rows.describe)
+        marked = marked & ~single
     kind = (
-        "crowds (iscrowd=1), neither trained on nor scored; CVAT marks every mask so, and data.crowds=objects uses them"
+        "crowds (iscrowd=1), neither trained on nor scored; if they are single objects, data.crowds=objects uses them"
     )
     rows.problems.add_where(kind, marked, lambda index: f"{rows.describe(index)}, of {len(marked):,} annotations")
     return marked
+
+
+def _single_objects(marked: np.ndarray, rows: Records, owners: np.ndarray) -> np.ndarray:
+    """Find the masks that are marked only because they are RLE, as CVAT's all are.
+
+    A real crowd is the rest of a class in an image where many of it were outlined one by one.
+    """
+    is_mask, from_cvat, classes = np.zeros_like(marked), np.zeros_like(marked), owners[:, 1]
+    for index in np.flatnonzero(marked):
+        attributes = rows.rows[index].get("attributes")
+        from_cvat[index] = isinstance(attributes, dict) and "occluded" in attributes
+        is_mask[index] = msgspec.json.encode(rows.rows[index].get("segmentation")).startswith(b"{")
+        is_mask[index] &= not (from_cvat[index] and _FLAGS.get(str(attributes.get("is_crowd")).lower()))
+    groups = np.unique(owners @ [classes.max() + 1, 1], return_inverse=True)[1]
+    is_rest = (np.bincount(groups, marked) == 1) & (np.bincount(groups, ~marked) >= _OUTLINED_BEFORE_A_CROWD)
+    if not is_mask.any() or is_rest[groups[is_mask]].mean() > 0.5:
+        return np.zeros_like(marked)
+    masks = np.bincount(classes, is_mask)
+    are_most = (masks >= 2) & (masks > np.bincount(classes) / 2)
+    return is_mask & (from_cvat | are_most[classes])
 
 
 def _note_other_rules(images: Records, rows: Records) -> None:

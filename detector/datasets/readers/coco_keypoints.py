@@ -64,16 +64,4 @@ def _points(written: Any) -> np.ndarray:
 def _skeleton(category: dict[str, Any], count: int) -> Skeleton:
     names = category.get("keypoints")
     skeleton = Skeleton.of(names if names and isinstance(names, list) else count)
-    count = len(skeleton.names)
-    if flips := category.get("flip_idx"):
-        skeleton = skeleton.with_flips([int(to_number(other)) for other in flips])
-    if sigmas := tuple(map(to_number, category.get("sigmas") or ())):
-        if len(sigmas) != count or min(sigmas) <= 0:
-            raise ValueError(f"sigmas must be {count} positive numbers")
-        skeleton = skeleton._replace(sigmas=sigmas)
-    # Links are only drawn, so a faulty one stops nothing. COCO counts them from 1, and some tools from 0.
-    pairs = [pair for pair in category.get("skeleton") or () if isinstance(pair, list) and len(pair) == 2]
-    first = 0 if any(0 in pair for pair in pairs) else 1
-    places = {first + place: place for place in range(count)}
-    links = [(places.get(id_key(start), -1), places.get(id_key(end), -1)) for start, end in pairs]
-    return skeleton._replace(links=tuple(link for link in links if -1 not in link))
+    return skeleton.described(category.get("flip_idx"), category.get("sigmas"))

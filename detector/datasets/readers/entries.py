@@ -1,32 +1,46 @@
 """What the formats without ids have in common: a list of images, each with its named boxes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from detector.datasets.annotations import Annotations, Category, clean_name, collect
+from detector.datasets.annotations import Annotations, Category, check_class_count, clean_name, collect
 from detector.datasets.locate import split_of, stem_of
 from detector.datasets.parsing import distinct_ids, to_number
 from detector.datasets.problems import Problems
 from detector.datasets.readers.rectangles import UNKNOWN, Box, Rotated, turned, upright_box
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.segmentations import Segmentation, Segmentations, ellipse
+from detector.datasets.skeletons import NO_POINTS, Skeleton, tidied
 from detector.errors import UserError
+
+_MAX_CROWDS = 2_000_000  # KITTI itself makes 90,000
+_GAP_NOTE = "images with such a shape, where what has no box is not taken for background of its class"
+
+
+class Point(NamedTuple):
+    name: str
+    x: float
+    y: float
+    visibility: int = 2
 
 
 class Instance(NamedTuple):
     """One labelled object."""
 
-    name: str  # of its class
-    box: Box
+    name: str  # of its class, or empty if that was not filled in
+    box: Box  # may be empty if it is unread
     crowd: bool = False
     outline: Segmentation | None = None
     rotated: Rotated = UNKNOWN
+    keypoints: Sequence[Point] = ()
+    group: str | None = None  # as the labelling tool has it
+    unread: str = ""  # for a shape that gives no object, what such shapes are
 
 
 @dataclass
@@ -40,16 +54,77 @@ class Entry:
     subset: str = ""  # the split, in a file that holds several
 
 
-def from_entries(source: Source, entries: list[Entry], reading: Reading, classes: Sequence[str] = ()) -> Parsed:
+def from_entries(
+    source: Source, entries: list[Entry], reading: Reading, classes: Sequence[str] = (), skeleton: Skeleton = NO_POINTS
+) -> Parsed:
     """Pack the entries of the source's split. Classes count from 1: first `classes`, then the others by name."""
-    entries = _of_subset(entries, source.subset, reading)
-    names = sorted({clean_name(one.name) for entry in entries for one in entry.objects})
-    if "" in names:
-        image = next(entry.image for entry in entries for one in entry.objects if not clean_name(one.name))
+    entries = of_subset(entries, source.subset, reading)
+    names = sorted({clean_name(one.name) for entry in entries for one in entry.objects if not one.unread})
+    if names == [""]:
+        image = next(entry.image for entry in entries for one in entry.objects if not one.unread)
         raise UserError(f"{source.path}: an object of {image} has an empty name, so its class is unknown.")
-    categories = [Category(number, name) for number, name in enumerate(dict.fromkeys([*classes, *names]), 1)]
+    known = dict.fromkeys(filter(None, [*classes, *names]))
+    every_class = frozenset(known)
+    gaps = [_gap(entry, every_class, reading.problems) for entry in entries]
+    entries = [
+        replace(e, objects=[one for one in e.objects if clean_name(one.name) and not one.unread]) for e in entries
+    ]
+
+    categories = [Category(number, name) for number, name in enumerate(known, 1)]
+    annotations = to_annotations(source.path, entries, categories, reading).with_gaps(gaps)
+    if skeleton.names:
+        objects, places = [one for entry in entries for one in entry.objects], dict(zip(skeleton.names, count()))
+        keypoints = np.zeros((len(objects), len(places), 3))
+        for row, one in enumerate(objects):
+            for point in one.keypoints:
+                keypoints[row, places[point.name]] = point[1:]
+        annotations = replace(annotations.with_columns(keypoints=tidied(keypoints)), skeleton=skeleton)
     other_names = [entry.other_name for entry in entries]
-    return Parsed(to_annotations(source.path, entries, categories, reading), other_names if any(other_names) else ())
+    return Parsed(annotations, other_names if any(other_names) else ())
+
+
+def _gap(entry: Entry, classes: frozenset[str], problems: Problems) -> frozenset[str]:
+    """Count the shapes that give no object, and return the classes of which the image may so show unlabelled ones."""
+    objects, unread = [one for one in entry.objects if not one.unread], [one for one in entry.objects if one.unread]
+    gap = set()
+    for one, holders in zip(unread, holders_of(unread, objects)):
+        problems.add(f"{one.unread}, left out", entry.image)
+        if not any(objects[row].name == one.name for row in holders):  # or else it is a part of that object
+            gap |= {clean_name(one.name)} if one.name or one.box else classes
+    if gap & classes:
+        problems.add(_GAP_NOTE, entry.image)
+    for number, one in enumerate(entry.objects, 1):
+        if not one.unread and not clean_name(one.name):
+            kind = "objects without a class, left out; what has no box in their image is not taken for background"
+            problems.add(kind, f"{entry.image}, object {number}")
+            gap |= classes
+    return frozenset(gap)
+
+
+def holders_of(shapes: Sequence[Instance], objects: Sequence[Instance]) -> Iterator[list[int]]:
+    """Yield for each shape the rows of the objects whose box holds its centre."""
+    boxes = np.array([one.box for one in objects if shapes], float).reshape(-1, 4)
+    centres, reach = boxes[:, :2] + boxes[:, 2:] / 2, np.abs(boxes[:, 2:]) / 2
+    for one in shapes:
+        centre = turned(one.box, 0)[:2] if one.box else np.nan
+        yield np.flatnonzero((np.abs(centres - centre) <= reach).all(1)).tolist()
+
+
+def ignored_as_crowds(
+    entries: list[Entry], ignored: Collection[str], classes: Sequence[str], source: Path, reading: Reading
+) -> None:
+    """Replace each region of an `ignored` name by a crowd of every class, since no detection in it counts as false."""
+    check_class_count(len(classes), source)
+    regions = [[one for one in e.objects if clean_name(one.name) in ignored and not one.unread] for e in entries]
+    what = " and ".join(sorted(ignored))
+    if (crowds := len(classes) * sum(map(len, regions))) > _MAX_CROWDS:
+        raise UserError(f"{source}: {what} regions times classes are {crowds:,}, and the limit is {_MAX_CROWDS:,}.")
+    for entry, own in zip(entries, regions):
+        if own:
+            kind = f"{what} regions, taken as a crowd of every class, so neither trained on nor scored"
+            reading.problems.add(kind, entry.image, len(own))
+            entry.objects = [one for one in entry.objects if clean_name(one.name) not in ignored]
+            entry.objects += [one._replace(name=name, crowd=True) for one in own for name in classes]
 
 
 def to_annotations(
@@ -108,14 +183,6 @@ def polygon_object(name: str, parts: list[list[float]]) -> Instance:
     return Instance(name, (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)), outline=parts)
 
 
-def joined_pieces(pieces: Sequence[Instance]) -> Instance:
-    """Return one object with the polygons of all."""
-    if len(pieces) == 1:
-        return pieces[0]
-    parts = [part for piece in pieces if isinstance(piece.outline, list) for part in piece.outline]
-    return polygon_object(pieces[0].name, parts)
-
-
 def ellipse_object(name: str, x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Instance:
     """Return the object of an ellipse around x and y, turned clockwise."""
     rotated = turned((x - rx, y - ry, 2 * rx, 2 * ry), degrees)
@@ -139,7 +206,7 @@ def rotation_degrees(value: object, where: str, problems: Problems) -> float:
         return 0
 
 
-def _of_subset(entries: list[Entry], split: str, reading: Reading) -> list[Entry]:
+def of_subset(entries: list[Entry], split: str, reading: Reading) -> list[Entry]:
     """Pick one split's entries from a file that may hold several.
 
     Train is all that is neither val nor test. Test stands in for a missing val, and the whole file for either.

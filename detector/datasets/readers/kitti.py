@@ -3,32 +3,31 @@
 import re
 from pathlib import Path
 
-from detector.datasets.annotations import check_class_count
-from detector.datasets.locate import FileFinder, files_in, folders_at
+from detector.datasets.annotations import clean_name
+from detector.datasets.locate import files_in, folders_at
 from detector.datasets.parsing import read_lines, to_number
-from detector.datasets.readers.entries import Entry, Instance, from_entries, record_errors
+from detector.datasets.readers.entries import Entry, Instance, from_entries, ignored_as_crowds, record_errors
 from detector.datasets.readers.sniff import format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
-from detector.datasets.readers.split_lists import listed_files
-from detector.errors import UserError
-from detector.portable.images import IMAGE_SUFFIXES
+from detector.datasets.readers.split_lists import listed_files, text_labels_in
 
 LABEL_FOLDERS = ("label_2", "training/label_2", "labels")
 
 _NUMBERS = 14  # after the class; a result has a score too
-_MAX_CROWDS = 2_000_000  # KITTI itself makes 90,000
 _IS_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE).fullmatch
 
 
 def read_kitti(source: Source, reading: Reading) -> Parsed:
     """Read a folder of labels, or a split list."""
     if source.path.is_dir():
-        files = _label_files(source.path, reading)
+        files = text_labels_in(source.path, "KITTI", reading)
     else:
         files = listed_files(source.path, label_folder(source.path) or source.path.parent, ".txt", reading)
     reading.files_read.update(files)
     entries = [Entry(file.stem, objects=_objects(file, reading.config.encoding)) for file in files]
-    _dont_care_as_crowds(entries, source.path, reading)
+    names = {clean_name(one.name) for entry in entries for one in entry.objects}
+    ignored = {name for name in names if name.lower() == "dontcare"}
+    ignored_as_crowds(entries, ignored, sorted(names - ignored), source.path, reading)
     return from_entries(source, entries, reading)
 
 
@@ -41,13 +40,6 @@ def label_folder(split_list: Path) -> Path | None:
     folders = (folder for parent in split_list.parents[:2] for folder in folders_at(parent, LABEL_FOLDERS))
     # The first files settle it, so that a large folder in another format is not read through.
     return next((home for home in folders if "KITTI" in map(format_of, files_in(home, (".txt",))[:100])), None)
-
-
-def _label_files(folder: Path, reading: Reading) -> list[Path]:
-    """List the text files that hold KITTI rows or have an image's name, and so leave out a README or a class list."""
-    files, finder = files_in(folder, (".txt",)), FileFinder(IMAGE_SUFFIXES)
-    images = finder.best_folder(reading.image_folders, [file.stem for file in files])
-    return [file for file in files if (images and finder.find(images, file.stem)) or format_of(file) == "KITTI"]
 
 
 def _objects(file: Path, encoding: str | None) -> list[Instance]:
@@ -63,19 +55,3 @@ def _objects(file: Path, encoding: str | None) -> list[Instance]:
             left, top, right, bottom = map(to_number, values[3:7])
         objects.append(Instance(" ".join(words[:name_end]), (left, top, right - left, bottom - top)))
     return objects
-
-
-def _dont_care_as_crowds(entries: list[Entry], source: Path, reading: Reading) -> None:
-    """Replace each DontCare region by a crowd of every class, since no detection in it counts as false."""
-    names = sorted({one.name for entry in entries for one in entry.objects if one.name.lower() != "dontcare"})
-    check_class_count(len(names), source)
-    crowds = len(names) * sum(one.name.lower() == "dontcare" for entry in entries for one in entry.objects)
-    if crowds > _MAX_CROWDS:
-        raise UserError(f"{source}: DontCare regions times classes are {crowds:,}, and the limit is {_MAX_CROWDS:,}.")
-    for entry in entries:
-        regions = [one.box for one in entry.objects if one.name.lower() == "dontcare"]
-        if regions:
-            kind = "DontCare regions, taken as a crowd of every class, so neither trained on nor scored"
-            reading.problems.add(kind, entry.image, len(regions))
-            entry.objects = [one for one in entry.objects if one.name.lower() != "dontcare"]
-            entry.objects += [Instance(name, box, crowd=True) for box in regions for name in names]

@@ -3,11 +3,11 @@
 from typing import Any
 
 from detector.datasets.parsing import read_json_lines, to_number
+from detector.datasets.readers.drawings import from_drawings, line_shape, points_shape
 from detector.datasets.readers.entries import (
     Entry,
     Instance,
     class_name,
-    from_entries,
     numbers_at,
     polygon_object,
     record_errors,
@@ -34,7 +34,7 @@ def read_labelbox(source: Source, reading: Reading) -> Parsed:
         entries.append(entry)
     if not entries:
         raise UserError(f"{source.path} is a Labelbox export without labels.\nExport the project with its labels.")
-    return from_entries(source, entries, reading)
+    return from_drawings(source, entries, reading)
 
 
 def _bare_entry(record: dict[str, Any]) -> Entry:
@@ -63,7 +63,11 @@ def _objects(items: list[dict[str, Any]], image: str, reading: Reading) -> list[
             reading.note_outline(image)
             parts = polygon((point["x"], point["y"]) for point in item["polygon"])
             objects.append(polygon_object(class_name(item["name"]), parts))
+        elif "line" in item:
+            objects.append(line_shape(class_name(item["name"]), [(point["x"], point["y"]) for point in item["line"]]))
+        elif "point" in item:
+            objects.append(points_shape(class_name(item["name"]), [numbers_at(item["point"], "x", "y")]))
         else:
-            kind = "masks, which the export only links to" if "mask" in item else "points and lines, which have no box"
-            reading.problems.add(f"{kind}, left out", image)
+            kind = "masks, which the export only links to" if "mask" in item else "shapes that have no box"
+            objects.append(Instance(class_name(item.get("name")), (), unread=kind))
     return objects

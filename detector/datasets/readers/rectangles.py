@@ -30,6 +30,13 @@ def upright_box(rotated: Rotated, ellipse: bool = False) -> Box:
     return x - width / 2, y - height / 2, width, height
 
 
+def rectangle(rotated: Rotated) -> list[list[float]]:
+    """Return its outline."""
+    x, y, width, height, degrees = rotated
+    around = np.array([-width - 1j * height, width - 1j * height, width + 1j * height, -width + 1j * height]) / 2
+    return [(complex(x, y) + around * np.exp(-1j * math.radians(degrees))).view(float).tolist()]
+
+
 def with_rotated_boxes(annotations: Annotations) -> Annotations:
     """Give each object that has no rotated box the tightest around its verified outline, or else its upright box."""
     boxes, outlines = annotations.boxes, annotations.segmentations

@@ -1,11 +1,18 @@
 """SageMaker Ground Truth: a manifest with a line of JSON for each image, and in it a key for each labelling job."""
 
+import re
 from typing import Any
 
 from detector.datasets.parsing import id_key, read_json_lines
 from detector.datasets.readers.entries import Entry, Instance, class_name, from_entries, numbers_at, record_errors
 from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.errors import UserError
+
+# A verification job's owner names its verdicts.
+_REJECTS = re.compile(
+    r"bad|wrong|reject|fail|miss|poor|in(correct|valid|accurate|complete)|(?<![a-z])not?(?![a-z])", re.I
+)
+_ACCEPTS = re.compile(r"good|correct|right|accept|approve|pass|valid|accurate|complete|yes|ok", re.IGNORECASE)
 
 
 def read_sagemaker(source: Source, reading: Reading) -> Parsed:
@@ -17,20 +24,39 @@ def read_sagemaker(source: Source, reading: Reading) -> Parsed:
                 sizes = record[jobs[-1]].get("image_size")
                 size = numbers_at(sizes[0], "height", "width") if sizes else (0, 0)
                 entries.append(Entry(image, size, [one for job in jobs for one in _objects(record, job)]))
-            else:
-                reading.problems.add("images whose labelling failed or was never done, left out", image)
     if not entries:
         raise UserError(
-            f"{source.path} is a SageMaker manifest without boxes: a job's input, or the output of another task.\n"
+            f"{source.path} is a SageMaker manifest without boxes: a job's input, the output of another task, "
+            "or one whose boxes were all rejected.\n"
             "Name the manifests/output/output.manifest of a bounding box job."
         )
     return from_entries(source, entries, reading)
 
 
 def _box_jobs(record: dict[str, Any], image: str, reading: Reading) -> list[str]:
-    """List the keys that hold the image's boxes. An adjustment job replaces the jobs before it."""
+    """List the keys that hold the image's boxes. An adjustment or a rejection voids the jobs before it."""
+    verdicts = [key for key in record if str(_metadata(record, key).get("type")).endswith("label-verification")]
     jobs = [key for key, value in record.items() if isinstance(value, dict) and "annotations" in value]
-    jobs.sort(key=lambda job: str(_metadata(record, job).get("creation-date", "")))
+    if not jobs:
+        reading.problems.add("images whose labelling failed or was never done, left out", image)
+        return []
+    steps = sorted(
+        jobs + verdicts, key=lambda job: str(_metadata(record, job).get("creation-date", "~" * (job in verdicts)))
+    )
+    jobs, voided, verdict = [], [], ""
+    for step in steps:
+        if step not in verdicts:
+            jobs.append(step)
+        elif _REJECTS.search(verdict := str(_metadata(record, step).get("class-name", ""))):
+            jobs, voided = [], jobs or voided
+        elif _ACCEPTS.search(verdict):
+            jobs = jobs or voided  # a second opinion
+        else:
+            reading.problems.add(
+                "verification verdicts that say neither good nor bad, not heeded", f"{image}: {verdict!r}"
+            )
+    if not jobs:
+        reading.problems.add("images whose boxes a verification job rejected, left out", f"{image}: {verdict!r}")
     adjustments = [index for index, job in enumerate(jobs) if "adjustment-status" in _metadata(record, job)]
     if adjustments and len(jobs) > 1:
         reading.problems.add("images whose boxes were adjusted, read from the last adjustment", image)

@@ -15,6 +15,7 @@ YOLO_ROW = rb'(\A|\n)"?\d+(\.0*)?([ \t,;"]+[-+]?[\d.]+(e[-+]?\d+)?){4}'  # a cla
 _OBJECT, _ARRAY, _JSON, _XML = rb"\A\{.*", rb"\A\[.*", rb"\A[\[{].*", rb"\A(?=<).*"
 # A name and at least 14 numbers. A YOLO row starts with a number, though a byte-order mark may come before that.
 _KITTI_ROW = rb'(\A|\n)(?!\xef\xbb\xbf)[^-+.#"\d\s][^\n:]{0,80}?([ \t]+[-+]?[\d.,]+(e[-+]?\d+)?){14}'
+_DOTA_ROW = rb'(\A|\n)\W?(imagesource\W?:|([-+]?[\d.][\d.e+-]*[ \t,;"]+){8,16}(?!nan|inf)[a-z_\x80-\xff])'
 _TABLE_HEADER = rb'\A(?=[^\n]*(file|image|path))[^\n]*[,;\t]"?(x.?min|x.?1|x.?center|bbox)'
 
 
@@ -58,7 +59,7 @@ SIGNATURES = (
     Signature("CSV", rb"\A(?![\[{<#])" + _TABLE_HEADER),
     Signature("KITTI", _KITTI_ROW, ".txt"),
     Signature("KITTI tracking", rb"\A\d+ -?\d+ [a-z_]+( -?[\d.]+){14}", ".txt"),
-    Signature("DOTA", rb"\A(imagesource:|([\d.]+ ){8}[a-z]{2})", ".txt"),
+    Signature("DOTA", _DOTA_ROW, ".txt"),
     Signature("VisDrone or MOT", rb"\A\d+,\d+,(-?[\d.]+,){2}[1-9][\d.]*,(-?[\d.]+,){2}", ".txt"),
     Signature("YOLO Keras", rb"\.(jpe?g|png) (\d+,){4}\d", ".txt"),
     Signature("WIDER FACE", rb"\A\S+\.jpg\s+\d+\s+(\d+ ){9}", ".txt"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detector.config.data import DataConfig
-from detector.datasets.annotations import Annotations
+from detector.datasets.annotations import Annotations, clean_name
 from detector.datasets.problems import Problems
 
 IMAGE_FOLDER = "image_folder"  # the key under which our labels record it, as a path from their own folder
@@ -60,6 +60,12 @@ class Reading:
             self.problems.add(
                 "objects with keypoints, read without them (model.keypoints=true learns them)", where, count
             )
+
+    def is_named(self, name: str) -> bool:
+        """Tell whether data.classes or data.rename names this class, so that the user takes it for one."""
+        return clean_name(name) in (
+            clean_name(str(one)) for one in (*(self.config.classes or ()), *(self.config.rename or ()))
+        )
 
     @property
     def image_folders(self) -> Sequence[Path]:

@@ -1,14 +1,22 @@
-"""Lists such as ImageSets/Main/train.txt, whose lines pick label files from a folder."""
+"""Picking label files from a folder: by a list such as ImageSets/Main/train.txt, or by what they hold."""
 
 import re
 from pathlib import Path
 
-from detector.datasets.locate import FileFinder
+from detector.datasets.locate import FileFinder, files_in
 from detector.datasets.parsing import read_lines
 from detector.datasets.problems import some
+from detector.datasets.readers.sniff import format_of
 from detector.datasets.readers.source import Reading
 from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
+
+
+def text_labels_in(folder: Path, format: str, reading: Reading) -> list[Path]:
+    """List the text files that hold such rows or have an image's name, and so leave out a README or a class list."""
+    files, finder = files_in(folder, (".txt",)), FileFinder(IMAGE_SUFFIXES)
+    images = finder.best_folder(reading.image_folders, [file.stem for file in files])
+    return [file for file in files if (images and finder.find(images, file.stem)) or format_of(file) == format]
 
 
 def find_listed(path: Path, folder: Path, suffix: str, encoding: str | None) -> list[tuple[int, str, str | None]]:

@@ -81,7 +81,7 @@ def csv_entries(path: Path, reading: Reading) -> list[Entry]:
             size = [to_number(row.get(name, 0)) for name in size_columns]
             if any(name in row for name in box_columns):  # else the row marks an image without objects
                 box = _box(form, [row[name] for name in box_columns])
-                entry.objects.append(Instance(row[class_column] if class_column else "object", box))
+                entry.objects.append(Instance(row.get(class_column, "") if class_column else "object", box))
                 if abs(size[0] - box[3]) <= 1 and abs(size[1] - box[2]) <= 1:  # the box's size, not the image's
                     continue
             entry.size = size

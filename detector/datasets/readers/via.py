@@ -2,19 +2,20 @@
 
 import json
 import math
+import re
 import reprlib
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from detector.datasets.parsing import check_json_nesting, first_bytes, read_json, to_number
-from detector.datasets.problems import Problems, some
+from detector.datasets.problems import some
+from detector.datasets.readers.drawings import from_drawings, line_shape, points_shape
 from detector.datasets.readers.entries import (
     Entry,
     Instance,
     class_name,
     ellipse_object,
-    from_entries,
     numbers_at,
     polygon_object,
     record_errors,
@@ -41,20 +42,21 @@ def read_via(source: Source, reading: Reading) -> Parsed:
     regions = []
     for image, where, shape, attributes in records:
         with record_errors(where):
-            if shape and (one := _unnamed_object(shape, image, reading)):
-                regions.append(_Region(image, one, _filled_in(attributes or {})))
+            if shape:
+                regions.append(_Region(image, _unnamed_shape(shape, image, reading), _filled_in(attributes or {})))
 
-    attribute = _class_attribute(regions, source.path, reading.problems)
+    attributes = _class_attributes([region for region in regions if not region.shape.unread], source.path, reading)
     entries = {record.image: Entry(record.image) for record in records}
-    for region in regions:
-        names = region.attributes.get(attribute, []) if attribute is not None else ["object"]
-        if len(names) != 1:
-            fault = f"the values {some(names)}" if names else "no value"
-            raise UserError(
-                f"{source.path}: a region of {region.image} has {fault} for '{attribute}', which is read as its class."
-            )
-        entries[region.image].objects.append(region.shape._replace(name=names[0]))
-    return from_entries(source, list(entries.values()), reading)
+    for image, shape, filled in regions:
+        names = [name for key in attributes for name in filled.get(key, [])] if attributes else ["object"]
+        name = names[0] if len(names) == 1 else ""
+        points = [point._replace(name=name) for point in shape.keypoints if name]
+        entries[image].objects.append(shape._replace(name=name, keypoints=points))
+    if attributes and not any(one.name for entry in entries.values() for one in entry.objects):
+        image, _, filled = next(region for region in regions if attributes[0] in region.attributes)
+        fault = f"has the values {some(filled[attributes[0]])} for '{attributes[0]}', which is read as its class"
+        raise UserError(f"{source.path}: a region of {image} {fault}.\nSet data.class_attribute to another, or none.")
+    return from_drawings(source, list(entries.values()), reading)
 
 
 class _Record(NamedTuple):
@@ -110,18 +112,21 @@ def _json_cell(cell: str, where: str) -> Any:
         raise ValueError(f"the cell {reprlib.repr(cell)} is not JSON") from error
 
 
-def _unnamed_object(shape: dict[str, Any], image: str, reading: Reading) -> Instance | None:
+def _unnamed_shape(shape: dict[str, Any], image: str, reading: Reading) -> Instance:
     kind = shape["name"]
     if kind == "rect":
         return Instance("", numbers_at(shape, "x", "y", "width", "height"))
-    if kind in ("point", "polyline"):
-        reading.problems.add("points and lines, which have no box, left out", image)
-        return None
-    reading.note_outline(image)
-    if kind == "polygon":
+    if kind == "point":
+        return points_shape("", [numbers_at(shape, "cx", "cy")])
+    if kind in ("polygon", "polyline"):
         if len(shape["all_points_x"]) != len(shape["all_points_y"]):
-            raise ValueError("a polygon's all_points_x and all_points_y differ in length")
-        return polygon_object("", polygon(zip(shape["all_points_x"], shape["all_points_y"])))
+            raise ValueError(f"a {kind}'s all_points_x and all_points_y differ in length")
+        points = list(zip(shape["all_points_x"], shape["all_points_y"]))
+        one = polygon_object("", polygon(points)) if kind == "polygon" else line_shape("", points)
+        if one.outline:
+            reading.note_outline(image)
+        return one
+    reading.note_outline(image)
     if kind not in ("circle", "ellipse"):
         raise ValueError(f"{kind!r} is not a known shape")
     x, y, rx, ry = numbers_at(shape, "cx", "cy", *(("r", "r") if kind == "circle" else ("rx", "ry")))
@@ -138,18 +143,54 @@ def _filled_in(attributes: dict[str, Any]) -> dict[str, list[str]]:
     return filled
 
 
-def _class_attribute(regions: list[_Region], path: Path, problems: Problems) -> str | None:
-    """Choose the attribute that names the class: of those that most regions have, one with a usual name."""
-    counts = Counter(key for region in regions for key in region.attributes)
-    if not counts:
-        if regions:
-            problems.add("files whose regions have no attributes, read as the one class 'object'", path.name)
-        return None
-    common = [key for key, count in counts.items() if 2 * count > len(regions)] or list(counts)
-    usual = [key for name in _CLASS_ATTRIBUTES for key in common if key.strip().lower() == name]
-    chosen = usual[0] if usual else max(sorted(common), key=counts.__getitem__)
-    if others := sorted(set(counts) - {chosen}):
-        problems.add(
-            f"files with several attributes, of which '{chosen}' is the class and not {some(others)}", path.name
+def _class_attributes(regions: list[_Region], path: Path, reading: Reading) -> list[str]:
+    """Choose the attribute that names the class, or several if no region has two. None means one class."""
+    values: dict[str, list[list[str]]] = {}
+    for region in regions:
+        for key, own in region.attributes.items():
+            values.setdefault(key, []).append(own)
+    if wanted := reading.config.class_attribute:
+        if wanted not in (*values, "none"):
+            raise UserError(
+                f"data.class_attribute: the regions of {path} have {some([*values]) or 'none'}, not {wanted}."
+            )
+        return [wanted] if wanted in values else []
+
+    ranks = {key: _rank(key) for key in values}
+    likely = [key for key in values if ranks[key] < _CLASS_ATTRIBUTES.index("name") or _may_be_classes(values[key])]
+    common = [key for key in likely if 2 * len(values[key]) > len(regions)]
+    usual = sorted((key for key in common or likely if ranks[key] < len(_CLASS_ATTRIBUTES)), key=ranks.__getitem__)
+    filled = Counter(len(region.attributes.keys() & likely) for region in regions)
+    if filled[1] > filled[0] and max(filled) == 1 and len(usual) != 1:
+        chosen = likely
+    elif usual or len(common) == 1:
+        chosen = (usual or common)[:1]
+    elif common or 2 * filled[0] < len(regions):
+        raise UserError(
+            f"{path}: the class of its regions could be any of the attributes {some(common or likely)}.\n"
+            "Set data.class_attribute to one of them, or to none for a single class."
         )
+    else:
+        chosen = []
+    if regions and not chosen:
+        kind = "files whose regions have no attribute like a class, read as the one class 'object'"
+        reading.problems.add(kind + " (data.class_attribute names one)" * bool(values), path.name)
+    elif others := sorted(values.keys() - chosen):
+        kind = f"of which '{some(chosen)}' is the class and not {some(others)} (data.class_attribute chooses)"
+        reading.problems.add(f"files with several attributes, {kind}", path.name)
     return chosen
+
+
+def _rank(key: str) -> int:
+    """Return how usual a name for the class this is, from 0. `class_name` is as usual as `class`."""
+    words = re.sub(r"[ _-]?name$|^(object|region)[ _-]?(?=[ctl])", "", key.strip().lower()) or "name"
+    return _CLASS_ATTRIBUTES.index(words) if words in _CLASS_ATTRIBUTES else len(_CLASS_ATTRIBUTES)
+
+
+def _may_be_classes(values: list[list[str]]) -> bool:
+    """Tell an attribute's values from flags, from ticks of several boxes, and from ids or free text."""
+    distinct = {own[0].strip().lower() for own in values}
+    is_text = len(values) >= 8 and len(distinct) > 0.75 * len(values)
+    return not (
+        distinct <= {"yes", "no", "true", "false"} or is_text or 2 * sum(len(own) > 1 for own in values) > len(values)
+    )

@@ -2,28 +2,23 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from detector.datasets.annotations import MAX_CLASSES, Category, clean_name
+from detector.datasets.annotations import MAX_CLASSES, Annotations, Category, clean_name
 from detector.datasets.locate import FileFinder, files_in, folders_at
 from detector.datasets.parsing import first_bytes, read_lines, to_number
 from detector.datasets.problems import Problems
 from detector.datasets.readers import yolo_settings
-from detector.datasets.readers.entries import Entry, Instance, polygon_object, to_annotations
+from detector.datasets.readers.entries import Entry, to_annotations
 from detector.datasets.readers.label_index import CLASS_LIST, LabelIndex, labelled_images, read_index
 from detector.datasets.readers.sniff import YOLO_ROW, format_of
 from detector.datasets.readers.source import Parsed, Reading, Source
+from detector.datasets.readers.yolo_rows import Row, keypoint_shape, read_skeleton, row_keypoints, row_objects
 from detector.datasets.readers.yolo_settings import class_lists_in, numbered_names, read_settings
 from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES
-
-
-class _Row(NamedTuple):
-    entry: Entry
-    where: str
-    label: float
-    values: list[float]
 
 
 def read_yolo(source: Source, reading: Reading) -> Parsed:
@@ -43,9 +38,8 @@ def read_yolo(source: Source, reading: Reading) -> Parsed:
         _note_spare_labels(label_folders, reading)
 
     path, settings = _class_settings(source, label_folders, rows, reading)
-    keypoints = "kpt_shape" in settings or _look_like_keypoints(rows)
-    categories = _add_objects(rows, path, settings, [path.parent, *label_folders], reading, keypoints)
-    return Parsed(to_annotations(source.path, entries, categories, reading), normalised=True, located=True)
+    annotations = _annotations(source.path, entries, rows, path, settings, [path.parent, *label_folders], reading)
+    return Parsed(annotations, normalised=True, located=True)
 
 
 def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
@@ -56,15 +50,20 @@ def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
     class_list = folder / CLASS_LIST  # a labelling tool adds new classes to it
     settings = read_settings(class_list, reading.config.encoding)
     subfolders = sorted({file.parent for file in entries})
-    categories = _add_objects(rows, class_list, settings, subfolders, reading, keypoints=False)
-    annotations = to_annotations(folder, list(entries.values()), categories, reading)
+    annotations = _annotations(folder, [*entries.values()], rows, class_list, settings, subfolders, reading)
     return Parsed(annotations, normalised=True, likely_folders=reading.with_recorded(folder, index.image_folder))
 
 
-def _add_objects(
-    rows: list[_Row], path: Path, settings: dict[str, Any], folders: list[Path], reading: Reading, keypoints: bool
-) -> list[Category]:
-    """Add each row to its entry, with the class names of the file `path`, and return the classes."""
+def _annotations(
+    source: Path,
+    entries: list[Entry],
+    rows: list[Row],
+    path: Path,
+    settings: dict[str, Any],
+    folders: list[Path],
+    reading: Reading,
+) -> Annotations:
+    """Pack the entries with their rows, which are in the same order. The file `path` holds the `settings`."""
     problems, names = reading.problems, numbered_names(path, settings)
     for comment in settings.get("comment lines", []):
         problems.add("lines of a class list that start with '# ', taken as comments and not as classes", comment)
@@ -74,8 +73,16 @@ def _add_objects(
         if row.label not in names:
             hint = " Its lines that start with '# ' are comments." if settings.get("comment lines") else ""
             raise UserError(f"{row.where}: class {row.label:g} is not among the {len(names)} that {path} names.{hint}")
-        row.entry.objects.append(_object(names[int(row.label)] or str(int(row.label)), row, keypoints, reading))
-    return categories
+    shape, labels = keypoint_shape(rows, path, settings, reading), [int(row.label) for row in rows]
+    for row, one in zip(
+        rows, row_objects(rows, [names[label] or str(label) for label in labels], bool(shape), reading)
+    ):
+        row.entry.objects.append(one)
+    annotations = to_annotations(source, entries, categories, reading)
+    if not (shape and reading.keypoints):
+        return annotations
+    skeleton = read_skeleton(shape[0], path, settings)
+    return replace(annotations.with_columns(keypoints=row_keypoints(rows, *shape)), skeleton=skeleton)
 
 
 def holds_images(folder: Path) -> bool:
@@ -153,7 +160,7 @@ def _places(source: Source, reading: Reading) -> tuple[list[Path], list[Path]]:
 
 
 def _class_settings(
-    source: Source, label_folders: list[Path], rows: list[_Row], reading: Reading
+    source: Source, label_folders: list[Path], rows: list[Row], reading: Reading
 ) -> tuple[Path, dict[str, Any]]:
     """Return the file that names the classes, and its keys. Without one, the classes are named by number."""
     encoding, folder = reading.config.encoding, source.path if source.path.is_dir() else source.path.parent
@@ -199,7 +206,7 @@ def _note_spare_labels(label_folders: list[Path], reading: Reading) -> None:
             reading.files_read.add(file)
 
 
-def _rows(entry: Entry, file: Path, encoding: str | None) -> list[_Row]:
+def _rows(entry: Entry, file: Path, encoding: str | None) -> list[Row]:
     rows = []
     for number, line in read_lines(file, encoding):
         line = line.partition("#")[0].replace('"', "").strip(" \t,;")
@@ -210,27 +217,5 @@ def _rows(entry: Entry, file: Path, encoding: str | None) -> list[_Row]:
             if (format := format_of(file)) not in (None, "YOLO"):
                 raise UserError(f"{file} is in the format {format}, where YOLO labels are expected.") from error
             raise UserError(f"{file}, line {number}: {error}.") from error
-        rows.append(_Row(entry, f"{file}, line {number}", label, values))
+        rows.append(Row(entry, f"{file}, line {number}", label, values))
     return rows
-
-
-def _look_like_keypoints(rows: list[_Row]) -> bool:
-    """Tell whether all long rows go on after the box with equally many `x y visibility`, which is 0, 1 or 2."""
-    tails = [row.values[4:] for row in rows if len(row.values) > 5]
-    return len(set(map(len, tails))) == 1 and all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails)
-
-
-def _object(name: str, row: _Row, keypoints: bool, reading: Reading) -> Instance:
-    values, problems = row.values, reading.problems
-    if len(values) > 4 and keypoints:
-        problems.add("rows with keypoints, read without them", row.where)
-    elif len(values) == 5:
-        problems.add("rows with a sixth number (a score or a track), read without it", row.where)
-    elif len(values) >= 6 and len(values) % 2 == 0:
-        reading.note_outline(row.where, "polygons, given the box around them (kpt_shape in data.yaml marks keypoints)")
-        return polygon_object(name, [values])
-    elif len(values) != 4:
-        fault = f"a row is 'class cx cy w h' or a class and a polygon, but this has {len(values) + 1} numbers"
-        raise UserError(f"{row.where}: {fault}.")
-    x, y, width, height = values[:4]
-    return Instance(name, (x - width / 2, y - height / 2, width, height))

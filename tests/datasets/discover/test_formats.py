@@ -84,8 +84,8 @@ def test_a_list_of_which_nothing_is_found_is_not_to_be_edited(write, write_image
 
 def test_other_labels_under_a_data_yaml_are_named(write, write_image, refusal):
     write("data.yaml", "train: images\nnames: [plane]"), write_image("images/a.png")
-    write("labels/a.txt", "10 20 50 20 50 60 10 60 plane 0")
-    assert "a.txt is in the format DOTA" in refusal(".")
+    write("labels/a.txt", "plane" + " 0" * 14)
+    assert "a.txt is in the format KITTI" in refusal(".")
 
 
 def test_comments_in_a_class_list_are_counted(write, write_yolo, whole, refusal):

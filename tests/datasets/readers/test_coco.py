@@ -195,3 +195,21 @@ def test_any_value_anywhere_is_read_or_refused(coco, load_coco):
 def test_an_image_that_predict_did_not_finish_is_left_out(coco, load_coco, seen, clean):
     coco["images"][1] = {"id": 2, "file_name": "?", "unfinished": True}
     assert seen(load_coco(coco)[0]) == clean[:1]
+
+
+@pytest.mark.parametrize(
+    ("singles", "masks", "attributes", "crowds"),
+    [
+        (1, 1, {"occluded": False}, 0),  # from CVAT
+        (0, 2, None, 0),  # nothing but masks
+        (1, 1, None, 1),
+        (12, 1, None, 1),
+        (12, 1, {"occluded": False}, 1),  # COCO's own, after a trip through CVAT
+    ],
+)
+def test_masks_that_are_plainly_single_objects_are_no_crowds(coco, load_coco, singles, masks, attributes, crowds):
+    row = coco["annotations"][0] | {"attributes": attributes}
+    mask = row | {"iscrowd": 1, "segmentation": {"size": [60, 100], "counts": [610, 20, 5370]}}
+    coco["annotations"] = [row] * singles + [mask] * masks + coco["annotations"][1:]
+    assert load_coco(coco)[0].crowds.sum() == crowds
+    assert load_coco(coco, crowds="ignore")[0].crowds.sum() == masks

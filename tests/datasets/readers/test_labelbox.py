@@ -25,7 +25,13 @@ LABELBOX_BOX = {"bounding_box": {"top": 20.0, "left": 10.0, "height": 40.0, "wid
 @pytest.mark.parametrize("as_text", [lines, lambda *records: json.dumps(records, indent=2)], ids=["lines", "list"])
 def test_labelbox(write, whole, as_text):
     polygon = {"polygon": [{"x": 10, "y": 20}, {"x": 50, "y": 30}, {"x": 30, "y": 60}]}
-    newer = label(LABELBOX_BOX, polygon, {"mask": {"url": ""}}, {"point": {}}, label_details={"created_at": "2024-02"})
+    newer = label(
+        LABELBOX_BOX,
+        polygon,
+        {"mask": {"url": ""}},
+        {"point": {"x": 1, "y": 1}},
+        label_details={"created_at": "2024-02"},
+    )
     rows = [
         labelbox("a.png", newer, label(label_details={"created_at": "2024-01"})),
         labelbox("b.png", label()),

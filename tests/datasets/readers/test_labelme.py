@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from tests.datasets.readers.common import BOX
+from tests.datasets.test_segmentations import filled, png_text
 
 pytestmark = pytest.mark.usefixtures("two_images")
 
@@ -22,7 +24,7 @@ def test_labelme(write, whole, path):
     write("labels/renamed.json", {"imageData": None, "shapes": [], "imagePath": "..\\images\\b.png"}, "utf-16")
     found, notes = whole(path)
     assert found == [[("cat", BOX), ("dog", BOX), ("cat", BOX)], []]
-    assert "have no box, left out: 1 (a.json)" in notes
+    assert "have no box, left out: 1 (a)" in notes
 
 
 @pytest.mark.parametrize(
@@ -36,3 +38,10 @@ def test_labelme(write, whole, path):
 )
 def test_faults_are_named(refused, name, content, message):
     refused(name, content, message)
+
+
+def test_a_mask_at_a_fractional_place_goes_to_the_nearest_pixel(write, load_masks, whole):
+    mask = shape("mask", [[9.7, 20.3], [48.7, 59.3]], mask=png_text(np.ones((40, 40), bool)))
+    write("a.json", {"shapes": [mask, shape("oriented_rectangle", [[10, 20], [50, 20], [50, 60], [10, 60]])]})
+    assert np.array_equal(load_masks(".")[0][0], [filled(BOX)] * 2)
+    assert whole(".")[0] == [[("cat", BOX)] * 2]

@@ -6,6 +6,8 @@ import torch
 from torchvision.ops import box_convert
 
 from detector.datasets.readers.rectangles import tightest
+from tests.datasets.readers.common import TURNED
+from tests.datasets.test_segmentations import cvat, label_studio, labelme
 
 
 def corners_of(rotated):
@@ -49,3 +51,31 @@ def test_cocos_attributes_polygons_and_masks(coco, write, write_image, load_with
     write("set.json", coco)
     found = load_with("rotated", "set.json")[0].rotated_boxes
     assert found.round(3).tolist() == [[25, 20, 30, 20, -20], [2, 10, 2, 10, 0], [50, 30, 60, 10, 30]]
+
+
+# 60 x 10 about (50, 30), with its right end lower.
+CORNERS = corners_of([[50, 30, 60, 10, -30]])[0].astype(float)
+TURNED_FILES = {
+    "DOTA": ("a.txt", " ".join(map(str, CORNERS.ravel())) + " cat 0"),
+    "YOLO": ("a.txt", "0 " + " ".join(map(str, (CORNERS / (100, 60)).ravel()))),
+    "LabelMe": ("a.json", labelme({"shape_type": "oriented_rectangle", "points": CORNERS.tolist()})),
+    "CVAT": ("set.xml", cvat('<box label="cat" xtl="20" ytl="25" xbr="80" ybr="35" rotation="30"/>')),
+    "CVAT's VOC": (
+        "a.xml",
+        "<annotation><object><name>cat</name><bndbox><xmin>20</xmin><ymin>25</ymin><xmax>80</xmax><ymax>35</ymax>"
+        "</bndbox><attributes><attribute><name>rotation</name><value>210</value></attribute></attributes></object>"
+        "</annotation>",
+    ),
+    "Label Studio": (
+        "set.json",
+        label_studio(x=CORNERS[0, 0], y=CORNERS[0, 1] / 0.6, width=60, height=10 / 0.6, rotation=30),
+    ),
+}
+
+
+@pytest.mark.parametrize("format", TURNED_FILES)
+def test_each_format_gives_the_same_rotated_box(format, write, write_image, load_with, whole):
+    write(*TURNED_FILES[format]), write_image("a.png")
+    assert load_with("rotated", ".")[0].rotated_boxes[0] == pytest.approx([50, 30, 60, 10, -30], abs=0.01)
+    [[(_, box)]], notes = whole(".")
+    assert box == pytest.approx(TURNED[30], abs=0.01) and "(model.rotated=true learns them): 1" in notes

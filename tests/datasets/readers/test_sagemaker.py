@@ -47,3 +47,16 @@ def test_sagemakers_jobs_add_up_unless_one_adjusts(write, whole):
 )
 def test_faults_are_named(refused, name, content, message):
     refused(name, content, message)
+
+
+@pytest.mark.parametrize(("good", "bad"), [("good", "bad"), ("Label(s) Correct", "Incorrect label - missed object")])
+def test_rejected_boxes_are_left_out_unless_adjusted_later(write, write_image, whole, good, bad):
+    def verdict(name):
+        metadata = {"type": "groundtruth/label-verification", "class-name": name, "creation-date": "2024-02"}
+        return {"check": "1", "check-metadata": metadata} | job(**{"creation-date": "2024-01"})
+
+    adjusted = job("fix", "dog", **{"adjustment-status": "adjusted", "creation-date": "2024-03"})
+    records = s3("a.png") | verdict(good), s3("b.png") | verdict(bad) | adjusted, s3("c.png") | verdict(bad)
+    write("output.manifest", lines(*records)), write_image("images/c.png")
+    found, notes = whole(".")
+    assert found == [[("cat", BOX)], [("dog", BOX)]] and "verification job rejected, left out: 1" in notes

@@ -7,12 +7,11 @@ pytestmark = pytest.mark.usefixtures("two_images")
     ("name", "content", "message"),
     [
         ("ann/a.png.json", {"objects": [{"classTitle": "cat"}]}, "Supervisely"),
-        ("labelTxt/a.txt", "10 20 50 20 50 60 10 60 plane 0", "DOTA"),
         ("annotations/a.txt", "10,20,40,40,1,4,0,0", "VisDrone"),
         ("train.json", "", "train.json is not valid JSON: it is empty"),
         ("train.tfrecord", "", "TFRecord"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_foreign_formats_and_empty_files_are_named(refused, name, content, message):
     refused(name, content, message)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from detector.errors import UserError
 from tests.datasets.readers.common import BOX, ONE_CAT
 
 pytestmark = pytest.mark.usefixtures("two_images")
@@ -49,6 +50,9 @@ def test_via(write, whole, form):
         ({}, "object", "the one class 'object'"),
         ({"kind": {"cat": True, "dog": False}, "name": ""}, "cat", "background"),
         ({"name": "Tom", "Type": "cat", "blur": "no"}, "cat", "'Type' is the class and not blur, name"),
+        ({"animal": "cat", "blurred": "no", "quality": {"dark": True, "far": True}}, "cat", "'animal' is the class"),
+        ({"size": "small", "class_name": "cat"}, "cat", "'class_name' is the class"),
+        ({"blurred": "no"}, "object", "the one class 'object'"),
     ],
 )
 def test_which_attribute_of_via_is_the_class(write, whole, attributes, name, note):
@@ -66,7 +70,7 @@ def test_a_second_format_in_another_subfolder_is_only_counted(write, write_voc, 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("x.json", via([(RECT, {"class": "cat"})] * 2 + [(RECT, {})]), "region of a.png has no value for 'class'"),
+        ("x.json", via([(RECT, {"animal": "cat", "colour": "red"})]), "(?s)any of .* animal, colour.*class_attribute"),
         ("x.json", via([(RECT, {"class": {"cat": True, "dog": True}})]), "has the values cat, dog"),
         ("x.csv", via([({"name": "rect"}, {})], "csv"), "x.csv, line 2 has no 'x'"),
         ("x.csv", "region_attributes,region_shape_attributes,filename\n{},oops,a.png", "line 2 .*'oops' is not JSON"),
@@ -75,3 +79,29 @@ def test_a_second_format_in_another_subfolder_is_only_counted(write, write_voc, 
 )
 def test_faults_are_named(refused, name, content, message):
     refused(name, content, message)
+
+
+def test_a_key_chooses_the_attribute(write, whole):
+    write("via.json", via([(RECT, {"class": "cat", "colour": "red"})]))
+    assert [whole(".", class_attribute=key)[0][0][0][0] for key in ("colour", "none")] == ["red", "object"]
+    with pytest.raises(UserError, match="have class, colour, not size"):
+        whole(".", class_attribute="size")
+
+
+def test_ids_are_no_classes_and_attributes_may_take_turns(write, load):
+    regions = [(RECT, {"name": f"number {i}", **({"animal": "cat"} if i % 2 else {"tool": "saw"})}) for i in range(8)]
+    write("via.json", via(regions))
+    assert load(".").train.classes == ("cat", "saw")
+
+
+def test_a_region_without_a_class_is_no_background(write, load, seen):
+    write("via.json", via([(RECT, {"class": "cat"}), (RECT, {"class": ""})]))
+    splits = load(".", val=".")
+    assert seen(splits.train) == ONE_CAT and "(a.png, object 2)" in splits.problems[0]
+    assert [splits.train.unlabelled_in(index).tolist() for index in (0, 1)] == [[True], [False]]
+
+
+def test_a_closed_polyline_is_an_object(write, whole):
+    line = {"name": "polyline", "all_points_x": [10, 50, 50, 10, 12], "all_points_y": [20, 20, 60, 60, 23]}
+    write("via.json", via([(line, {"class": "cat"})]))
+    assert whole(".")[0] == ONE_CAT
