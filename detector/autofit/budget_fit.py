@@ -1,4 +1,4 @@
-"""Choosing the image size, the tiles and the augmentation by how many pixels a budget of time can train on."""
+"""Choosing the image size, the tiles and the augmentation by a run's length, and that length for a small set."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from detector.autofit.anchor_fit import small_box_and_scale
 from detector.batch import COARSEST_STRIDE, round_up
 from detector.config.model import ModelConfig
+from detector.config.training import TrainConfig
 from detector.datasets.annotations import Annotations
 from detector.portable.tiles import Tiling, input_count
 
@@ -16,8 +17,13 @@ _SMALLEST_FACTOR, _LARGEST_FACTOR = 0.6, 1.5
 _LARGE_BOX = 48  # pixels after resizing; objects of this size gain nothing from more
 _MIN_TILED_EPOCHS = 1.5
 _MAX_TILED_VAL_SHARE = 0.3  # of the budget's pixels; predicting on them takes about a tenth of its time
+# A run on a small set is made long enough to see so many images, but none more often than this.
+_LEAST_IMAGES_SEEN, _MOST_EPOCHS = 2560, 40
 # From how many epochs on a set is seen often enough for each augmentation to pay.
-_AUGMENTATIONS = [(30, {"jitter": (0.6, 1.6), "color": 0.3}), (10, {"jitter": (0.8, 1.3), "color": 0.15})]
+_AUGMENTATIONS = [
+    (30, {"augment.jitter": (0.6, 1.6), "augment.color": 0.3}),
+    (10, {"augment.jitter": (0.8, 1.3), "augment.color": 0.15}),
+]
 
 
 def choose_size(train: Annotations, config: ModelConfig, pixels: float) -> dict[str, Any]:
@@ -45,12 +51,29 @@ def affordable_tile(train: Annotations, val: Annotations, config: ModelConfig, t
 
 def choose_augmentation(train: Annotations, config: ModelConfig, pixels: float) -> dict[str, Any]:
     """A short run underfits, so augmentation would only slow it down."""
-    epochs = _epochs(train, config, pixels)
-    return next((keys for least, keys in _AUGMENTATIONS if epochs >= least), {})
+    return _augmentation_for(_epochs(train, config, pixels))
+
+
+def lengthen_small_run(train: Annotations, config: ModelConfig, length: TrainConfig) -> dict[str, Any]:
+    """A few epochs of a small set are too few steps for new layers, and many epochs need augmentation."""
+    images = _inputs_per_epoch(train, config)
+    steps = int(min(_LEAST_IMAGES_SEEN, _MOST_EPOCHS * images) // length.batch_size)
+    if length.steps or length.minutes or steps <= max(length.min_steps, length.epochs * images / length.batch_size):
+        return {}
+    return {"train.min_steps": steps, **_augmentation_for(steps * length.batch_size / images)}
+
+
+def _augmentation_for(epochs: float) -> dict[str, Any]:
+    return next((dict(keys) for least, keys in _AUGMENTATIONS if epochs >= least), {})
+
+
+def _inputs_per_epoch(train: Annotations, config: ModelConfig) -> float:
+    tiling = Tiling.of(config)
+    return (train.sizes / tiling.side).clip(min=1).prod(1).sum() if tiling else len(train)
 
 
 def _epochs(train: Annotations, config: ModelConfig, pixels: float) -> float:
     if tiling := Tiling.of(config):
-        return pixels / ((train.sizes / tiling.side).clip(min=1).prod(1).sum() * tiling.resized_side**2)
+        return pixels / (_inputs_per_epoch(train, config) * tiling.resized_side**2)
     scales = np.minimum(config.min_size / train.sizes.min(1), config.max_size / train.sizes.max(1))
     return pixels / (train.sizes.prod(1) * scales**2).sum()

@@ -1,4 +1,4 @@
-"""Choosing tiles, anchors and caps from the boxes."""
+"""Choosing tiles, anchors, caps and a small set's run from the boxes."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detector.autofit.anchor_fit import SMALL_BOX, Geometry, best_anchors, sample_sides, small_box_and_scale
-from detector.autofit.budget_fit import affordable_tile, choose_augmentation, choose_size
+from detector.autofit.budget_fit import affordable_tile, choose_augmentation, choose_size, lengthen_small_run
 from detector.batch import round_up
 from detector.config.layers import Resolved
 from detector.config.model import TRAINING_KEYS, ModelConfig
@@ -48,7 +48,7 @@ def fit_keys(
 
     `pixels` is how many of them `train.minutes` can train on.
     """
-    train, model, augment = splits.train, config.model, {}
+    train, model, recipe = splits.train, config.model, {}
 
     def adopt(keys: dict[str, Any]) -> ModelConfig:
         return replace(model, **{key: value for key, value in keys.items() if f"model.{key}" not in fixed})
@@ -60,13 +60,15 @@ def fit_keys(
     if pixels and not model.tile and {"model.min_size", "model.max_size"}.isdisjoint(fixed):
         model = adopt(choose_size(train, model, pixels))
     if pixels:
-        augment = {f"augment.{key}": value for key, value in choose_augmentation(train, model, pixels).items()}
+        recipe = choose_augmentation(train, model, pixels)
+    elif {"train.epochs", "train.min_steps"}.isdisjoint(fixed):
+        recipe = lengthen_small_run(train, model, config.train)
     if config.augment.mosaic and not _suits_mosaics(train, model):
-        augment["augment.mosaic"] = 0.0
+        recipe["augment.mosaic"] = 0.0
     model = adopt((_choose_anchors if model.first_stage == "rpn" else _choose_dense_stride)(train, model))
     model = adopt(_choose_caps([train, splits.val], model))
     changed = {f"model.{key}": value for key, value in vars(model).items() if value != getattr(config.model, key)}
-    return changed | {key: value for key, value in augment.items() if key not in fixed}
+    return changed | {key: value for key, value in recipe.items() if key not in fixed}
 
 
 def crowding_warning(splits: Sequence[Annotations], config: ModelConfig) -> str | None:

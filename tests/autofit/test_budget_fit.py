@@ -7,11 +7,12 @@ import pytest
 from detector.autofit.choices import fit_keys
 from detector.config.data import AugmentConfig
 from detector.config.model import ModelConfig
-from detector.config.training import RunConfig
+from detector.config.training import RunConfig, TrainConfig
 from detector.datasets.splits import Splits
 from tests.loading.test_sampling import annotations
 
-DENSE = RunConfig(model=ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128))
+MODEL = ModelConfig(first_stage="dense", min_size=384, max_size=640, test_proposals=128)
+DENSE = RunConfig(model=MODEL, train=TrainConfig(epochs=30))
 
 
 def fitted(box_side, image_size, epochs, fixed=(), config=DENSE):
@@ -65,3 +66,33 @@ def test_mosaics_stay_for_small_objects_in_files_that_are_quick_to_read(box_side
     config = replace(DENSE, model=replace(DENSE.model, tile=tile), augment=AugmentConfig(mosaic=0.8))
     assert fitted(box_side, image_size, None, config=config).get("augment.mosaic") == (None if kept else 0)
     assert "augment.mosaic" not in fitted(box_side, image_size, None, ["augment.mosaic"], config)
+
+
+def fitted_length(images, fixed=(), tile=None, **length):
+    split = annotations([[(0, 50)]] * images)
+    config = RunConfig(model=replace(MODEL, tile=tile), train=TrainConfig(**{"epochs": 6, **length}))
+    return fit_keys(Splits(split, split, []), config, fixed)
+
+
+@pytest.mark.parametrize(
+    ("images", "length", "steps", "color"),
+    [
+        (10, {}, 100, 0.3),
+        (150, {}, 640, 0.15),
+        (150, {"batch_size": 16}, 160, 0.15),
+        (400, {}, 640, None),
+        (448, {}, None, None),
+        (150, {"tile": 240}, None, None),  # 800 tiles
+        (150, {"min_steps": 3000}, None, None),
+        (150, {"steps": 5}, None, None),
+        (150, {"minutes": 1}, None, None),
+    ],
+)
+def test_a_small_set_gets_more_steps_and_augmentation(images, length, steps, color):
+    keys = fitted_length(images, **length)
+    assert (keys.get("train.min_steps"), keys.get("augment.color")) == (steps, color)
+
+
+@pytest.mark.parametrize("key", ["train.epochs", "train.min_steps"])
+def test_the_users_length_stays_on_a_small_set(key):
+    assert fitted_length(150, [key]) == {}

@@ -39,7 +39,9 @@ def annotations(images, size=(480, 640)):
 
 
 def fitted(split, fixed=()):
-    keys = fit_keys(Splits(split, split, []), RunConfig(model=LITE), [f"model.{key}" for key in fixed])
+    keys = fit_keys(
+        Splits(split, split, []), RunConfig(model=LITE), ["train.epochs", *(f"model.{key}" for key in fixed)]
+    )
     return {key.removeprefix("model."): value for key, value in keys.items()}
 
 
