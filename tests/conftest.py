@@ -59,6 +59,21 @@ def with_masks(shapes):
 
 
 @pytest.fixture(scope="session")
+def with_keypoints(shapes):
+    """Further arguments for `quick`. Each object has three points in its box, but every fifth has only a box."""
+    content = json.loads((shapes / "train.json").read_bytes())
+    for category in content["categories"]:
+        category["keypoints"] = ["top", "left_foot", "right_foot"]
+    for row in content["annotations"]:
+        x, y, side, _ = row["bbox"]
+        points = [(x + across * side, y + down * side, 2) for across, down in ((0.5, 0.1), (0.1, 0.9), (0.9, 0.9))]
+        row["keypoints"] = [value * bool(row["id"] % 5) for point in points for value in point]
+    path = shapes.parent / "points.json"
+    path.write_text(json.dumps(content))
+    return ["model.keypoints=true", f"data.train={path}", f"data.images={shapes}"]
+
+
+@pytest.fixture(scope="session")
 def quick(shapes):
     """The arguments of a training run whose steps take milliseconds."""
     model = "model=tiny model.stem_channels=4 model.fpn_channels=8 model.head_channels=16 model.min_size=64"

@@ -53,9 +53,10 @@ def cuda_autocast():
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
         {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
         {"norm": "gn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "masks": True},
+        {"norm": "gn", "backbone": "resnet10", "keypoints": True, "keypoint_convs": (8,)},
         {"norm": "frozen_bn", "backbone": "resnet10", "first_stage": "dense", "box_loss": "giou", "iou_aware": True},
     ],
-    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "dense"],
+    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "keypoints", "dense"],
 )
 def test_training_forward_on_fake_cuda(cuda_autocast, dtype, is_partial, keys):
     torch.set_autocast_dtype("cuda", dtype)
@@ -82,7 +83,7 @@ def test_training_forward_on_fake_cuda(cuda_autocast, dtype, is_partial, keys):
             batch.sizes.to("cuda")
         assert recorder.blocking_copies
     assert [(loss.device.type, loss.dtype, loss.dim()) for loss in losses.values()] == [("cuda", torch.float32, 0)] * (
-        2 + 2 * len(model.roi_heads.stages) + model.config.masks
+        2 + 2 * len(model.roi_heads.stages) + len(model.heads)
     )
     for op in ("aten::convolution", "aten::addmm", "detector::roi_align", "detector::deform_conv2d"):
         makes_mask_targets = model.config.masks and op == "detector::roi_align"

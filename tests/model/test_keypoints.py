@@ -51,8 +51,8 @@ def test_losses_and_gradients_equal_torchvisions(keypoint_rcnn, images, with_poi
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0, check_dtype=False)
     sum(expected.values()).backward(), sum(found.values()).backward()
     wanted = convert_weights({name: one.grad for name, one in theirs.named_parameters()}, "the gradients")
-    for name, parameter in ours.named_parameters():  # the last bias has none, since it shifts a whole heatmap
-        assert (parameter.grad - wanted[name]).norm() < 1e-6 * wanted[name].norm() + 1e-12, name
+    for name, gradient in wanted.items():  # the last bias has none, since it shifts a whole heatmap
+        assert (ours.get_parameter(name).grad - gradient).norm() < 1e-6 * gradient.norm() + 1e-12, name
 
 
 @torch.no_grad()
