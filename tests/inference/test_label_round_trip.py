@@ -179,7 +179,7 @@ def with_columns(format, folder, boxes, wanted, model=None, **columns):
     return load_splits(DataConfig(root=str(folder), train="labels", images="photos"), 0, wanted=wanted).train
 
 
-@pytest.mark.parametrize("format", ["coco"])
+@pytest.mark.parametrize("format", ["coco", "yolo"])
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_keypoints(format, count, tmp_path):
     names, flips = ("b", "a", "#猫")[:count], [(0,), (1, 0), (1, 0, 2)][count - 1]

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from detector.datasets.parsing import read_json, to_number
+from detector.datasets.parsing import id_key, read_json, to_number
 from detector.datasets.problems import some
 from detector.datasets.readers.drawings import from_drawings, points_shape
 from detector.datasets.readers.entries import (
@@ -79,10 +79,10 @@ def _regions(
     results: list[Result], images: dict[str, list[str]], where: str, reading: Reading
 ) -> dict[tuple[str, int], list[list[Result]]]:
     """Sort the results by image and region. Each control that says something of a region repeats its id and shape."""
-    regions = defaultdict(list)
+    regions: dict[tuple, list[Result]] = defaultdict(list)
     for number, result in enumerate(results):
         if shape := [(key, value) for key, value in sorted(result.get("value", {}).items()) if key in _GEOMETRY]:
-            key, place = _target(str(result.get("to_name")), [*images], where), result.get("item_index") or 0
+            key, place = _target(str(result.get("to_name")), [*images], where), id_key(result.get("item_index") or 0)
             if place not in range(len(images[key])):
                 raise ValueError(f"it has no image of the item_index {place}")
             regions[key, place, str(result.get("id", number)), repr(shape)].append(result)
@@ -179,7 +179,7 @@ def _shape(label: str, value: dict[str, Any], entry: Entry, reading: Reading) ->
 
 def _brush_object(label: str, rle: list[int], entry: Entry, reading: Reading) -> Instance:
     try:
-        painted = _painted(bytes(iter(rle)), *map(round, entry.size))
+        painted = _painted(bytes(int(to_number(byte)) for byte in rle), *map(round, entry.size))
     except (ValueError, TypeError):
         return Instance(label, (), unread="brush regions that are damaged, or not of their image's size")
     columns, rows = np.flatnonzero(painted.any(0)).tolist(), np.flatnonzero(painted.any(1)).tolist()

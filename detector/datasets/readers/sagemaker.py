@@ -40,9 +40,10 @@ def _box_jobs(record: dict[str, Any], image: str, reading: Reading) -> list[str]
     if not jobs:
         reading.problems.add("images whose labelling failed or was never done, left out", image)
         return []
-    steps = sorted(
-        jobs + verdicts, key=lambda job: str(_metadata(record, job).get("creation-date", "~" * (job in verdicts)))
-    )
+    steps = [key for key in record if key in jobs or key in verdicts]  # a chained job adds its keys at the end
+    dates = {step: str(_metadata(record, step).get("creation-date")) for step in steps}
+    if all(re.match(r"\d{4}-\d\d", date) for date in dates.values()):
+        steps.sort(key=dates.__getitem__)
     jobs, voided, verdict = [], [], ""
     for step in steps:
         if step not in verdicts:

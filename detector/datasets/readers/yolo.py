@@ -48,7 +48,7 @@ def _read_indexed(folder: Path, index: LabelIndex, reading: Reading) -> Parsed:
     reading.files_read.update(entries)
     rows = [row for file, entry in entries.items() for row in _rows(entry, file, reading.config.encoding)]
     class_list = folder / CLASS_LIST  # a labelling tool adds new classes to it
-    settings = read_settings(class_list, reading.config.encoding)
+    settings = read_settings(class_list, reading.config.encoding) | {"kpt_shape": None} | index.settings
     subfolders = sorted({file.parent for file in entries})
     annotations = _annotations(folder, [*entries.values()], rows, class_list, settings, subfolders, reading)
     return Parsed(annotations, normalised=True, likely_folders=reading.with_recorded(folder, index.image_folder))

@@ -76,6 +76,8 @@ def _extras(rows: Sequence[Row]) -> list[int]:
 
 def keypoint_shape(rows: Sequence[Row], path: Path, settings: dict[str, Any], reading: Reading) -> Sequence[int]:
     """Return how many keypoints a row has and how many numbers each, or nothing if the rows have none."""
+    if settings.get("kpt_shape", "unknown") is None:
+        return ()
     if "kpt_shape" in settings:
         with record_errors(f"{path}: kpt_shape"):
             shape = [int(to_number(number)) for number in settings["kpt_shape"]] if reading.keypoints else (1, 3)
