@@ -28,7 +28,10 @@ def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
         by_short_side = original_size * min_size / op.ReduceMin(original_size)  # a division of integers rounds down
         by_long_side = original_size * max_size / op.ReduceMax(original_size)
         size = op.Where(op.Greater(resized_size, 0), resized_size, op.Max(op.Min(by_short_side, by_long_side), 1))
-        resized = op.Resize(pixels, None, None, op.Concat(op.Shape(pixels, end=2), size, axis=0), mode="linear")
+        # As a stack of planes. OpenVINO would put a map's few channels last, and take four times as long.
+        planes = op.Reshape(pixels, op.Concat([-1], original_size, axis=0))
+        planes = op.Resize(planes, None, None, op.Concat(op.Shape(planes, end=1), size, axis=0), mode="linear")
+        resized = op.Reshape(planes, op.Concat(op.Shape(pixels, end=2), size, axis=0))
 
         padded_size = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE
         padded = op.Pad(resized / 255, op.Concat([0, 0, 0, 0, 0, 0], padded_size - size, axis=0))
@@ -117,6 +120,27 @@ def _keep_mask(boxes: Any, valid: Any, groups: Any, threshold: float, limit: int
     return op.Less(marked, 0.0)
 
 
+def _group_norm(
+    input: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
+) -> Any:
+    """From each channel's means. Reshaping the map into groups would make a runtime change its layout and back."""
+    channels, pixel_axes = input.shape[1], list(range(2, len(input.shape)))
+    by_channel = [-1, channels, *[1] * len(pixel_axes)]
+
+    def group_means(values: Any) -> Any:
+        grouped = op.Reshape(op.GlobalAveragePool(values), [-1, groups, channels // groups])
+        return op.Reshape(op.Expand(op.ReduceMean(grouped, [2]), [1, 1, channels // groups]), by_channel)
+
+    if not pixel_axes:  # GlobalAveragePool needs one
+        input = op.Unsqueeze(input, [2])
+        by_channel.append(1)
+    centred = op.Sub(input, group_means(input))
+    deviations = op.Sqrt(op.Add(group_means(op.Mul(centred, centred)), eps))
+    output = op.Mul(centred, op.Div(1.0 if weight is None else op.Reshape(weight, by_channel), deviations))
+    output = output if bias is None else op.Add(output, op.Reshape(bias, by_channel))
+    return output if pixel_axes else op.Squeeze(output, [2])
+
+
 def _stable_sort(input: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
     """TopK breaks ties by index."""
     return op.TopK(
@@ -140,6 +164,7 @@ def translations(batch: bool) -> dict[Any, Callable[..., Any]]:
         torch.ops.detector.deform_conv2d.default: _deform_conv2d,
         torch.ops.detector.roi_align.default: _roi_align_in_fixed_shapes if batch else _roi_align,
         torch.ops.detector.nms.default: _keep_mask,
+        torch.ops.aten.group_norm.default: _group_norm,
         torch.ops.aten.nan_to_num.default: _nan_to_num,
         torch.ops.aten.sort.stable: _stable_sort,
     }

@@ -198,7 +198,7 @@ def test_fp16_is_for_the_layers_and_never_for_geometry(files):
     in_half = {node.op_type for node in graph.node if half & set(node.input)}
     in_full = {node.op_type for node in graph.node if not half & set(node.input)}
     assert {"Conv", "DeformConv", "Gemm"} <= in_half - in_full
-    assert {"RoiAlign", "NonMaxSuppression", "TopK", "Exp", "Softmax", "InstanceNormalization"} <= in_full - in_half
+    assert {"RoiAlign", "NonMaxSuppression", "TopK", "Exp", "Softmax", "GlobalAveragePool"} <= in_full - in_half
     assert {"Div", "Sub", "GatherElements", "Pad", "Where"} <= in_full - in_half
     assert files["fp16"].stat().st_size < 0.6 * files["fp32"].stat().st_size
 
