@@ -47,6 +47,7 @@ Width = Annotated[int, Meta(ge=1, le=8192)]
 Side = Annotated[int, Meta(ge=32, le=16384)]
 Cap = Annotated[int, Meta(ge=1, le=100_000)]
 Stage = Annotated[int, Meta(ge=2, le=5)]
+Windows = Annotated[int, Meta(ge=1, le=16)]
 StageCount = Annotated[int, Meta(ge=0, le=5)]
 Sizes = tuple[Annotated[float, Meta(ge=4, le=16384)], ...]
 Ratios = tuple[Annotated[float, Meta(ge=0.01, le=100)], ...]
@@ -66,6 +67,7 @@ class ModelConfig:
     stem_channels: Annotated[Width, means("the backbone's width; pretrained weights need 64")] = 64
     dcn_stages: Annotated[tuple[Stage, ...], means("of stages 2 to 5, those with deformable convolutions")] = (3, 4, 5)
     dcn_version: Annotated[Literal[1, 2], means("2 also predicts a modulation mask")] = 2
+    attention_windows: Annotated[Windows, means("a ViT's windows along each side of an image; 1: none")] = 1
     norm: Annotated[Norm | None, means("null: frozen_bn if pretrained, gn from scratch")] = None
     norm_eps: Annotated[Fraction, means("added to the norms' variance")] = 1e-5
     train_norm_affine: Annotated[bool, means("train the scale and shift of frozen_bn")] = False

@@ -32,7 +32,7 @@ class TrainConfig:
     lr: Annotated[NotNegative | None, means("the peak learning rate; null: base_lr, scaled to batch_size")] = None
     base_lr: Annotated[NotNegative, means("the peak learning rate at base_batch_size")] = 1e-4
     base_batch_size: Annotated[Count, means("the batch that base_lr is meant for")] = 4
-    backbone_lr: Annotated[NotNegative | None, means("the peak rate of the backbone's last block; null: as lr")] = None
+    backbone_lr: Annotated[NotNegative | None, means("the peak rate of the backbone's last block; null: auto")] = None
     layer_decay: Annotated[Fraction, means("the factor on that rate for each block before the last")] = 1.0
     momentum: Annotated[Decay, means("SGD's, or AdamW's first beta")] = 0.9
     weight_decay: Annotated[NotNegative, means("for all but norm layers")] = 0.05

@@ -25,6 +25,8 @@ class SampledRois(NamedTuple):
 
 
 class Backbone(Protocol):
+    """It gets images whose sides are multiples of its last stride, and of its `padding` if it has that attribute."""
+
     channels: Sequence[int]
     strides: Sequence[int]
 

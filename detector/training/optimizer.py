@@ -9,6 +9,7 @@ from torch import nn
 
 from detector.config.training import TrainConfig
 from detector.model.backbones.blocks import trained_blocks
+from detector.model.backbones.vit import VitBackbone
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.layers.norms import FrozenBatchNorm, MaskedBatchNorm
 from detector.runtime.torch_private import silence_uncaptured_warning
@@ -16,6 +17,7 @@ from detector.training.muon import Muon
 
 _BATCH_NORMS = FrozenBatchNorm, MaskedBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _NORMS = *_BATCH_NORMS, nn.GroupNorm, nn.LayerNorm
+_MOST_TRANSFORMER_RATE = 1.5e-4  # unless the user gives one. The rate that suits new layers would erase what it knows
 _EMBEDDING_NAMES = re.compile(r"(^|_)(pos|position|positional|tokens?|embed|embeddings?|attention_biases)(_|$)")
 
 
@@ -71,11 +73,19 @@ def load_states(optimizer: torch.optim.Optimizer, states: dict[nn.Parameter, dic
 
 
 def _rate_factors(model: FasterRCNN, config: TrainConfig) -> dict[nn.Parameter, float]:
-    if config.backbone_lr is None and config.layer_decay == 1:
+    rate, transformer = config.backbone_lr, _transformer(model)
+    if rate is None and transformer and config.optimizer != "sgd" and config.peak_lr > _MOST_TRANSFORMER_RATE:
+        rate = _MOST_TRANSFORMER_RATE
+    if rate is None and config.layer_decay == 1:
         return {}
-    last = 1.0 if config.backbone_lr is None else config.backbone_lr / config.peak_lr
-    blocks = enumerate(reversed(trained_blocks(model.backbone)))
+    last = 1.0 if rate is None else rate / config.peak_lr
+    blocks = enumerate(reversed(trained_blocks(transformer or model.backbone)))
     return {parameter: last * config.layer_decay**depth for depth, block in blocks for parameter in block}
+
+
+def _transformer(model: nn.Module) -> nn.Module | None:
+    """Return the pretrained part of a ViT backbone, whose other layers are new."""
+    return next((part.body for part in model.modules() if isinstance(part, VitBackbone)), None)
 
 
 def _embeddings(model: FasterRCNN) -> set[nn.Parameter]:
@@ -91,16 +101,18 @@ def _embeddings(model: FasterRCNN) -> set[nn.Parameter]:
 def _hidden_weights(model: FasterRCNN) -> dict[nn.Parameter, str]:
     """Return the trained matrices that are not in an output layer, each with its kind for `Muon`.
 
-    An output layer is known by its name. A head that has none of these names is left to AdamW as a whole.
+    An output layer is known by its name. A head that has none of these names is left to AdamW as a whole, and so
+    is a vision transformer.
     """
-    left_out: set[nn.Parameter] = set()
+    transformer = _transformer(model)
+    left_out = set(transformer.parameters() if transformer else [])
     for head in model.output_parts():
         named = [getattr(head, name, None) for name in ("predictor", "classifier", "regressor")]
         output_layers = [layer for layer in named if isinstance(layer, nn.Module)]
         for module in output_layers or [head]:
             left_out.update(module.parameters())
     return {
-        weight: "pretrained" if name.startswith("backbone.") else "new"
+        weight: "pretrained" if name.startswith("backbone.") and not transformer else "new"
         for name, weight in model.named_parameters()
         if weight.requires_grad and weight.dim() > 1 and weight not in left_out
     }

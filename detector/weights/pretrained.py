@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torchvision
 
@@ -15,7 +15,7 @@ from detector.config.layers import Resolved, model_layer
 from detector.config.model import SHAPE_KEYS, TRAINING_KEYS, ModelConfig
 from detector.config.training import RunConfig
 from detector.errors import UserError
-from detector.model.backbones.timm_backbone import timm_card, timm_features
+from detector.model.backbones.timm_backbone import timm_card
 from detector.model.faster_rcnn import FasterRCNN
 from detector.runtime.log import log
 from detector.weights import download
@@ -89,7 +89,7 @@ class StartingWeights:
         elif any(name.startswith("roi_heads.") for name in content):  # our own model's state dict
             load_weights(model, with_new_parts(model, content), self.name)
         elif config.from_timm:
-            state = timm_features(config.backbone, self.path).state_dict()
+            state = cast(Any, backbone).pretrained_state(self.path)
             load_weights(backbone.get_submodule("body"), state, self.name)
         else:
             state = {name: tensor for name, tensor in content.items() if not name.startswith("fc.")}

@@ -5,7 +5,7 @@ import torch
 
 import detector
 
-pytest.importorskip("timm")
+timm = pytest.importorskip("timm")
 SMALL = {"min_size": 64, "max_size": 96, "dcn_stages": []}
 
 
@@ -44,6 +44,19 @@ def test_timms_resnet_is_our_own(hub_weights):
     assert trained(theirs.backbone.body) == trained(ours.backbone)
 
 
+@pytest.mark.parametrize("name", ["convnext_atto", "mobilenetv4_conv_small_035", "test_vit"])
+def test_a_classifiers_file_loads_silently_unless_it_lacks_a_weight(tmp_path, caplog, name):
+    state = timm.create_model(name).state_dict()
+    first = next(key for key in state if state[key].dim() == 4)
+    torch.save(state, path := tmp_path / "weights.pt")
+    body = detector.build("tiny", ["a"], str(path), backbone=f"timm/{name}", **SMALL).backbone.body
+    assert torch.equal(next(one for one in body.parameters() if one.dim() == 4), state.pop(first))
+    assert not [record for record in caplog.records if record.name.startswith("timm")]
+    torch.save(state, path)
+    with pytest.raises(detector.UserError, match=f"does not fit.*{first}"):
+        detector.build("tiny", ["a"], str(path), backbone=f"timm/{name}", **SMALL)
+
+
 def test_frozen_stages_end_at_their_stride():
     body = detector.build("tiny", ["a"], backbone="timm/convnext_atto", frozen_stages=3, **SMALL).backbone.body
     trained = {name.split(".")[0] for name, parameter in body.named_parameters() if parameter.requires_grad}
@@ -61,7 +74,9 @@ def test_it_brings_its_own_mean_and_deviation_unless_they_are_set():
     [
         ({"backbone": "timm/resnet19"}, "no model 'resnet19'"),
         ({"backbone": "timm/resnet18.nothing"}, "no model"),
-        ({"backbone": "timm/test_vit"}, "test_vit"),
+        ({"backbone": "timm/eva02_tiny_patch14_224"}, r"strides \[14\], not 4, 8, 16, 32"),
+        ({"backbone": "timm/regnetx_002", "attention_windows": 2}, "attention_windows=1"),
+        ({"backbone": "timm/deit_tiny_distilled_patch16_224"}, "otherwise than a plain"),
         ({"backbone": "convnext_atto"}, "timm/NAME"),
         ({"backbone": "timm/regnetx_002", "dcn_stages": [5]}, r"dcn_stages=\[\]"),
     ],

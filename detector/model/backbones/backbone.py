@@ -4,11 +4,11 @@ from itertools import pairwise
 
 from torch import nn
 
-from detector.batch import COARSEST_STRIDE
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.backbones.resnet import ResNet
-from detector.model.backbones.timm_backbone import TimmBackbone
+from detector.model.backbones.timm_backbone import TimmBackbone, is_plain_vit
+from detector.model.backbones.vit import VitBackbone
 from detector.model.parts import Backbone
 
 
@@ -17,7 +17,15 @@ def make_backbone(config: ModelConfig) -> nn.Module:
         raise UserError("model.backbone=custom is a module of your own. Pass it, as in detector.load(path, backbone=).")
     if config.from_timm and config.dcn_stages:
         raise UserError("Only our ResNets have deformable stages. With a timm backbone, set model.dcn_stages=[].")
-    return TimmBackbone(config) if config.from_timm else ResNet(config)
+    return _backbone_class(config)(config)
+
+
+def _backbone_class(config: ModelConfig) -> type[nn.Module]:
+    if config.from_timm and is_plain_vit(config.backbone):
+        return VitBackbone
+    if config.attention_windows > 1:
+        raise UserError(f"{config.backbone} is no plain vision transformer. Set model.attention_windows=1.")
+    return TimmBackbone if config.from_timm else ResNet
 
 
 def finest_level(strides: list[int], config: ModelConfig) -> int:
@@ -34,9 +42,8 @@ def checked_pyramid(backbone: Backbone, config: ModelConfig) -> tuple[list[int],
     channels, strides = list(getattr(backbone, "channels", [])), list(getattr(backbone, "strides", []))
     if not channels or len(channels) != len(strides):
         raise UserError("A backbone needs the attributes `channels` and `strides`, with one number for each map.")
-    doubling = all(coarser == 2 * finer for finer, coarser in pairwise(strides))
-    if not doubling or COARSEST_STRIDE % strides[-1]:
-        raise UserError(f"A backbone's strides must double up to at most {COARSEST_STRIDE}, unlike {strides}.")
+    if any(coarser != 2 * finer for finer, coarser in pairwise(strides)):
+        raise UserError(f"A backbone's strides must double, unlike {strides}.")
     if len(config.anchor_sizes) != len(strides) + 1:
         raise UserError(f"model.anchor_sizes must hold {len(strides) + 1} numbers: one for each map, and one more.")
     return channels, strides

@@ -1,5 +1,9 @@
 """Any timm model with maps at strides 4 to 32, as a backbone."""
 
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +21,14 @@ class TimmBackbone(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.body = timm_features(config.backbone)
+        self.name, self.body = config.backbone, _features(config.backbone)
         maps = self.body.feature_info.get_dicts()
         places = {one["reduction"]: place for place, one in enumerate(maps)}  # the last map of each stride
         if not places.keys() >= set(self.strides):
-            raise UserError(f"model.backbone: {config.backbone} has maps at strides {list(places)}, not 4, 8, 16, 32.")
+            raise UserError(
+                f"model.backbone: {config.backbone} has maps at strides {list(places)}, not 4, 8, 16, 32.\n"
+                "Of the transformers with one stride, timm's vit_* and deit* are supported."
+            )
         self.places = [places[stride] for stride in self.strides]
         self.channels = [maps[place]["num_chs"] for place in self.places]
         self.channels_come_last = getattr(self.body, "output_fmt", None) == "NHWC"
@@ -42,6 +49,10 @@ class TimmBackbone(nn.Module):
         self._fixed_norms = [
             norm for norm in norms if config.norm == "frozen_bn" or (config.frozen_statistics and norm in frozen)
         ]
+
+    def pretrained_state(self, path: Path) -> dict[str, Tensor]:
+        """Return the weights of `body` from a file of timm's."""
+        return _features(self.name, path).state_dict()
 
     def train(self, mode: bool = True) -> "TimmBackbone":
         super().train(mode)
@@ -64,15 +75,57 @@ class TimmBackbone(nn.Module):
         return maps
 
 
-def timm_features(name: str, weights: Path | None = None) -> Any:
-    """Return timm's feature extractor for a name like timm/convnext_tiny. `weights` is a file of the classifier's."""
-    any_size = {"strict_img_size": False} if timm_card(name).fixed_input_size else {}
+def _features(name: str, weights: Path | None = None) -> Any:
+    """Return timm's feature extractor, for images of any size."""
+    is_fixed = timm_card(name).fixed_input_size
+    if is_fixed:
+        with suppress(UserError):  # only some models have this option
+            return timm_model(name, weights, features_only=True, strict_img_size=False)
+    body = timm_model(name, weights, features_only=True)
+    if is_fixed and set(TimmBackbone.strides) <= set(body.feature_info.reduction()):
+        raise UserError(f"model.backbone: {name} takes images of one size only.")
+    return body
+
+
+def timm_model(name: str, weights: Path | None = None, **options: Any) -> Any:
+    """Build a model like timm/convnext_tiny. `weights` is a file of the classifier's, of which it may use a part."""
     loading = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(weights)}} if weights else {}
     try:
-        return _timm().create_model(name.removeprefix("timm/"), features_only=True, **any_size, **loading)
-    except (RuntimeError, TypeError) as error:
-        fault = f"does not fit the weights in {weights}" if weights else "gives no maps of images of any size"
+        with _notes_on_loading() as notes:
+            model = _timm().create_model(name.removeprefix("timm/"), **options, **loading)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        fault = f"does not fit the weights in {weights}" if weights else "cannot be built as a backbone"
         raise UserError(f"model.backbone: {name} {fault} ({str(error)[:200]}).") from error
+    # An extractor drops the classifier only after loading, and may flatten `stages.0` into `stages_0`.
+    own = {key.removeprefix("model.").replace(".", "_") for key in model.state_dict()}
+    listed = [key for note in notes if note.startswith("Missing keys") for key in re.findall(r"[\w.]+", note)]
+    if missing := [key for key in listed if key.replace(".", "_") in own]:
+        raise UserError(f"model.backbone: {name} does not fit the weights in {weights}, which lack {missing[0]}.")
+    return model
+
+
+@contextmanager
+def _notes_on_loading() -> Iterator[list[str]]:
+    """Keep what timm would log. It warns of the classifier's spare weights, and only notes those that are missing."""
+    logger, notes = logging.getLogger("timm.models._builder"), []
+    level = logger.level
+
+    def keep(record: logging.LogRecord) -> bool:
+        notes.append(record.getMessage())
+        return False
+
+    logger.setLevel(logging.INFO)
+    logger.addFilter(keep)
+    try:
+        yield notes
+    finally:
+        logger.removeFilter(keep)
+        logger.setLevel(level)
+
+
+def is_plain_vit(name: str) -> bool:
+    timm_card(name)  # which names an unknown model
+    return _timm().models.is_model_in_modules(name.removeprefix("timm/"), ["vision_transformer", "deit"])
 
 
 def timm_card(name: str) -> Any:
