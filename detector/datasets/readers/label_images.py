@@ -46,7 +46,7 @@ def read_label_images(source: Source, reading: Reading) -> Parsed:
             faults.append(str(error))
             continue
         for file in files:
-            lists = lists_of(file.path.parent, source.path)
+            lists = lists_of(file.path.parent, pair.image.parent, source.path)
             reading.files_read.update(lists)
             meaning = "classes" if file.path == pair.class_map else pair.meaning
             is_listed = lists and (meaning == "classes" or reading.config.mask_values == "auto")
@@ -57,7 +57,7 @@ def read_label_images(source: Source, reading: Reading) -> Parsed:
     named: dict[Path, Named] = {}
     classes: list[str] = []
     for kind, files in kinds.items():
-        names = read_value_names(kind.class_list, reading.config.encoding) if kind.class_list else None
+        names = read_value_names(kind.class_list, reading) if kind.class_list else None
         named |= _named_masks(files, kind, names, reading)
         classes += names.classes if names and kind.meaning != "objects" else []
     subsets, entries = _subsets(source, reading), []
@@ -125,6 +125,10 @@ def _named_masks(files: list[MaskFile], kind: Kind, names: ValueNames | None, re
     is_binary = all(len(file.values) <= 1 for file in files)
     if names and only_class and (is_binary or (kind.meaning == "auto" and not names.states_values)):
         are_classes = False  # a list of one class also lies beside binary masks, and beside numbered objects
+    elif names and not (are_classes or only_class) and not kind.stays_whole:
+        reading.problems.add("class lists beside masks of objects, unused (see data.mask_values)", names.path)
+    elif names and are_classes:
+        _note_shifted_list(names, files, reading)
     found = {}
     for file in files:
         classes = class_names(file, names) if are_classes else [only_class or _CLASS] * len(file.values)
@@ -142,6 +146,14 @@ def _named_masks(files: list[MaskFile], kind: Kind, names: ValueNames | None, re
             note = "values that lie in several pieces, each read as one object (data.mask_values=classes splits them)"
             reading.problems.add(note, file.path, in_pieces)
     return found
+
+
+def _note_shifted_list(names: ValueNames, files: list[MaskFile], reading: Reading) -> None:
+    """A list of names alone may start with the background, under a name that we do not know for it."""
+    if names.states_values or 0 in names.names or any(names.classes[-1] in names.of(file) for file in files):
+        return
+    kind = "class lists counted from 1, though no mask has the last class (if the first is 0, call it background)"
+    reading.problems.add(kind, names.path)
 
 
 def _objects(pair: Pair, named: dict[Path, Named], reading: Reading) -> list[Instance]:

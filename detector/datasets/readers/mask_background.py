@@ -63,11 +63,10 @@ def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
 
 
 def _background(files: Sequence[MaskFile], listed: Mapping[int, str], reading: Reading) -> int | None:
-    """Return the background's value: 0, unless another plainly surrounds the rest, or 0 is listed as a class."""
+    """Return the background's value: 0, unless another plainly surrounds the rest. None if a list has another."""
     if (named := reading.config.mask_background) is not None:
         return int(colour_values(np.atleast_1d(named)))
-    values = {value for file in files for value in file.values.tolist()}
-    if listed.get(0) and values - listed.keys() <= ({_VOID} if len(listed) > 1 else set()):
+    if listed.get(0) and not all(listed.values()):
         return None
     mixed = [file for file in files if len(file.masks) + _has_zero(file) > 1]  # the others may be all object
     borders: Counter[int] = Counter({0: 0})

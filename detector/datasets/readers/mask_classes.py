@@ -2,6 +2,7 @@
 
 import csv
 import re
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from detector.datasets.locate import files_in
 from detector.datasets.parsing import id_key, read_lines
 from detector.datasets.problems import some
 from detector.datasets.readers.mask_files import COLOUR, MaskFile, as_key, colour_values, numbers_of
+from detector.datasets.readers.source import Reading
 from detector.errors import UserError
 
 # Those of Roboflow, CVAT, LabelMe and CamVid, and their like. The likeliest come first.
@@ -23,7 +25,7 @@ _LIST_NAMES = (
 )
 _NO_CLASS = re.compile(r"[_ ]*(back_?ground|bg|void|ignored?|unlabell?ed)[_ ]*", re.IGNORECASE)
 _CVAT_LINE = re.compile(r"(.+):\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*:[^:]*:[^:]*")
-_NUMBERS_FIRST = re.compile(r"(\d+)\s+(\d+)\s+(\d+)\s+(\S.*)|(\d+)(?:\s*[:=]\s*|\s+)(\S.*)")
+_SPACED = re.compile(r"(\d+)\s+(\d+)\s+(\d+)\s+(\S.*)|(\d+)[\s:=]+(\S.*)|(.*[^\s:=])[\s:=]+(\d+)")
 
 
 class ValueNames(NamedTuple):
@@ -53,29 +55,24 @@ def value_lists_in(folder: Path) -> list[Path]:
     return [file for name in _LIST_NAMES for file in files if re.fullmatch(name, file.name.lower())]
 
 
-def read_value_names(path: Path, encoding: str | None) -> ValueNames:
+def read_value_names(path: Path, reading: Reading) -> ValueNames:
     """Read lines that each hold a name with its number or its red, green and blue, or else only names."""
-    lines = [(number, line) for number, line in read_lines(path, encoding, None) if not re.match(r"#+(\s|$)", line)]
-    rows = {number: row for number, line in lines if any(row := _row(line))}
+    lines = dict(read_lines(path, reading.config.encoding, comment=None))
+    rows = {number: _row(line[:1000]) for number, line in lines.items() if not re.match(r"#+(\s|$)|[,;\s]*$", line)}
     check_class_count(len(rows) - 2, path)
-    first = next((number for number, (_, numbers) in rows.items() if numbers), 0)
-    # In a plain list a name may start with a number.
-    states_values = first > 0 and (path.suffix.lower() == ".csv" or all(row[1] for row in [*rows.values()][1:]))
-    if not states_values:
-        names = _by_line([line.strip(",;") for number, line in lines if number in rows])
-    else:
-        names = {}
-        for number, (name, numbers) in rows.items():
-            if number < first:  # a header
-                continue
-            if not name or len(numbers) not in (1, 3) or max(map(abs, numbers)) >= (2**16 if numbers[1:] else COLOUR):
-                raise UserError(f"{path}, line {number}: expected a class with its value, or its red, green and blue.")
-            value = int(colour_values(numbers))
-            if names.setdefault(value, name) != name:
-                raise UserError(f"{path}, line {number}: {name} has the same value as {names[value]}.")
+    numbered = [name for name, numbers in rows.values() if numbers]
+    # In a plain list, too, some names have numbers: "class 1", "class 2".
+    is_plain = 2 * len(numbered) <= len(rows) or len(set(numbered)) < len(numbered)
+    is_table = path.suffix.lower() == ".csv" and any(_separator(lines[number]) for number in rows)
+    states_values = is_table or not is_plain
+    names = _by_value(rows, path) if states_values else _by_line([lines[number] for number in rows])
     names = {value: "" if _NO_CLASS.fullmatch(name) else clean_name(name) for value, name in names.items()}
     if not any(names.values()):
         raise UserError(f"{path} should name the classes of the masks beside it, but it names none.")
+    if len(names) > 1 and 0 in names and all(names.values()) and reading.config.mask_background in (None, 0):
+        kind = "classes of the value 0, taken for the background (data.mask_background=-1 keeps them)"
+        reading.problems.add(kind, f"{names[0]} in {path}")
+        names[0] = ""
     return ValueNames(path, names, states_values)
 
 
@@ -97,10 +94,10 @@ def _row(line: str) -> tuple[str, list[int]]:
     """Split a line into its name and its numbers."""
     if match := _CVAT_LINE.fullmatch(line):
         return match[1], [int(number[:20]) for number in match.groups()[1:]]
-    if separator := next((one for one in "\t;," if one in re.sub(r'"[^"]*"', "", line)), None):
-        cells = [cell.strip() for cell in next(csv.reader([line[:9999]], delimiter=separator, skipinitialspace=True))]
+    if separator := _separator(line):
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     else:
-        cells = list(match.groups()) if (match := _NUMBERS_FIRST.fullmatch(line)) else [line]
+        cells = list(match.groups()) if (match := _SPACED.fullmatch(line)) else [line]
     cells = list(filter(None, cells))
     numbers = [key for key in map(id_key, cells) if isinstance(key, int)]
     names = [cell for cell in cells if not isinstance(id_key(cell), int)]
@@ -109,9 +106,26 @@ def _row(line: str) -> tuple[str, list[int]]:
     return names[0], numbers[-3:]  # an id may come before a colour
 
 
+def _separator(line: str) -> str | None:
+    return next((one for one in "\t;," if one in re.sub(r'"[^"]*"', "", line)), None)
+
+
+def _by_value(rows: dict[int, tuple[str, list[int]]], path: Path) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for number, (name, numbers) in dropwhile(lambda row: not row[1][1], rows.items()):  # a header has no numbers
+        if not name or len(numbers) not in (1, 3) or max(map(abs, numbers)) >= (2**16 if numbers[1:] else COLOUR):
+            raise UserError(f"{path}, line {number}: expected a class with its value, or its red, green and blue.")
+        value = int(colour_values(numbers))
+        if names.setdefault(value, name) != name:
+            raise UserError(f"{path}, line {number}: {name} has the same value as {names[value]}.")
+    return names
+
+
 def _by_line(names: list[str]) -> dict[int, str]:
-    """Number names from 1, or from 0 if the background is among them. LabelMe's lists start with -1."""
-    names = names[1:] if names[:1] == ["__ignore__"] else names
+    """Number names from 1, or from 0 if the background is among them. A header, or LabelMe's __ignore__, has none."""
+    names = (
+        names[1:] if names and re.fullmatch(r"__ignore__|class(es|.?name)?|names?|labels?", names[0], re.I) else names
+    )
     has_background = any(_NO_CLASS.fullmatch(name) for name in names[:1]) or "background" in map(str.lower, names)
     return dict(enumerate(names, 0 if has_background else 1))
 

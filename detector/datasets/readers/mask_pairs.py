@@ -68,12 +68,13 @@ def find_pairs(folder: Path, reading: Reading) -> list[Pair]:
     )
 
 
-def value_lists(masks: Path, root: Path) -> list[Path]:
+def value_lists(masks: Path, images: Path, root: Path) -> list[Path]:
     """List the class lists in a folder of masks and above it, as far as the dataset reaches. The nearest come first."""
     found = []
-    for folder in (masks, *masks.parents):
+    for depth, folder in enumerate((masks, *masks.parents)):
         found += value_lists_in(folder)
-        if root not in folder.parents and not (split_of(folder.name) or _named_for_masks([folder])):
+        is_only_of_masks = depth < _MAX_DEPTH and not images.is_relative_to(folder)
+        if not (is_only_of_masks or root in folder.parents or split_of(folder.name)):
             break
     return found
 

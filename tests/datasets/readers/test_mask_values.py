@@ -247,9 +247,12 @@ VOC = with_palette(CLASSES, BLACK, (128, 0, 0), (0, 128, 0))
         ("class_names.txt", "_background_\nbolt\nnut", VOC),
         ("labels.txt", "__ignore__\n_background_\nbolt\nnut", VOC),
         ("classes.txt", "bolt\nnut\n", CLASSES),
+        ("classes.csv", "Name\nbolt\nnut\n", CLASSES),
+        ("classes.txt", "background 0\nbolt 1\nnut 2", CLASSES),
+        ("_classes.csv", "0,Hintergrund\n1,bolt\n2,nut", CLASSES),
         ("classes.txt", "100: bolt\n255: nut\n", painted(0, 100, 255, values=CLASSES)),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_class_list_decides(name, text, mask, save, write, read):
     save(mask), write(name, text)
@@ -265,6 +268,15 @@ def test_roboflows_export_with_a_class_called_box(write_image, write, load, tmp_
     splits = load(".")
     assert splits.train.classes == ("box", "nut", "unseen") and splits.val.path(0).parent.name == "valid"
     assert splits.train.targets(0)[1].tolist() == splits.val.targets(0)[1].tolist() == [1, 1, 2]
+
+
+def test_what_a_list_means_by_0_is_said_where_it_is_open(save, write, read):
+    save(CLASSES), write("classes.txt", "0 floor\n1 bolt\n2 nut")
+    assert "data.mask_background=-1 keeps them): 1 (floor in" in read()[1]
+    assert read(mask_background=-1)[0][0][0] == ("floor", [0, 0, 100, 60])
+    write("classes.txt", "part 1\npart 2\npart 3")
+    [objects], notes = read()
+    assert [name for name, _ in objects] == ["part 1", "part 1", "part 2"] and "no mask has the last class" in notes
 
 
 def test_classes_without_a_list(save, read):
