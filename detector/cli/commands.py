@@ -18,6 +18,7 @@ from detector.cli.signals import stop_on_signals
 from detector.config.composer import Composer
 from detector.config.layers import Resolved
 from detector.errors import Interrupted, TrainingFailed, UserError
+from detector.runtime.addresses import without_secrets
 from detector.runtime.log import log
 from detector.runtime.outputs import Outputs
 from detector.training.timing import Stopwatch
@@ -26,9 +27,12 @@ from detector.training.timing import Stopwatch
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. It exits with 2 for a user's mistake, 1 for a failed run, and 128 + N after signal N."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    command = command_parser().parse_args(arguments[:1] or ["--help"]).command
+    command = command_parser().parse_args([without_secrets(one) for one in arguments[:1]] or ["--help"]).command
     stopwatch = Stopwatch()  # a run's budget also pays for the imports
-    options = options_parser(command).parse_intermixed_args(arguments[1:])
+    parser = options_parser(command)
+    options, unknown = parser.parse_known_intermixed_args(arguments[1:])
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(map(without_secrets, unknown))}")
     _set_up_output()
     keep_freed_memory()
     try:

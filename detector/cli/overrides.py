@@ -17,6 +17,7 @@ from detector.config.composer import Composer, checked, short_errors
 from detector.config.keys import alternatives, declared_keys, flatten, nest, to_dict
 from detector.config.layers import Layers, Resolved
 from detector.errors import UserError
+from detector.runtime.addresses import ADDRESS, without_secrets
 
 _NAME_LISTS = ("checkpoint", "data.train", "data.val", "data.classes", "data.rename")
 
@@ -33,7 +34,7 @@ def read_jobs(composer: Composer, arguments: Sequence[str], sweep: bool) -> list
     for chosen in itertools.product(*options):
         layers = _interpolated(composer.schema, composer.layers({key: value for key, _, value in chosen}))
         swept = [f"{key.lstrip('+')}={text}" for (key, text, _), among in zip(chosen, options) if len(among) > 1]
-        jobs.append(Job(checked(composer.schema, layers), swept))
+        jobs.append(Job(checked(composer.schema, layers), list(map(without_secrets, swept))))
     return jobs
 
 
@@ -42,8 +43,8 @@ def _options(composer: Composer, argument: str, sweep: bool) -> list[tuple[str, 
     name, equals, text = argument.partition("=")
     key, hints = name.lstrip("+~"), declared_keys(composer.schema)
     is_group = bool(re.fullmatch(r"[\w/]+", key) and composer.choices(key))
-    if not equals and not is_group and key not in hints:
-        raise UserError(f"Arguments look like key=value, not '{argument}'.")
+    if ADDRESS.match(name) or (not equals and not is_group and key not in hints):
+        raise UserError(f"Arguments look like key=value, not '{without_secrets(argument)}'.")
     require_used(composer.schema, [] if is_group else [key])
     if name.startswith("~"):  # back to the default
         return [(key, "", flatten(to_dict(composer.schema())).get(key))]
@@ -52,12 +53,13 @@ def _options(composer: Composer, argument: str, sweep: bool) -> list[tuple[str, 
 
     # Paths and class names hold characters that Hydra's grammar lacks, and it might take one for a number.
     is_text = is_group or any(isinstance(kind, inspect.StrType) for kind in alternatives(hints[key]))
-    with short_errors(f"Cannot read '{argument}'"):
+    with short_errors(f"Cannot read '{without_secrets(argument)}'"):
         if key in _NAME_LISTS and re.fullmatch(r"\[.*]|\{.*}", text) and not os.path.exists(text):  # noqa: PTH110
             parts = re.split(r"(?<=[]}]),(?=[\[{])", text) if sweep else [text]
             return [(key, part, _parse_names(part)) for part in parts]
         if is_text and not re.fullmatch(r"""(['"]).*\1""", text):
-            parts = text.split(",") if sweep else [text]
+            separator = r",(?=\w+://)" if ADDRESS.match(text) else ","  # a password may hold commas
+            parts = re.split(separator, text) if sweep else [text]
             return [(name if is_group else key, part, None if part in ("null", "") else part) for part in parts]
         parse = OverridesParser.create().parse_override
         override = parse(f"{key}={text}")

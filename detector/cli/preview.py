@@ -10,6 +10,7 @@ from detector.config.inference import EvalConfig, InferenceConfig
 from detector.config.keys import to_dict
 from detector.config.layers import Resolved
 from detector.config.training import RunConfig
+from detector.runtime.addresses import without_secrets
 
 
 def config_as_yaml(resolved: Resolved[Any]) -> str:
@@ -20,6 +21,8 @@ def config_as_yaml(resolved: Resolved[Any]) -> str:
         config, notes = _preview_run(resolved)
     elif isinstance(getattr(config, "checkpoint", None), str):
         config, notes = _preview_checkpoint(resolved)
+    if isinstance(source := getattr(config, "source", None), str) and without_secrets(source) != source:
+        config, notes = replace(config, source=without_secrets(source)), [*notes, "source is shown up to its host."]
     comments = "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
     return comments + yaml.safe_dump(to_dict(config), sort_keys=False, allow_unicode=True)
 

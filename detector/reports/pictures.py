@@ -37,7 +37,8 @@ def draw_boxes(
 ) -> Image.Image:
     """Draw xyxy boxes, with labels from 1, on an RGB picture itself or on a copy of a uint8 [3, H, W] tensor.
 
-    Of the further `columns`, those that have a shape are drawn too. Lines and text grow with the image.
+    Of the further `columns`, those that have a shape are drawn too, and a track has its id and its own colour.
+    Lines and text grow with the image.
     """
     picture = image if isinstance(image, Image.Image) else to_picture(image)
     draw = ImageDraw.Draw(picture)
@@ -45,12 +46,15 @@ def draw_boxes(
     line, largest_font = max(1, round(scale / 240)), font(max(9, round(5 + scale / 70)))
     corners = as_array(boxes).reshape(-1, 4).clip(0, [picture.width - 1, picture.height - 1] * 2)
     numbers = as_array(labels).astype(int).tolist()
+    track_ids = (columns or {}).get("track_ids")
+    ids = [-1] * len(numbers) if track_ids is None else as_array(track_ids).astype(int).tolist()
+    colours = [class_colour(label if id < 0 else id) for label, id in zip(numbers, ids)]
     confidences = None if scores is None else as_array(scores)
     order = range(len(corners)) if confidences is None else np.argsort(confidences, kind="stable")  # the best on top
     drawable = [index for index in order if (corners[index, 2:] >= corners[index, :2]).all()]
-    outlined = draw_shapes(picture, columns or {}, drawable, [class_colour(numbers[index]) for index in drawable], line)
+    outlined = draw_shapes(picture, columns or {}, drawable, [colours[index] for index in drawable], line)
     for index in (index for index in drawable if index not in outlined):
-        draw.rectangle(corners[index].tolist(), outline=class_colour(numbers[index]), width=line)
+        draw.rectangle(corners[index].tolist(), outline=colours[index], width=line)
     small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL_BOX * largest_font.size
     cost, tags = np.zeros((picture.height, picture.width), np.uint8), []
     for left, top, right, bottom in corners[drawable][small[drawable]].astype(int).tolist():
@@ -58,13 +62,14 @@ def draw_boxes(
     for index in reversed(drawable):  # the best chooses its place first
         label = numbers[index]
         text = printable(classes[label - 1], label) if 1 <= label <= len(classes) else str(label)
+        text = text if ids[index] < 0 else f"#{ids[index]} {text}"
         text += "" if confidences is None else f" {confidences[index]:.2f}"
         tag_font = font(min(largest_font.size, max(11, round((corners[index, 2:] - corners[index, :2]).max() / 3))))
         size = round(tag_font.getlength(text)) + 2 * line, round(tag_font.size * 1.2)
         if place := _place_tag(corners[index], *size, cost):
-            tags.append((place, text, label, tag_font))
-    for (left, top, right, bottom), text, label, tag_font in reversed(tags):  # last, so that no outline crosses a name
-        draw.rectangle((left, top, right - 1, bottom - 1), fill=class_colour(label))
+            tags.append((place, text, colours[index], tag_font))
+    for (left, top, right, bottom), text, colour, tag_font in reversed(tags):  # last, so that no outline crosses a name
+        draw.rectangle((left, top, right - 1, bottom - 1), fill=colour)
         draw.text((left + line, (top + bottom) // 2), text, fill="black", font=tag_font, anchor="lm")
     return picture
 
