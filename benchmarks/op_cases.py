@@ -15,6 +15,7 @@ from benchmarks.recording import Recording
 from benchmarks.scenes import random_boxes
 from detector import ops
 from detector.model.heads.pooler import Pooler
+from detector.ops import reference
 from detector.ops.match import match_boxes
 
 Op = Callable[..., Tensor]
@@ -29,6 +30,7 @@ class Case:
     features: list[Tensor]  # the arguments: maps, which take the dtype under test, or else fp32 boxes
     our_layout: torch.memory_format = torch.channels_last
     plain: Op | None = None  # the limit, where that is not the bytes moved
+    oracle: Op | None = None  # gives the right result, where `theirs` does other work
 
     @property
     def on_maps(self) -> bool:
@@ -113,6 +115,23 @@ def nms(setting: Setting, count: int | None = None) -> Case:
     return Case(f"NMS, {len(ranked):,} boxes", ours, theirs, [ranked[ranks]])
 
 
+def rotated_nms(setting: Setting) -> Case:
+    """torchvision has none, so the peer is our upright NMS of the same boxes before each was turned at random."""
+    ranked = setting.recording.candidates[:2000]
+    ranks = torch.randperm(len(ranked))
+    upright, scores = ranked[ranks].to(setting.device), (1 - ranks / len(ranks)).to(setting.device)
+    angles = 180 * torch.rand(len(upright), 1).to(setting.device)
+    boxes = torch.cat([torchvision.ops.box_convert(upright, "xyxy", "cxcywh"), angles], 1)
+
+    def greedy(boxes: Tensor) -> Tensor:
+        order = scores.argsort(descending=True)
+        return order[reference.keep_mask(boxes[order][None], None, None, 0.5, len(boxes))[0]]
+
+    title = f"rotated NMS, {len(boxes):,} boxes, beside our upright NMS"
+    ours = partial(ops.nms_rotated, scores=scores, iou_threshold=0.5)
+    return Case(title, ours, lambda _: ops.nms(upright, scores, 0.5), [boxes], oracle=greedy)
+
+
 def match(setting: Setting) -> Case:
     height, width = setting.recording.size
     anchor_count = 3 * sum(height * width // stride**2 for stride in (*STRIDES, 64))
@@ -138,6 +157,7 @@ CASES: dict[str, Callable[[Setting], Case]] = {
     "roi_align": pyramid_pooling,
     "roi_pool": roi_pool,
     "nms": nms,
+    "nms_rotated": rotated_nms,
     "match": match,
     # Where our cost on the host, or a change of layout, weighs most.
     "nms_1000": partial(nms, count=1000),

@@ -73,7 +73,7 @@ def benchmark(case: Case, table: Table, options: argparse.Namespace, bandwidth: 
     wide = [x.to(device) for x in case.features]
     if case.on_maps:  # values that all three dtypes hold exactly, so that one result of torchvision's checks them all
         wide = [x.bfloat16().half().float() for x in wide]
-    expected = Run(case.theirs, wide, torch.contiguous_format)()
+    expected = Run(case.oracle or case.theirs, wide, torch.contiguous_format)()
 
     ours: dict[torch.dtype, Run] = {}
     theirs: dict[torch.dtype, Run] = {}
@@ -95,6 +95,8 @@ def benchmark(case: Case, table: Table, options: argparse.Namespace, bandwidth: 
         peer, our_seconds = theirs[peer_dtype], statistics.median(seconds[run])
         if case.plain:
             over_limit = f"{our_seconds / statistics.median(seconds[plain[peer_dtype]]):.1f}x conv"
+        elif case.oracle:
+            over_limit = f"{our_seconds / statistics.median(seconds[peer]):.1f}x upright"
         elif run.grad is not None:
             moved = sum(x.nbytes for x in [*run.features, *run(), run.grad])
             over_limit = f"{our_seconds / (moved / bandwidth):.1f}x copy"

@@ -7,6 +7,9 @@
 //   a sample in its part of a bin  at the centre            at the top left
 //   a sample is off the map        beyond 1 pixel           beyond half a pixel
 //   and then                       counts as zero           is left out of the mean
+//
+// With `mmcv_gradient` the offsets get mmcv's gradient, which at the map's border is not the result's: before the first
+// pixel it extrapolates from the first two, and a sample in the last row or column has no slope along either axis.
 #pragma once
 
 struct DeformRoiPoolArgs {
@@ -36,6 +39,7 @@ struct DeformRoiPoolArgs {
   i64 bins_x;
   i64 sampling_ratio;  // samples per bin and axis; 0 or less: about one per pixel
   i64 dcnv2_sampling;
+  i64 mmcv_gradient;
   f64 gamma;
 };
 
@@ -126,14 +130,15 @@ INLINE Bin read_bin(const DeformRoiPoolArgs& a, unsigned item) {
 struct Tap {
   int pixel;
   A weight, slope;
+  A across;  // the weight in the derivative along the other axis
 };
 
 // Neighbouring samples read the same pixels, which are visited once: DCNv2's 4 x 4 samples often need 9 loads, not 64.
 template <class Visit> INLINE void for_each_tap(const DeformRoiPoolArgs& a, const Axis& axis, Visit visit) {
-  Tap next = {-1, 0, 0};  // what the samples so far take from the following pixel
+  Tap next = {-1, 0, 0, 0};  // what the samples so far take from the following pixel
   for (int sample = axis.first; sample < axis.end || next.pixel >= 0;) {
     Tap tap = next;
-    next = {-1, 0, 0};
+    next = {-1, 0, 0, 0};
     for (; sample < axis.end; ++sample) {
       A at = position(a, axis, sample), clamped = clamp<A>(at, 0, axis.size - 1);
       int low = lesser(int(clamped), axis.size - 1);
@@ -142,9 +147,13 @@ template <class Visit> INLINE void for_each_tap(const DeformRoiPoolArgs& a, cons
       tap.pixel = low;
       tap.weight += 1 - fraction;
       // Past the first and the last pixel the map is flat. DCNv2 also takes it to be so exactly on a pixel.
-      if (at < 0 || low == axis.size - 1 || (a.dcnv2_sampling && fraction == 0)) continue;
+      if ((at < 0 && !a.mmcv_gradient) || low == axis.size - 1 || (a.dcnv2_sampling && fraction == 0)) {
+        tap.across += a.mmcv_gradient ? 0 : 1 - fraction;
+        continue;
+      }
       tap.slope -= 1;
-      next = {low + 1, next.weight + fraction, next.slope + 1};
+      tap.across += 1 - (at - A(low));
+      next = {low + 1, next.weight + fraction, next.slope + 1, next.across + (at - A(low))};
     }
     visit(tap);
   }
@@ -178,8 +187,8 @@ struct Dots {
   // `product` is the gradient times one pixel, summed over some of the channels.
   INLINE void add(A product, const Tap& y, const Tap& x) {
     value += product * y.weight * x.weight;
-    downward += product * y.slope * x.weight;
-    rightward += product * y.weight * x.slope;
+    downward += product * y.slope * x.across;
+    rightward += product * y.across * x.slope;
   }
 };
 

@@ -5,8 +5,8 @@
 constexpr int MOST_TILES = 8192 / TILE;
 
 // A block compares BLOCK boxes of the strip with one tile: of the strip, or of those before it, which are settled.
-KERNEL(nms_compare, NmsArgs) {
-  __shared__ Box tile_boxes[TILE];
+template <class Shape> INLINE void compare(const NmsArgs& a) {
+  __shared__ Shape tile_boxes[TILE];
   __shared__ i64 tile_groups[TILE];
   __shared__ bool tile_counts[TILE];
   i64 end = a.first + a.strip;
@@ -18,14 +18,15 @@ KERNEL(nms_compare, NmsArgs) {
   if (settled && group_of(a, list, first + TILE - 1) != group_of(a, list, span_first)) return;
 
   if (threadIdx.x < TILE && first + threadIdx.x < end) {
-    tile_boxes[threadIdx.x] = load_box(a.boxes, list * a.length + first + threadIdx.x);
+    load_into(tile_boxes[threadIdx.x], a, list, first + threadIdx.x);
     tile_groups[threadIdx.x] = group_of(a, list, first + threadIdx.x);
     tile_counts[threadIdx.x] = !settled || a.keep[list * a.length + first + threadIdx.x];
   }
   __syncthreads();
   if (index < first || index >= end || !is_candidate(a, list, index)) return;
 
-  Box box = load_box(a.boxes, list * a.length + index);
+  Shape box;
+  load_into(box, a, list, index);
   i64 group = group_of(a, list, index);
   u64 bits = 0;
   for (int i = lesser<i64>(TILE, index - first) - 1; i >= 0 && tile_groups[i] == group; --i)
@@ -34,6 +35,9 @@ KERNEL(nms_compare, NmsArgs) {
   if (!settled) a.overlaps[row * a.strip + index - a.first] = bits;
   else if (bits) a.dropped[list * a.length + index] = true;
 }
+
+KERNEL(nms_compare, NmsArgs) { compare<Box>(a); }
+KERNEL(nms_compare_rotated, NmsArgs) { compare<RotatedBox>(a); }
 
 // Tile by tile: the block tests its boxes against all that were kept before, then one thread settles the tile.
 // With several sweepers, each takes the groups that begin in its own tile, and follows the last of them to its end.

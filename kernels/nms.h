@@ -1,11 +1,12 @@
 // Greedy non-maximum suppression in S independent lists of N boxes, each in order of falling score.
 #pragma once
 #include "box.h"
+#include "rotated_box.h"
 
 constexpr int TILE = 64;  // boxes per word of bits
 
 struct NmsArgs {
-  const T* boxes;     // [S, N, 4]
+  const T* boxes;     // [S, N, 4], or [S, N, 5] for the kernels named `rotated`
   const bool* valid;  // [S, N], or null. Other boxes are neither kept nor suppress any
   const i64* groups;  // [S, N], or null. Only equal groups suppress each other, and they stand together
   bool* keep;         // [S, N], zeroed
@@ -29,4 +30,14 @@ INLINE bool is_candidate(const NmsArgs& a, i64 list, i64 index) {
 
 INLINE i64 group_of(const NmsArgs& a, i64 list, i64 index) { return a.groups ? a.groups[list * a.length + index] : 0; }
 
-INLINE bool suppresses(const Box& kept, const Box& box, A threshold) { return iou(kept, box) > threshold; }
+INLINE void load_into(Box& box, const NmsArgs& a, i64 list, i64 index) {
+  box = load_box(a.boxes, list * a.length + index);
+}
+
+INLINE void load_into(RotatedBox& box, const NmsArgs& a, i64 list, i64 index) {
+  box = load_rotated_box(a.boxes, list * a.length + index);
+}
+
+template <class Shape> INLINE bool suppresses(const Shape& kept, const Shape& box, A threshold) {
+  return iou(kept, box) > threshold;
+}

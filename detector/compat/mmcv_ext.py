@@ -3,6 +3,7 @@
 A backward function gets no graph, so it runs the forward pass again. `mmcv_patches` spares the usual callers that.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ from detector.ops.reference import SOFT_NMS_METHODS
 from detector.ops.tensors import wide_dtype
 
 _AVERAGE = 1  # of mmcv's pool modes
+_OVER_FOREGROUND = 1  # of its modes of overlap: the shared area over the first box's
 _EXACT_IN_BF16 = 256
 
 
@@ -30,7 +32,8 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
     def missing(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             f"detector.compat lacks mmcv's op {name}. It has RoIAlign, RoIPool, NMS, soft-NMS, DCN v1 and v2, "
-            "deformable RoI pooling and the sigmoid focal loss. For the others, install a compiled mmcv."
+            "deformable RoI pooling, the IoU and NMS of rotated boxes, and the sigmoid focal loss. For the others, "
+            "install a compiled mmcv."
         )
 
     return missing
@@ -70,6 +73,34 @@ def _with_far_edge(boxes: Tensor, offset: int) -> Tensor:
     if offset == 0:
         return boxes
     return boxes + boxes.new_tensor([0, 0, offset, offset], dtype=wide_dtype(boxes.dtype))
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
+    boxes, others = (_in_degrees(one)[:, None] if aligned else _in_degrees(one) for one in (boxes1, boxes2))
+    found = ops.box_iou_rotated(boxes, others)
+    if mode_flag == _OVER_FOREGROUND:
+        areas, other_areas = (one[..., 2:3] * one[..., 3:4] for one in (boxes, others))
+        found = (found / (1 + found) * (1 + other_areas.mT / areas)).where(found > 0, 0)
+    ious.copy_(found.view_as(ious))
+
+
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    order: Tensor,
+    ordered: Tensor,
+    labels: Tensor,
+    iou_threshold: float,
+    multi_label: bool,
+) -> Tensor:
+    """mmcv's kernels take labels and never compare them, so its boxes suppress each other across classes."""
+    return ops.nms_rotated(_in_degrees(dets), scores, float(np.float32(iou_threshold)))
+
+
+def _in_degrees(boxes: Tensor) -> Tensor:
+    """mmcv's angles are clockwise, in radians. A further column is a score or a label."""
+    boxes = boxes.to(wide_dtype(boxes.dtype))
+    return torch.cat([boxes[:, :4], boxes[:, 4:5] * (-180 / math.pi)], 1)
 
 
 def roi_align_forward(

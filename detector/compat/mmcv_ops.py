@@ -7,6 +7,7 @@ from detector import ops
 from detector.compat.convolution import original_deform_conv2d
 from detector.compat.max_roi_align import max_roi_align
 from detector.ops.arguments import Pair, pair
+from detector.ops.deform_roi_pool import mmcv_deform_roi_pool
 from detector.ops.roi_pool import mmcv_roi_pool
 
 
@@ -43,7 +44,9 @@ def deform_roi_pool(
     _check_rois(rois)
     if offset is not None and offset.shape == (0,):  # mmcv's other way to say None
         offset = None
-    return ops.deform_roi_pool(input, rois, offset, output_size, spatial_scale, int(sampling_ratio), gamma).contiguous()
+    return mmcv_deform_roi_pool(
+        input, rois, offset, output_size, spatial_scale, int(sampling_ratio), gamma
+    ).contiguous()
 
 
 def _check_rois(rois: Tensor) -> None:

@@ -43,6 +43,13 @@ def deform_roi_pool(
     return _pool(input, boxes, offset, mask, bins, spatial_scale, sampling_ratio, gamma, sampling, group_size)
 
 
+def mmcv_deform_roi_pool(
+    input: Tensor, boxes: Tensor, offset: Tensor | None, output_size: Pair, scale: float, ratio: int, gamma: float
+) -> Tensor:
+    """`deform_roi_pool` with mmcv's gradient for the offsets, which differs from the true one at the map's border."""
+    return _pool(input, boxes, offset, None, pair(output_size), scale, ratio, gamma, "mmcv", 1, True)
+
+
 @torch.jit.ignore
 def _pool(
     input: Tensor,
@@ -55,6 +62,7 @@ def _pool(
     gamma: float,
     sampling: str,
     cells: int,
+    mmcv_gradient: bool = False,
 ) -> Tensor:
     rois = checked_rois(_OP, input, boxes, bins)
     if sampling not in ("mmcv", "dcnv2"):
@@ -66,7 +74,7 @@ def _pool(
     features = input
     if cells > 1:  # the kernel wants the channels of a cell side by side
         features = input.unflatten(1, (channels, cells**2)).permute(0, 3, 4, 2, 1).flatten(3).permute(0, 3, 1, 2)
-    settings = bins, sampling_ratio, gamma, sampling == "dcnv2", cells
+    settings = bins, sampling_ratio, gamma, sampling == "dcnv2", cells, mmcv_gradient
     return in_layout_of(input, _operator([channels_last(features)], [scale], rois, None, offset, mask, *settings))
 
 
@@ -87,7 +95,7 @@ def pyramid_deform_roi_pool(
     check_pyramid(_OP, maps, scales, rois, levels)
     _check_offset_and_mask(maps[0], maps[0].shape[1], rois, offset, mask, bins)
     rois, levels = rois.detach().to(wide_dtype(maps[0].dtype)), cast(levels, torch.int64)
-    return _operator(maps, scales, rois, levels, offset, mask, bins, sampling_ratio, gamma, False, 1)
+    return _operator(maps, scales, rois, levels, offset, mask, bins, sampling_ratio, gamma, False, 1, False)
 
 
 def _check_offset_and_mask(
@@ -103,12 +111,12 @@ def _check_offset_and_mask(
 
 def _forward(maps: list[Tensor], *arguments: Any) -> Tensor:
     pooled = _empty_result(maps, *arguments)
-    _launch("forward", pooled, {}, maps, *arguments)
+    _launch("forward", pooled, {}, maps, *arguments[:10])  # without `mmcv_gradient`
     return pooled
 
 
 def _empty_result(maps: list[Tensor], scales: Any, rois: Tensor, *rest: Any) -> Tensor:
-    _levels, _offset, _mask, bins, *_, cells = rest
+    _levels, _offset, _mask, bins, _ratio, _gamma, _dcnv2_sampling, cells, *_ = rest
     return empty_channels_last((rois.shape[0], maps[0].shape[1] // cells**2, *bins), maps[0])
 
 
@@ -127,6 +135,7 @@ def _backward(
     gamma: float,
     dcnv2_sampling: bool,
     cells: int,
+    mmcv_gradient: bool = False,
 ) -> list[Tensor]:
     """The gradients of offset and mask where there are any, then those of the maps if they are needed."""
 
@@ -142,6 +151,7 @@ def _backward(
         "units": [level.unit for level in sums],
         "grad_offset": grad_offset,
         "grad_mask": grad_mask,
+        "mmcv_gradient": mmcv_gradient,
     }
     arguments = maps, scales, rois, levels, offset, mask, bins, sampling_ratio, gamma, dcnv2_sampling, cells
     _launch(sums[0].kernel if sums else "backward", channels_last(grad), gradients, *arguments)

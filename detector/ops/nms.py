@@ -18,20 +18,26 @@ _TILE, _STRIP = 64, 8192  # as in nms.h
 @public_op
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """torchvision's `nms`: the indices of the kept boxes, by falling score. IoU is never computed below fp32."""
-    return _kept_indices("nms", boxes, scores, None, iou_threshold)
+    return _kept_indices("nms", boxes, 4, scores, None, iou_threshold)
 
 
 @public_op
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` within each value of `idxs`. The classes are compared, not added to the boxes, so no precision is lost."""
-    return _kept_indices("batched_nms", boxes, scores, idxs, iou_threshold)
+    return _kept_indices("batched_nms", boxes, 4, scores, idxs, iou_threshold)
+
+
+@public_op
+def nms_rotated(boxes: Tensor, scores: Tensor, iou_threshold: float, idxs: Tensor | None = None) -> Tensor:
+    """`nms` of boxes [N, 5] as `box_iou_rotated` takes them, and with `idxs` within each of its values."""
+    return _kept_indices("nms_rotated", boxes, 5, scores, idxs, iou_threshold)
 
 
 @torch.jit.ignore
-def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, threshold: float) -> Tensor:
+def _kept_indices(op: str, boxes: Tensor, width: int, scores: Tensor, idxs: Tensor | None, threshold: float) -> Tensor:
     if boxes.shape == (0,):  # as torch.tensor([]) makes it
         return boxes.new_empty(0, dtype=torch.int64)
-    check_shape(op, "boxes", boxes, "N", 4)
+    check_shape(op, "boxes", boxes, "N", width)
     check_shape(op, "scores", scores, boxes.shape[0])
     check_shape(op, "idxs", idxs, boxes.shape[0])
     check_floats(op, boxes=boxes, scores=scores)
@@ -50,8 +56,8 @@ def _kept_indices(op: str, boxes: Tensor, scores: Tensor, idxs: Tensor | None, t
 
 @public_op
 def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
-    """NMS with a result of fixed size: [S, N] bool for [S, N, 4] boxes, best first. nms.h explains the rest."""
-    check_shape("nms", "boxes", boxes, "S", "N", 4)
+    """NMS with a result of fixed size: [S, N] bool for boxes [S, N, 4] or rotated ones, best first. See nms.h."""
+    check_shape("nms", "boxes", boxes, "S", "N", 5 if boxes.shape[-1:] == (5,) else 4)
     check_shape("nms", "valid", valid, *boxes.shape[:2])
     check_shape("nms", "groups", groups, *boxes.shape[:2])
     check_floats("nms", boxes=boxes)
@@ -60,7 +66,7 @@ def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresh
 
 
 def _forward(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
-    lists, length = boxes.shape[:2]
+    lists, length, kind = boxes.shape[0], boxes.shape[1], "_rotated" if boxes.shape[2] == 5 else ""
     keep = boxes.new_zeros((lists, length), dtype=torch.bool)
     fields = {
         "boxes": aligned_boxes(boxes),
@@ -73,7 +79,7 @@ def _forward(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresho
         "threshold": exact_threshold(threshold, boxes.dtype),
     }
     if not boxes.is_cuda:
-        launch("nms", "greedy", boxes, fields)
+        launch("nms", f"greedy{kind}", boxes, fields)
         return keep
     longest = min(length, _STRIP)
     fields["overlaps"] = boxes.new_empty(lists, math.ceil(longest / _TILE), longest, dtype=torch.int64)
@@ -84,7 +90,7 @@ def _forward(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, thresho
         sweepers = math.ceil(strip / _TILE) if groups is not None and limit >= length else 1
         fields |= {"first": first, "strip": strip, "sweepers": sweepers}
         blocks = math.ceil((first + strip) / _TILE) * math.ceil(strip / BLOCK)
-        launch("nms", "compare", boxes, fields, lists * blocks * BLOCK)
+        launch("nms", f"compare{kind}", boxes, fields, lists * blocks * BLOCK)
         launch("nms", "sweep", boxes, fields, lists * sweepers * BLOCK)
     return keep
 

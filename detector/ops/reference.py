@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from detector.ops.tensors import channels_last, wide_dtype
+from detector.portable.rotated import rotated_iou
 
 BACKGROUND, IGNORED = -1, -2  # as in match.h
 SOFT_NMS_METHODS = "naive", "linear", "gaussian"  # as in soft_nms.h
 _FAR = 2**29  # as in numeric.h
+_PAIRS_AT_A_TIME = 2**20  # of rotated boxes, each of which needs dozens of numbers
 
 
 def _pixel_rows(features: Tensor) -> Tensor:
@@ -85,6 +87,7 @@ def pyramid_deform_roi_pool(
     gamma: float,
     dcnv2_sampling: bool,
     cells: int,
+    mmcv_gradient: bool = False,
 ) -> Tensor:
     groups = 1 if offset is None else offset.shape[1] // 2
     group_channels = maps[0].shape[1] // (cells**2 * groups)
@@ -115,21 +118,28 @@ def pyramid_deform_roi_pool(
             index = (chosen & (grids == grids.new_tensor(grid)).all(1)).nonzero()[:, 0]
             start, length, bin_size = (one[index].view(-1, 1, 1, 1, 2) for one in (starts, lengths, bin_sizes))
             origins = start + torch.stack([bin_y, bin_x], 3) * bin_size + gamma * length * shifts[index]
-            y, y_weights = _moved_taps(origins[..., :1], bin_size[..., :1], int(grid[0]), height, dcnv2_sampling)
-            x, x_weights = _moved_taps(origins[..., 1:], bin_size[..., 1:], int(grid[1]), width, dcnv2_sampling)
+            y, *y_weights = _moved_taps(origins[..., :1], bin_size[..., :1], int(grid[0]), height, dcnv2_sampling)
+            x, *x_weights = _moved_taps(origins[..., 1:], bin_size[..., 1:], int(grid[1]), width, dcnv2_sampling)
             y, x = y[..., :, None], x[..., None, :]  # together [k, bins_y, bins_x, G, taps_y, taps_x]
             pixels = (rois[index, 0].long().view(-1, 1, 1, 1, 1, 1) * height + y) * width + x
             taps = pixels * (cells**2 * groups) + (cell * groups + group)[..., None, None]
             taps = taps.where((y >= 0) & (x >= 0), len(rows) - 1).flatten(4).flatten(0, 3)
-            weights = (y_weights[..., :, None] * x_weights[..., None, :]).reshape(taps.shape)
+            weights, mmcvs = (
+                (a[..., None] * b[..., None, :]).reshape(taps.shape) for a, b in zip(y_weights, x_weights)
+            )
+            if mmcv_gradient:
+                weights = weights.detach() + (mmcvs - mmcvs.detach())
             means = functional.embedding_bag(taps, rows, per_sample_weights=weights, mode="sum")
             zero_or_nan = (0 * shifts[index].detach()).sum(4, keepdim=True)
             pooled = pooled.index_add(0, index, means.view(-1, *pooled.shape[1:]) * factors[index] + zero_or_nan)
     return channels_last(pooled.flatten(3).permute(0, 3, 1, 2).to(maps[0].dtype))
 
 
-def _moved_taps(origins: Tensor, bin_sizes: Tensor, samples: int, size: int, dcnv2: bool) -> tuple[Tensor, Tensor]:
-    """Pixels (-1 off the map) and weights along one axis, both [..., taps], of bins that begin at [..., 1] origins."""
+def _moved_taps(origins: Tensor, bin_sizes: Tensor, samples: int, size: int, dcnv2: bool) -> tuple[Tensor, ...]:
+    """Pixels (-1 off the map), weights and the weights that mmcv differentiates, each [..., taps], along one axis.
+
+    The bins begin at the [..., 1] origins.
+    """
     steps = bin_sizes / max(samples, 1)
     if samples > 2 * size + 8 and (steps > 0.5).all():  # a huge box: begin at the map
         first = ((-1 - origins.detach()) / steps - 1).nan_to_num().clamp(0, _FAR).long()
@@ -139,13 +149,14 @@ def _moved_taps(origins: Tensor, bin_sizes: Tensor, samples: int, size: int, dcn
     phase, margin = (0, 0.5) if dcnv2 else (0.5, 1)
     positions = origins + (numbers.to(origins.dtype) + phase) * steps
     inside = (positions >= -margin) & (positions <= size - 1 + margin) & (numbers < samples)
-    positions = positions.where(inside & (positions >= 0), 0).clamp(max=size - 1)
+    unclamped, positions = positions, positions.where(inside & (positions >= 0), 0).clamp(max=size - 1)
     low = positions.long()
     high = (positions.ceil().long() if dcnv2 else low + 1).clamp(max=size - 1)
     fractions = (positions - low).where(high > low, 0)
     divisor = inside.sum(-1, keepdim=True).clamp(min=1) if dcnv2 else max(samples, 1)
     pixels = torch.cat([low.where(inside, -1), high.where(inside, -1)], -1)
-    return pixels, torch.cat([1 - fractions, fractions], -1) / divisor
+    mmcvs = torch.cat([share.where(inside & (high > low), 0) for share in (high - unclamped, unclamped - low)], -1)
+    return pixels, torch.cat([1 - fractions, fractions], -1) / divisor, mmcvs / divisor
 
 
 def _round_half_away(values: Tensor) -> Tensor:
@@ -244,10 +255,17 @@ def deform_conv2d(
 
 
 def _iou(box: Tensor, others: Tensor) -> Tensor:
-    """Of [..., 4] boxes that broadcast."""
+    """Of boxes [..., 4], or rotated ones [..., 5], that broadcast."""
     box, others = box.to(wide_dtype(box.dtype)), others.to(wide_dtype(box.dtype))
+    if box.shape[-1] == 5:
+        return rotated_iou(box, others, torch)
     shared = (box[..., 2:].minimum(others[..., 2:]) - box[..., :2].maximum(others[..., :2])).clamp(min=0).prod(-1)
     return shared / ((box[..., 2:] - box[..., :2]).prod(-1) + (others[..., 2:] - others[..., :2]).prod(-1) - shared)
+
+
+def box_iou_rotated(boxes: Tensor, others: Tensor) -> Tensor:
+    rows = boxes.split(max(1, _PAIRS_AT_A_TIME // max(1, others.numel() // 5)), -2)
+    return torch.cat([_iou(part[..., None, :], others[..., None, :, :]) for part in rows], -2)
 
 
 def keep_mask(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:

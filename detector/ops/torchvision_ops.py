@@ -77,6 +77,8 @@ def deform_conv2d(
 
 def nms(boxes: Tensor, valid: Tensor | None, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
     """One call for each group of each list: shifting the groups apart, for a single call, would round the boxes."""
+    if boxes.shape[2] == 5:  # it has no rotated NMS
+        return reference.keep_mask(boxes, valid, groups, threshold, limit)
     keep = boxes.new_zeros(boxes.shape[:2], dtype=torch.bool)
     boxes, threshold = boxes.to(wide_dtype(boxes.dtype)), exact_threshold(threshold, boxes.dtype)
     for row in range(len(boxes)):

@@ -12,7 +12,7 @@ import torchvision
 from torch.nn import functional
 
 from tests.compat.oracles import DTYPES, GEOMETRY, convolution_inputs, original_convolution, randomized
-from tests.ops import test_deform_roi_pool, test_mmcv_roi_pool, test_soft_nms
+from tests.ops import test_deform_roi_pool, test_mmcv_roi_pool, test_rotated, test_soft_nms
 from tests.ops.support import HALVES, assert_close, assert_equal, assert_matches, random_boxes, random_rois
 
 AUTOGRAD_FUNCTIONS = {
@@ -104,11 +104,12 @@ def test_roi_pool(op, device, dtype):
 
 @DTYPES
 def test_deformable_roi_pooling(op, device, dtype):
-    rois, no_offset, mask = far_rois(), torch.zeros(4, 2, 2, 3).double(), torch.ones(4, 1, 2, 3)
+    rois, no_offset = far_rois(), torch.zeros(4, 2, 2, 3).double()
+    rois[0, 1:] = torch.tensor([-13, -11, 1450, 120])  # over every edge of the map
     features, offset = far_features(device, dtype), torch.randn(4, 2, 2, 3).to(device, dtype)
 
     def oracle(x, offset=no_offset):
-        return test_deform_roi_pool.by_definition(x, rois, offset, mask, 1 / 16, 0, 0.2, "mmcv")
+        return test_deform_roi_pool.with_mmcvs_gradient(x, rois, offset, 1 / 16, 0, 0.2)
 
     def pool(x, offset=None):
         return op("deform_roi_pool")(x, rois.to(device), offset, (2, 3), 1 / 16, 0, 0.2)
@@ -234,6 +235,25 @@ def test_batched_nms_does_not_round_half_boxes(mmcv_ops, device, half, split_thr
     assert_equal(detections[:, :4], boxes[expected])
 
 
+@pytest.mark.parametrize("clockwise", [True, False])
+def test_the_iou_and_nms_of_rotated_boxes_in_radians(mmcv_ops, device, clockwise):
+    in_degrees, scores = test_rotated.random_rotated(30, extent=30), torch.rand(30)
+    boxes = (in_degrees * torch.tensor([1, 1, 1, 1, math.radians(-1 if clockwise else 1)])).to(device)
+    ious, shapes = test_rotated.shapely_iou(in_degrees, in_degrees), test_rotated.polygons(in_degrees)
+    over_first = torch.tensor([[one.intersection(other).area / one.area for other in shapes] for one in shapes])
+    for mode, expected in (("iou", ious), ("iof", over_first)):
+        assert_close(mmcv_ops.box_iou_rotated(boxes[:9], boxes, mode, False, clockwise), expected[:9], torch.float32)
+        found = mmcv_ops.box_iou_rotated(boxes[:-1], boxes[1:], mode, True, clockwise)
+        assert_close(found, expected.diagonal(1), torch.float32)
+    expected = test_rotated.greedy(ious, scores, 0.2)
+    for labels in (None, torch.arange(30, device=device)):  # which mmcv's kernels ignore
+        detections, kept = mmcv_ops.nms_rotated(boxes, scores.to(device), 0.2, labels, clockwise)
+        assert kept.tolist() == expected and len(expected) < 25
+        assert_equal(detections, torch.cat([boxes.cpu(), scores[:, None]], 1)[expected])
+    settings = {"type": "nms_rotated", "iou_threshold": 0.2, "clockwise": clockwise}
+    assert len(mmcv_ops.batched_nms(boxes, scores.to(device), labels, settings)[1]) == 30
+
+
 @DTYPES
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_sigmoid_focal_loss(op, device, dtype, reduction):
@@ -261,8 +281,8 @@ def test_the_focal_loss_of_many_confident_half_logits_is_finite(mmcv_ops, device
 
 
 def test_any_other_op_is_named_when_it_is_called(mmcv_ops):
-    with pytest.raises(NotImplementedError, match="lacks mmcv's op box_iou_rotated"):
-        mmcv_ops.box_iou_rotated(torch.ones(1, 5), torch.ones(1, 5))
+    with pytest.raises(NotImplementedError, match="lacks mmcv's op box_iou_quadri"):
+        mmcv_ops.box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
     assert "detector.compat" in mmcv_ops.get_compiler_version()
     assert isinstance(mmcv_ops.get_compiling_cuda_version(), str)
 

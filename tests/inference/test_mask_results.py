@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import detector
 from detector.model.heads.mask_head import paste
-from detector.portable.pasting import paste_masks
+from detector.portable.detecting import paste_masks
 from tests.inference.test_tiled import Finder
 from tests.scoring.test_coco_metrics import TWELVE
 from tests.scoring.test_geometries import official

@@ -7,7 +7,7 @@ import torchvision
 from torch.nn import functional
 
 from detector.ops import deform_roi_pool, reference
-from detector.ops.deform_roi_pool import pyramid_deform_roi_pool
+from detector.ops.deform_roi_pool import mmcv_deform_roi_pool, pyramid_deform_roi_pool
 from tests.emulator import backends
 from tests.ops.support import (
     CHANNELS,
@@ -55,6 +55,31 @@ def by_definition(features, rois, offset, mask, scale, ratio, gamma, sampling, c
     return torch.cat(pooled).view(len(rois), bins_y, bins_x, -1).permute(0, 3, 1, 2)
 
 
+def with_mmcvs_gradient(features, rois, offset, scale, ratio, gamma):
+    """`by_definition`, with the slopes that mmcv's backward kernel takes, sample by sample."""
+    bins, (height, width) = offset.shape[2:], features.shape[2:]
+    pooled = by_definition(
+        features, rois, offset.detach(), torch.ones(len(rois), 1, *bins), scale, ratio, gamma, "mmcv"
+    )
+    slopes = torch.zeros(*pooled.shape, 2, dtype=torch.float64)
+    for k, row, column in itertools.product(*map(range, (len(rois), *bins))):
+        near, far = rois[k, 1:].cpu().double().view(2, 2) * scale - 0.5
+        bin_side, image = (far - near) / torch.tensor(bins[::-1]), features[int(rois[k, 0])].detach()
+        corner = (
+            near + bin_side * torch.tensor([column, row]) + gamma * (far - near) * offset[k, :, row, column].detach()
+        )
+        counts = [ratio if ratio > 0 else math.ceil(length) for length in bin_side]
+        within = torch.cartesian_prod(*((torch.arange(n).double() + 0.5) / n for n in counts))
+        for x, y in (corner + bin_side * within).tolist():
+            if -1 <= x <= width and -1 <= y <= height:
+                left, top = min(int(max(x, 0)), width - 1), min(int(max(y, 0)), height - 1)
+                right, bottom = min(left + 1, width - 1), min(top + 1, height - 1)
+                (a, b), (c, d) = image[:, [top, bottom]][:, :, [left, right]].permute(1, 2, 0)
+                slope = (d - c) * (y - top) + (b - a) * (bottom - y), (d - b) * (x - left) + (c - a) * (right - x)
+                slopes[k, :, row, column] += torch.stack(slope, 1) * gamma * (far - near) / len(within)
+    return pooled + (slopes * (offset - offset.detach()).movedim(1, 3)[:, None]).sum(4)
+
+
 def check(features, rois, offset, mask, scale, ratio, sampling, cells=1):
     def ours(features, offset, mask):
         return deform_roi_pool(features, rois, offset, offset.shape[2:], scale, ratio, 0.2, mask, sampling, cells)
@@ -67,6 +92,19 @@ def check(features, rois, offset, mask, scale, ratio, sampling, cells=1):
 
 def drawn(device, dtype, *shapes):
     return [torch.randn(shape).to(device, dtype) for shape in shapes]
+
+
+@BACKENDS
+@pytest.mark.parametrize(("size", "ratio"), [((4, 5), 0), ((4, 5), 3), ((1, 3), 2)])
+def test_mmcvs_gradient_for_the_offsets_at_every_edge_of_the_map(device, dtype, size, ratio):
+    torch.manual_seed(0)
+    rois = torch.tensor([[0, -0.7, -0.6, 5.9, 4.8], [0, -0.4, -0.3, 1.2, 1.1], [0, 3.1, 2.2, 5.6, 4.7]], device=device)
+    assert_matches(
+        lambda features, offset: mmcv_deform_roi_pool(features, rois, offset, (2, 3), 1.0, ratio, 0.1),
+        lambda features, offset: with_mmcvs_gradient(features, rois, offset, 1.0, ratio, 0.1),
+        drawn(device, dtype, (1, 5, *size), (3, 2, 2, 3)),
+        dtype,
+    )
 
 
 @BACKENDS

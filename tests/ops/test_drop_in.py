@@ -32,6 +32,7 @@ class Calls(nn.Module):
         pooled = ops.roi_align(features, rois, 2, aligned=True) + ops.roi_pool(features, [boxes], (2, 2), 0.5)
         pooled = pooled + ops.deform_roi_pool(features, rois, pooled[:, :2], 2, sampling="dcnv2")
         kept = torch.cat([ops.nms(boxes, scores, 0.1), ops.batched_nms(boxes, scores, rois[:, 0], 0.1)])
+        pooled = pooled * ops.box_iou_rotated(rois, rois).sum() + ops.nms_rotated(rois, scores, 0.1).sum()
         return pooled[torch.cat([kept, ops.soft_nms(boxes, scores)[0]])]
 
 
@@ -159,7 +160,7 @@ def test_export_sees_plain_layers(dtype):
 def test_export_sees_our_ops_with_or_without_kernels(device):
     graph = torch.export.export(Calls(), inputs("features offset rois", 0)).graph
     ours = {str(node.target).split(".")[1] for node in graph.nodes if str(node.target).startswith("detector.")}
-    assert ours == {"deform_conv2d", "deform_roi_pool", "roi_align", "roi_pool", "nms", "soft_nms"}
+    assert ours == {"deform_conv2d", "deform_roi_pool", "roi_align", "roi_pool", "nms", "soft_nms", "box_iou_rotated"}
 
 
 def test_compiled_half_layers_are_still_widened():

@@ -99,7 +99,7 @@ def test_channel_loops_load_and_store_16_bytes_at_a_time(op, dtype, pack):
         assert min(widths(kernels[f"{op}_forward"], "st")) >= min(16, 4 * pack)  # a pack of RoIPool's winners
 
 
-@pytest.mark.parametrize("op", ["nms", "match"])
+@pytest.mark.parametrize("op", ["nms", "match", "box_iou_rotated"])
 def test_iou_has_an_exact_division_and_no_fused_multiply_add(op):
     ptx = "".join(kernels_in_ptx(op, torch.float32, 1).values())
     assert "div.rn.f32" in ptx and "mul.rn.f32" in ptx

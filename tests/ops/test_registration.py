@@ -22,7 +22,7 @@ def calls(op, device, dtype):
 
     rois, levels = random_rois(3, 2, 6).to(device, wide(dtype)), torch.tensor([0, 1, 0], device=device)
     boxes, valid = random_boxes(2, 9).to(device, dtype), (torch.rand(2, 9) < 0.8).to(device)
-    grad = features(3, 8, 2, 3).detach()
+    grad, rotated = features(3, 8, 2, 3).detach(), torch.cat([boxes, boxes[..., :1]], 2)
     if op == "roi_align":
         yield op, ([features(2, 8, 6, 7), features(2, 8, 3, 4)], [1.0, 0.5], rois, levels, (2, 3), 2, True)
         yield f"{op}_backward", (grad, (2, 8, 6, 7, 2, 8, 3, 4), [1.0, 0.5], rois, levels, 2, True)
@@ -45,11 +45,16 @@ def calls(op, device, dtype):
         yield f"{op}_backward", (grad, *(x.detach() for x in tensors), None, *GEOMETRY, False)
     elif op == "nms":
         yield op, (boxes, valid, None, 0.3, 5)
+        yield op, (rotated, valid, None, 0.3, 5)
+    elif op == "box_iou_rotated":
+        yield op, (rotated, rotated[:, 2:])
     else:
         yield op, (boxes[0], boxes, valid, 0.3, 0.7, True)
 
 
-OPS = pytest.mark.parametrize("op", ["roi_align", "roi_pool", "deform_roi_pool", "deform_conv2d", "nms", "match_boxes"])
+OPS = pytest.mark.parametrize(
+    "op", ["roi_align", "roi_pool", "deform_roi_pool", "deform_conv2d", "nms", "box_iou_rotated", "match_boxes"]
+)
 
 
 @OPS

@@ -31,7 +31,7 @@ from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
 from detector.ops.dispatch import is_exporting
 from detector.ops.roi_align import pyramid_roi_align
-from detector.portable.pasting import bilinear_weights, grid_places
+from detector.portable.detecting import bilinear_weights, grid_places
 from detector.portable.pixels import resized_size
 
 MASK_SIZE = 28  # cells along a grid's side

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from detector.ops import deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms
+from detector.ops import box_iou_rotated, deform_conv2d, deform_roi_pool, reference, roi_pool, soft_nms
 from detector.ops.cpu import widened, winograd
 from detector.ops.cpu.stem import stem
-from detector.ops.deform_roi_pool import pyramid_deform_roi_pool
+from detector.ops.deform_roi_pool import mmcv_deform_roi_pool, pyramid_deform_roi_pool
 from detector.ops.fused.bias_act import bias_act, plain_bias_act
 from detector.ops.fused.fold import FrozenNorm, Layer, fold, plain_fold
 from detector.ops.fused.group_norm import group_norm
@@ -38,6 +38,11 @@ def _boxes(generator: Generator, *shape: int) -> Tensor:
     """In and around an image of 100 px."""
     corners = torch.rand(*shape, 2, generator=generator) * 100 - 20
     return torch.cat([corners, corners + 4 + torch.rand(*shape, 2, generator=generator) * 60], -1)
+
+
+def _rotated_boxes(generator: Generator, *shape: int) -> Tensor:
+    boxes, angles = _boxes(generator, *shape), torch.rand(*shape, 1, generator=generator) * 360 - 180
+    return torch.cat([boxes[..., :2], boxes[..., 2:] - boxes[..., :2], angles], -1)
 
 
 def _rois(generator: Generator) -> Tensor:
@@ -87,6 +92,15 @@ def _deform_roi_pool(generator: Generator) -> Iterator[Problem]:
     tensors = _normal(generator, (2, 8 * _CHANNELS[1], 24, 25), (8, 4, 3, 4))  # two offset groups
     yield Problem(position_sensitive, plain_position_sensitive, tensors, [_rois(generator)[:8]])
 
+    yield Problem(
+        lambda input, offset, rois: mmcv_deform_roi_pool(input, rois, offset, (3, 4), 0.25, 2, 0.1),
+        lambda input, offset, rois: plain(
+            [input], [0.25], rois, None, offset, None, (3, 4), 2, 0.1, mmcv_gradient=True
+        ),
+        _normal(generator, (2, _CHANNELS[1], 12, 13), (8, 2, 3, 4)),
+        [_rois(generator)[:8]],
+    )
+
 
 def _deform_conv(generator: Generator) -> Iterator[Problem]:
     for channels in _CHANNELS:
@@ -104,6 +118,14 @@ def _nms(generator: Generator) -> Iterator[Problem]:
     yield Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])
     ours, oracle = (partial(op, threshold=0.5, limit=600) for op in (keep_mask, reference.keep_mask))
     yield Problem(ours, oracle, [_boxes(generator, 2, 600)], [valid, groups])  # CUDA sweeps each group by itself
+    yield Problem(ours, oracle, [_rotated_boxes(generator, 1, 300)], [valid[:1, :300], groups[:1, 200:500]])
+
+
+def _box_iou_rotated(generator: Generator) -> Iterator[Problem]:
+    def plain(boxes: Tensor, others: Tensor) -> Tensor:
+        return reference.box_iou_rotated(boxes, others).detach()
+
+    yield Problem(box_iou_rotated, plain, [_rotated_boxes(generator, 2, count) for count in (20, 270)])
 
 
 def _soft_nms(generator: Generator) -> Iterator[Problem]:
@@ -193,6 +215,7 @@ PROBLEMS = {
     "deform_conv": _deform_conv,
     "deform_roi_pool": _deform_roi_pool,
     "bias_act": _bias_act,
+    "box_iou_rotated": _box_iou_rotated,
     "fold": _fold,
     "group_norm": _group_norm,
     "match": _match,
