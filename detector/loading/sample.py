@@ -15,6 +15,7 @@ from detector.datasets.objects import Objects
 from detector.loading.decoding import DecodedImage
 from detector.loading.sample_keypoints import SampleKeypoints
 from detector.loading.sample_masks import SampleMasks
+from detector.loading.sample_rotated import SampleRotatedBoxes
 
 Size = tuple[int, int]  # height and width
 Window = tuple[int, int, int, int]  # x1, y1, x2, y2
@@ -38,6 +39,7 @@ class Geometry(Protocol):
 _GEOMETRIES: dict[str, Callable[[Any, Annotations, Size], Geometry]] = {
     "segmentations": lambda outlines, split, size: SampleMasks.of_outlines(outlines, size),
     "keypoints": lambda points, split, size: SampleKeypoints(points, split.skeleton.flips),
+    "rotated_boxes": lambda boxes, split, size: SampleRotatedBoxes(boxes),
 }
 
 

@@ -19,6 +19,7 @@ from detector.model.boxes import Proposals
 from detector.model.heads.keypoint_head import KeypointHead
 from detector.model.heads.mask_head import MaskHead
 from detector.model.heads.roi_heads import RoIHeads
+from detector.model.heads.rotated_head import RotatedHead
 from detector.model.parts import Backbone, FirstStage, Neck, SecondStage, Targets, Tensors, is_head
 from detector.model.postprocess import PaddedDetections, detection_depths, joined_candidates, select_detections
 from detector.model.preprocess import make_batch, normalize, to_original, with_mirror_images
@@ -28,7 +29,7 @@ from detector.ops.cpu.widened import widened_layers
 from detector.ops.tensors import compute_dtype, wide_dtype
 from detector.portable.counting import with_best_threshold
 
-_HEADS = {"masks": MaskHead, "keypoints": KeypointHead}  # by the `model.*` key that asks for each
+_HEADS = {"masks": MaskHead, "keypoints": KeypointHead, "rotated": RotatedHead}  # by their `model.*` keys
 _OUR_PARTS = ResNet, FeaturePyramid, RegionProposalNetwork, DenseStage, RoIHeads, *_HEADS.values()
 
 
@@ -125,7 +126,8 @@ class FasterRCNN(nn.Module):
             scores, boxes = joined_candidates(scores, boxes, batch.sizes)
             levels = [level[::2] for level in levels]  # from here on, the images themselves
             proposals = Proposals._make(None if column is None else column[::2] for column in proposals)
-        found = select_detections(scores, boxes, batch.sizes, self.config, self.wanted_classes)
+        rotated = self.rotated_candidates(levels, scores, boxes, batch.sizes)
+        found = select_detections(scores, boxes, batch.sizes, self.config, self.wanted_classes, rotated)
         for head in filter(is_head, self._all_heads()):
             with _upcast_on_cpu(head, batch):
                 found = _with_columns(found, head.predict(levels, found))
@@ -159,6 +161,11 @@ class FasterRCNN(nn.Module):
         with nullcontext() if needs_gradients else torch.no_grad(), _upcast_on_cpu(self.rpn, batch):
             predictions = self.rpn(levels)
         return self.rpn.propose(levels, predictions, batch, self.config, training)
+
+    def rotated_candidates(self, levels: list[Tensor], scores: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor | None:
+        """Return the proposals' rotated boxes [B, R, 5] if the model has them, since NMS then goes by those."""
+        head = cast(RotatedHead, self.heads["rotated"]) if "rotated" in self.heads else None
+        return head and head.candidates(levels, scores, boxes, sizes)
 
     def with_example_targets(self, batch: Batch) -> Batch:
         """Give a batch of boxes made-up columns for the heads, so that a step can be timed without data."""

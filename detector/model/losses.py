@@ -19,6 +19,7 @@ def weighted(losses: dict[str, Tensor], config: ModelConfig, stage: int = 0) -> 
         "loss_box_reg": (2 if config.box_loss == "giou" else 1) / 2**stage,
         "loss_mask": 1,
         "loss_keypoint": 1,
+        "loss_rotated": 3,
     }
     return {name: loss if weights[name] == 1 else weights[name] * loss for name, loss in losses.items()}
 

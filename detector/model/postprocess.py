@@ -9,6 +9,7 @@ from torch.nn import functional
 from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, clip, decode, paired_iou, sizes_of, take
 from detector.model.sampling import at_most
+from detector.ops.box_iou_rotated import box_iou_rotated
 from detector.ops.dispatch import is_exporting
 from detector.ops.nms import keep_mask
 
@@ -83,11 +84,17 @@ def joined_candidates(scores: Tensor, boxes: Tensor, sizes: Tensor) -> tuple[Ten
 
 
 def select_detections(
-    scores: Tensor, boxes: Tensor, image_sizes: Tensor, config: ModelConfig, wanted: Tensor | None = None
+    scores: Tensor,
+    boxes: Tensor,
+    image_sizes: Tensor,
+    config: ModelConfig,
+    wanted: Tensor | None = None,
+    rotated: Tensor | None = None,
 ) -> PaddedDetections:
     """Return the best of scores [B, K, R] and boxes [B, K, R, 4], after NMS within each class or across them.
 
     A class that is not `wanted` [K] takes no slot. It still takes part in NMS, or its objects would get another class.
+    With the proposals' `rotated` boxes [B, R, 5], NMS and voting go by their overlaps.
     """
     proposal_count, all_scores, all_boxes = scores.shape[2], scores, boxes
     if config.agnostic_nms:  # one list of the best of all classes
@@ -99,7 +106,8 @@ def select_detections(
     boxes = clip(take(boxes, order), image_sizes)
     valid = (scores > config.score_threshold) & (sizes_of(boxes) >= _MIN_DETECTION_SIZE).all(-1)
     most = scores.shape[2] if wanted is not None and config.agnostic_nms else config.max_detections
-    keep = keep_mask(boxes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, most).view(scores.shape)
+    shapes = boxes if rotated is None else take(rotated, order.flatten(1) % proposal_count).view(*order.shape, 5)
+    keep = keep_mask(shapes.flatten(0, 1), valid.flatten(0, 1), None, config.nms_iou, most).view(scores.shape)
     if wanted is not None:
         keep = keep & (wanted[order // proposal_count] if config.agnostic_nms else wanted[:, None])
     scores = scores.where(keep, -1).flatten(1)
@@ -108,9 +116,10 @@ def select_detections(
     labels = index_by_class // proposal_count + 1
     boxes = take(boxes.flatten(1, 2), index)
     if config.voting_iou is not None:
-        parts = in_parts(_DETECTIONS_AT_A_TIME, boxes, labels)
-        voters = all_scores, clip(all_boxes, image_sizes), config.voting_iou
-        boxes = torch.cat([_vote(part, classes, *voters) for part, classes in parts], 1)
+        kept_shapes = boxes if rotated is None else take(shapes.flatten(1, 2), index)
+        parts = in_parts(_DETECTIONS_AT_A_TIME, boxes, kept_shapes, labels)
+        voters = all_scores, clip(all_boxes, image_sizes), rotated, config.voting_iou
+        boxes = torch.cat([_vote(*part, *voters) for part in parts], 1)
     return PaddedDetections(boxes, scores, labels, (scores >= 0).sum(1))
 
 
@@ -130,11 +139,19 @@ def in_parts(slots: int, *columns: Tensor) -> list[tuple[Tensor, ...]]:
     return [columns] if is_exporting() else list(zip(*(column.split(slots, 1) for column in columns)))
 
 
-def _vote(boxes: Tensor, labels: Tensor, all_scores: Tensor, all_boxes: Tensor, least_iou: float) -> Tensor:
+def _vote(
+    boxes: Tensor,
+    shapes: Tensor,
+    labels: Tensor,
+    all_scores: Tensor,
+    all_boxes: Tensor,
+    rotated: Tensor | None,
+    least_iou: float,
+) -> Tensor:
     """Move each detection to the weighted mean of its class's candidates that overlap it, which NMS has dropped."""
     voter_scores = take(all_scores, labels - 1)  # [B, D, R]
     voters = take(all_boxes.flatten(2), labels - 1).unflatten(2, (-1, 4))
-    overlaps = paired_iou(boxes[:, :, None], voters) >= least_iou
-    weights = voter_scores.square().where(overlaps & (voter_scores > 0), 0)[..., None]
+    ious = paired_iou(shapes[:, :, None], voters) if rotated is None else box_iou_rotated(shapes, rotated)
+    weights = voter_scores.square().where((ious >= least_iou) & (voter_scores > 0), 0)[..., None]
     shifts = (voters - boxes[:, :, None]).where(weights > 0, 0)
     return boxes + (weights * shifts).sum(2) / weights.sum(2).clamp(min=_LEAST_WEIGHT)

@@ -110,13 +110,13 @@ def _checked_target(target: Mapping[str, Tensor], name: str, class_count: int) -
             f"{name} must hold boxes [G, 4] and integer labels [G], "
             f"not {list(boxes.shape)} and {labels.dtype} {list(labels.shape)}"
         )
-    _require((labels >= 1) & (labels <= class_count), f"{name}['labels'] must run from 1 to {class_count}")
+    require((labels >= 1) & (labels <= class_count), f"{name}['labels'] must run from 1 to {class_count}")
     sizes = sizes_of(boxes)
-    _require(sizes.isfinite() & (sizes >= 0), f"{name}['boxes'] must be finite x1, y1, x2, y2 with x1 <= x2, y1 <= y2")
+    require(sizes.isfinite() & (sizes >= 0), f"{name}['boxes'] must be finite x1, y1, x2, y2 with x1 <= x2, y1 <= y2")
     return boxes, labels
 
 
-def _require(condition: Tensor, message: str) -> None:
+def require(condition: Tensor, message: str) -> None:
     if not condition.is_cpu:
         assert_on_device(condition.all(), message)  # the device checks, so that the host need not wait
     elif not condition.all():

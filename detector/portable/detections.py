@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .masks import Size, Window
+from .rotated import mapped_boxes, rotated_iou
 
 
 class Geometry(Protocol):
@@ -43,7 +44,18 @@ def _keypoint_fields(keypoints: np.ndarray) -> list[dict[str, Any]]:
     return [{"keypoints": points.ravel().tolist()} for points in np.nan_to_num(keypoints.astype(float)).round(3)]
 
 
-COORDINATES = {"keypoints": Coordinates(_moved_keypoints, _keypoint_fields)}  # by the column's name
+def _moved_rotated_boxes(boxes: np.ndarray, factors: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return mapped_boxes(boxes.astype(float), (factors[0], 0, shift[0]), (0, factors[1], shift[1])).astype(boxes.dtype)
+
+
+def _rotated_fields(boxes: np.ndarray) -> list[dict[str, Any]]:
+    return [{"rotated_box": box} for box in np.nan_to_num(boxes.astype(float)).round(3).tolist()]
+
+
+COORDINATES = {  # by the column's name
+    "keypoints": Coordinates(_moved_keypoints, _keypoint_fields),
+    "rotated_boxes": Coordinates(_moved_rotated_boxes, _rotated_fields),
+}
 
 
 def placed_column(name: str, column: Any, window: Any, resized: Size, size: Size) -> Any:
@@ -114,10 +126,10 @@ class Detections:
         return self.select(self.scores >= score)
 
     def without_duplicates(self, iou: float, across_classes: bool) -> "Detections":
-        """Return those that NMS keeps, by falling score."""
+        """Return those that NMS keeps, by falling score. It goes by their rotated boxes if they have any."""
         by_left = self.boxes[:, 0].argsort()
         (x1, y1, x2, y2), labels = self.boxes[by_left].T, self.labels[by_left] * (not across_classes)
-        areas = (x2 - x1) * (y2 - y1)
+        areas, rotated = (x2 - x1) * (y2 - y1), self.extra.get("rotated_boxes")
         # Only the boxes from `first` to `end` in that order reach a box's columns of pixels.
         first: Any = np.maximum.accumulate(x2).searchsorted(x1)
         end: Any = x1.searchsorted(x2)
@@ -129,7 +141,11 @@ class Detections:
                 widths = np.minimum(x2[near], x2[best]) - np.maximum(x1[near], x1[best])
                 heights = np.minimum(y2[near], y2[best]) - np.maximum(y1[near], y1[best])
                 shared = widths.clip(min=0) * heights.clip(min=0)
-                dropped[near] |= (shared > iou * (areas[near] + areas[best] - shared)) & (labels[near] == labels[best])
+                is_alike = labels[near] == labels[best]
+                if rotated is None:
+                    dropped[near] |= (shared > iou * (areas[near] + areas[best] - shared)) & is_alike
+                elif len(rows := near.start + np.flatnonzero((shared > 0) & is_alike & ~dropped[near])) > 1:
+                    dropped[rows] = rotated_iou(rotated[by_left[best]], rotated[by_left[rows]]) > iou
         return self.select(by_left[kept])
 
     def scaled(self, factor: float) -> "Detections":

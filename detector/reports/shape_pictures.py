@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 from detector.portable.detections import placed_column
 from detector.portable.masks import Masks, Size
+from detector.portable.rotated import rotated_corners
 
 Colours = Sequence[tuple[int, ...]]
 
@@ -98,6 +99,16 @@ def _keypoints_of_result(keypoints: Any, count: int, size: Size) -> np.ndarray |
     return as_array(keypoints) if tuple(shape[::2]) == (count, 3) and len(shape) == 3 else None
 
 
+def _draw_rotated_boxes(picture: Image.Image, boxes: np.ndarray, colours: Colours, line: int) -> None:
+    draw, far = ImageDraw.Draw(picture), 10 * max(picture.size)
+    for corners, colour in zip(rotated_corners(np.nan_to_num(boxes).clip(-far, far)).tolist(), colours):
+        draw.line([*map(tuple, corners + corners[:2])], colour, line, "curve")  # past the start, to join that corner
+
+
+def _rotated_boxes_of_result(boxes: Any, count: int, size: Size) -> np.ndarray | None:
+    return as_array(boxes) if tuple(getattr(boxes, "shape", ())) == (count, 5) else None
+
+
 DRAWN = {  # by the column's name, from the bottom up
     "masks": Drawn(
         "segmentation",
@@ -105,6 +116,9 @@ DRAWN = {  # by the column's name, from the bottom up
         _masks_of_result,
         _draw_masks,
         lambda masks: masks.areas() > 0,
+    ),
+    "rotated_boxes": Drawn(
+        "rotated_box", as_array, _rotated_boxes_of_result, _draw_rotated_boxes, lambda boxes: boxes[:, 2:4].min(1) > 0
     ),
     "keypoints": Drawn(
         "keypoints", lambda rows: as_array(rows).reshape(len(rows), -1, 3), _keypoints_of_result, _draw_keypoints

@@ -12,7 +12,7 @@ import numpy as np
 from detector.datasets.annotations import Annotations
 from detector.datasets.objects import corners
 from detector.portable.masks import Masks, Size, polygons_to_rle
-from detector.scoring import keypoint_scores
+from detector.scoring import keypoint_scores, rotated_scores
 
 Fields = dict[str, Any]  # of one object, named as in a COCO file
 
@@ -84,6 +84,18 @@ GEOMETRIES = [
         settings=keypoint_scores.settings,
         cap=keypoint_scores.cap,
         figures=keypoint_scores.median_error,
+    ),
+    ScoredGeometry(
+        name="rotated",
+        model_key="rotated",
+        key="rotated_box",
+        iou_type="obb",
+        is_labelled=rotated_scores.are_labelled,
+        label=rotated_scores.label,
+        fill=lambda split, box: {},  # no object lacks one
+        read=rotated_scores.read,
+        converted=rotated_scores.for_hotcoco,
+        box_around=rotated_scores.box_around,
     ),
     ScoredGeometry("mask", "masks", "segmentation", "segm", _has_masks, Annotations.rle, _filled_box, _read_mask),
 ]
