@@ -92,12 +92,17 @@ def _surrounds(value: int, border_share: float, files: Sequence[MaskFile]) -> bo
     own = [file.masks[file.values == value] for file in files]
     zeros = [whole.masks[whole.values == 0] for whole in (file.with_zero() for file in files)]
     is_wider = sum(masks.areas().sum() for masks in own) > sum(masks.areas().sum() for masks in zeros)
-    own_islands, zero_islands = (
-        sum(int((_border_shares(one.parts()[0]) == 0).sum()) for one in masks) for masks in (own, zeros)
-    )
+    own_islands, zero_islands = sum(map(_count_islands, own)), sum(map(_count_islands, zeros))
     if border_share >= 0.9:
         return bool(is_wider or (is_binary and zero_islands > own_islands))
     return bool(is_wider and (not has_zero or zero_islands >= max(len(files), 2 * own_islands)))
+
+
+def _count_islands(masks: Masks) -> int:
+    """Count the regions that lie within the image, or only lean on its border."""
+    parts = masks.parts()[0]
+    x1, y1, x2, y2 = parts.boxes().T
+    return int((_border_shares(parts) * sum(parts.size) < (x2 - x1 + y2 - y1) / 3).sum())
 
 
 def _has_zero(file: MaskFile) -> bool:

@@ -17,7 +17,7 @@ def has_soft_edges(labels: np.ndarray, masks: Masks) -> bool:
         rises, falls = lines[1:] > lines[:-1], lines[1:] < lines[:-1]
         slopes += np.count_nonzero(rises[1:] & rises[:-1] | falls[1:] & falls[:-1])
         steps += np.count_nonzero(rises | falls)
-    if slopes > 0.2 * steps:
+    if slopes > 0.1 * steps:  # packed cells 5 pixels wide reach 0.06, and a filter gives about 0.5
         return True
     pieces = np.bincount(masks.parts()[1], minlength=len(masks))
     return bool(((pieces >= 3) & (masks.areas() < 3 * pieces)).sum() >= max(4, len(masks) / 2))

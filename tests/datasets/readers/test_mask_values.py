@@ -124,6 +124,10 @@ def test_black_objects_may_touch_the_border_and_white_ones_may_line_it(save, rea
     crowded[:10, :30] = crowded[20:30, 20:30] = crowded[20:30, 50:60] = crowded[50:, 60:] = 0
     save(crowded)
     assert len(read()[0][0]) == 4
+    crowded[:] = 255
+    crowded[10:50, :40] = crowded[:30, 60:90] = 0
+    save(crowded)
+    assert len(read()[0][0]) == 2
     close_up = np.full((60, 100), 255, np.uint8)
     close_up[:10, :20] = close_up[50:, 80:] = 0
     save(close_up)
@@ -188,7 +192,7 @@ def test_soft_edges_of_other_depths(form, save, load_masks):
         "palette": SMOOTHINGS["bilinear"](BLACK, RED).quantize(64),
         "16 bits": np.array(soft, np.uint16) * 257,
         "fractions": np.array(soft, np.float32) / 255,
-        "numbers": SMOOTHINGS["bilinear"](0, 2, 3),
+        "numbers": SMOOTHINGS["bilinear"](0, 1, 2),
     }[form]
     save(mask, suffix="tif")
     assert_ellipses(load_masks(".")[0][0])
