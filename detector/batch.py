@@ -10,7 +10,7 @@ COARSEST_STRIDE = 32
 
 
 class Batch(NamedTuple):
-    images: Tensor  # [B, 3, H, W], channels-last, uint8 or float in 0..1; H and W are multiples of 32
+    images: Tensor  # [B, C, H, W], channels-last, uint8 or float in 0..1; H and W are multiples of 32
     sizes: Tensor  # [B, 2] int64: each image's width and height, after resizing and before padding
     gt_boxes: Tensor  # [B, G, 4] xyxy
     gt_labels: Tensor  # [B, G] int64 from 1; 0 in an empty slot
@@ -60,7 +60,7 @@ def pad_batch(
     device = images[0].device
     slots = 2 ** (max([32, *map(len, labels)]) - 1).bit_length()  # few counts, since each takes a CUDA graph
     batch = Batch(
-        images[0].new_zeros(len(images), height, width, 3).permute(0, 3, 1, 2),
+        images[0].new_zeros(len(images), height, width, len(images[0])).permute(0, 3, 1, 2),
         torch.tensor([[image.shape[2], image.shape[1]] for image in images]).to(device, non_blocking=True),
         torch.zeros(len(images), slots, 4, dtype=boxes[0].dtype if boxes else torch.float32, device=device),
         torch.zeros(len(images), slots, dtype=torch.int64, device=device),

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from detector.autofit.anchor_fit import Geometry, better_input_size, sample_sides
+from detector.autofit.band_count import with_band_count, with_fitting_images
 from detector.autofit.choices import crowding_warning, fit_keys, settled_keys
 from detector.autofit.duplicates import find_duplicates
 from detector.autofit.keypoint_fit import fitted_splits, with_points_of
@@ -52,9 +53,12 @@ def inspect_data(resolved: Resolved[RunConfig], data: DataConfig, starting_class
     )
     resolved = with_points_of(loaded.train, resolved)
     loaded, point_notes = fitted_splits(loaded, resolved.config)
+    resolved, band_notes = with_band_count(resolved, loaded.train)
+    config = resolved.config
+    loaded, left_out = with_fitting_images(loaded, config)
     splits = {"train": loaded.train, "val": loaded.val}
     counts = {name: _count(split) for name, split in splits.items()}
-    problems = loaded.problems + point_notes + _rare_class_notes(counts["train"]["per_class"])
+    problems = loaded.problems + band_notes + left_out + point_notes + _rare_class_notes(counts["train"]["per_class"])
     for name, split in splits.items():
         problems += find_duplicates(split).lines(name)
 

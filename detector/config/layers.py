@@ -13,7 +13,9 @@ Keys = Mapping[str, Any]  # dotted, like {"train.lr": 0.01}
 
 # These values mean "choose for me", so they yield to what is found.
 _AUTOMATIC: dict[str, str | None] = {"weights": "auto", "precision": "auto"}
-_AUTOMATIC |= dict.fromkeys(["model.norm", "model.head_norm", "model.frozen_stages", "model.contrast"])
+_AUTOMATIC |= dict.fromkeys(
+    ["model.norm", "model.head_norm", "model.frozen_stages", "model.contrast", "model.channels"]
+)
 # Each key would go unheard beside these, so it takes their place.
 _REPLACES = {
     "train.epochs": ("train.steps", "train.minutes", "train.min_steps"),

@@ -51,8 +51,8 @@ Windows = Annotated[int, Meta(ge=1, le=16)]
 StageCount = Annotated[int, Meta(ge=0, le=5)]
 Sizes = tuple[Annotated[float, Meta(ge=4, le=16384)], ...]
 Ratios = tuple[Annotated[float, Meta(ge=0.01, le=100)], ...]
-Means = Annotated[tuple[float, ...], Meta(min_length=3, max_length=3)]
-Deviations = Annotated[tuple[Annotated[float, Meta(ge=1e-6)], ...], Meta(min_length=3, max_length=3)]
+Means = Annotated[tuple[float, ...], Meta(min_length=1)]
+Deviations = Annotated[tuple[Annotated[float, Meta(ge=1e-6)], ...], Meta(min_length=1)]
 Names = Annotated[tuple[str, ...], Meta(max_length=1000)]
 Sigmas = tuple[Annotated[float, Meta(gt=0, le=10)], ...]
 if TYPE_CHECKING:
@@ -94,7 +94,8 @@ class ModelConfig:
     max_size: Annotated[Side, means("the maximum long side after resizing")] = 1333
     tile: Annotated[Side | None, means("work on tiles of this side, in the image's own pixels")] = None
     tile_overlap: Annotated[float, Meta(ge=0, le=0.9), means("the least share by which tiles overlap")] = 0.25
-    image_mean: Annotated[Means, means("each channel's mean, of RGB in 0..1")] = (0.485, 0.456, 0.406)
+    channels: Annotated[Width | None, means("the images' bands; null: those of the training images, or RGB")] = None
+    image_mean: Annotated[Means, means("each channel's mean, of RGB or of all bands, in 0..1")] = (0.485, 0.456, 0.406)
     image_std: Annotated[Deviations, means("each channel's standard deviation")] = (0.229, 0.224, 0.225)
     contrast: Annotated[Contrast | None, means("of 16-bit and float images; null: the weights', or stretch")] = None
     score_threshold: Annotated[Threshold, means("detections score above this; best: a trained model's best F1")] = 0.05
@@ -147,6 +148,9 @@ class ModelConfig:
             raise UserError(f"model.cascade_ious must rise, unlike {list(self.cascade_ious)}.")
         if self.backbone != "custom" and len(self.anchor_sizes) != LEVELS:
             raise UserError(f"model.anchor_sizes must hold {LEVELS} numbers, not {list(self.anchor_sizes)}.")
+        for key in ("image_mean", "image_std"):
+            if len(getattr(self, key)) not in (3, self.channels):
+                raise UserError(f"model.{key} must be a list of 3 items, or of as many as model.channels is set to.")
         if not self.anchor_ratios:
             raise UserError("model.anchor_ratios must hold at least one ratio.")
         for stage in ("rpn", "roi"):

@@ -142,13 +142,13 @@ def exact_resized_size(height: int, width: int, min_size: int, max_size: int) ->
 
 def _probe_images(model: FasterRCNN) -> Iterator[Tensor]:
     """Yield noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
-    limits = model.config.min_size, model.config.max_size
+    limits, bands = (model.config.min_size, model.config.max_size), model.config.channels or 3
     generator, side = torch.Generator().manual_seed(0), min(limits)
     for height, width in ((side + 1, 3 * side + 2), (side * 7 // 9, side * 5 // 9)):
         while resized_size(height, width, *limits) != exact_resized_size(height, width, *limits):
             height, width = height + 1, width + 1
-        patches = functional.interpolate(torch.rand(1, 3, 5, 7, generator=generator) ** 2, (height, width))[0]
-        yield (224 * patches + 32 * torch.rand(3, height, width, generator=generator)).to(torch.uint8)
+        patches = functional.interpolate(torch.rand(1, bands, 5, 7, generator=generator) ** 2, (height, width))[0]
+        yield (224 * patches + 32 * torch.rand(bands, height, width, generator=generator)).to(torch.uint8)
 
 
 def _batch(model: FasterRCNN, image: Tensor) -> tuple[Batch, Tensor]:

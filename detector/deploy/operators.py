@@ -14,7 +14,7 @@ OPSET = 19  # the first with DeformConv
 op: Any = opset19  # its annotations refuse the plain numbers and lists that it takes
 
 
-def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
+def resizing(min_size: int, max_size: int, channels: int, batch: bool) -> ir.Graph:
     """Return a graph that does what `make_batch` does, for one image or for a batch of one size.
 
     It computes sizes in integers, since not all runtimes have fp64. See `exact_resized_size` for where that shows.
@@ -43,9 +43,9 @@ def resizing(min_size: int, max_size: int, batch: bool) -> ir.Graph:
 
     graph = ir.from_proto(resize.to_model_proto()).graph
     images = graph.inputs[0]
-    images.shape = ir.Shape(["batch" if batch else 1, 3, "height", "width"])
+    images.shape = ir.Shape(["batch" if batch else 1, channels, "height", "width"])
     if not batch:
-        image = ir.val("image", ir.DataType.UINT8, ir.Shape([3, "height", "width"]))
+        image = ir.val("image", ir.DataType.UINT8, ir.Shape([channels, "height", "width"]))
         axis = ir.node("Constant", [], {"value_ints": [0]})
         graph.inputs[0] = image
         graph.insert_before(graph[0], [axis, ir.node("Unsqueeze", [image, axis.outputs[0]], outputs=[images])])

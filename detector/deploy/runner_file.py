@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+import tifffile
 
 from detector import __version__, portable
 from detector.deploy.comparison import Mismatch
@@ -76,13 +76,14 @@ def run_shipped(model: Path) -> None:
     """Run run_model.py on this ONNX file as a user would. Raise unless it finds what the package itself does."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the picture, which shows nothing
-        script, picture = Path(folder, "run_model.py"), Path(folder, "blocks.png")
+        script, picture = Path(folder, "run_model.py"), Path(folder, "blocks.tif")
         script.write_text(runner_source(), encoding="utf-8")
-        blocks = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
-        Image.fromarray(blocks.repeat(30, 0).repeat(30, 1)).save(picture)
+        detector = Detector(model, 1, "cpu")
+        blocks = np.random.default_rng(0).integers(0, 256, (detector.config.channels or 3, 6, 8), np.uint8)
+        tifffile.imwrite(picture, blocks.repeat(30, 1).repeat(30, 2), photometric="minisblack")
         command = [sys.executable, str(script), str(model), str(picture), "--provider=cpu", "--threads=1"]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        expected = Detector(model, 1, "cpu").detect(picture).boxes
+        expected = detector.detect(picture).boxes
     if result.returncode:
         raise Mismatch(f"run_model.py cannot run it ({result.stderr.strip().splitlines()[-1:]})")
     found = np.reshape(json.loads(result.stdout)["boxes"], (-1, 4))

@@ -31,7 +31,7 @@ class _FromResized(nn.Module):
     def forward(self, blocks: Tensor, sizes: Tensor, original_sizes: Tensor, score_threshold: Tensor) -> Values:
         """Return the detections, and the inner values that the check reads.
 
-        The padded images come as `blocks` [B, 3, H / 32, 32, W / 32, 32]. That tells the tracer that every stride
+        The padded images come as `blocks` [B, C, H / 32, 32, W / 32, 32]. That tells the tracer that every stride
         divides their sides, which keeps its formulas for the maps' sizes short, and so makes it much faster.
         """
         images = blocks.flatten(4).flatten(2, 3)
@@ -78,8 +78,9 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
 def trace(model: FasterRCNN, batch: bool) -> ir.Model:
     """Trace in fp32. The resized size and the threshold are inputs, and the inner values are outputs."""
     count, along_batch = (2, {0: OPEN}) if batch else (1, {})
+    channels = model.config.channels or 3
     # Only the example's shape is read.
-    blocks = torch.empty(count, 3, 128, COARSEST_STRIDE, 130, COARSEST_STRIDE)
+    blocks = torch.empty(count, channels, 128, COARSEST_STRIDE, 130, COARSEST_STRIDE)
     example = blocks, *(torch.empty(count, 2).long() for _ in range(2)), torch.empty(())
     varying = along_batch | {2: OPEN, 4: OPEN}, along_batch, along_batch, None
     with tracing_to("ONNX"):
@@ -92,7 +93,7 @@ def trace(model: FasterRCNN, batch: bool) -> ir.Model:
             optimize=False,
             verbose=False,
         )
-        _prepend(resizing(model.config.min_size, model.config.max_size, batch), translated.model.graph)
+        _prepend(resizing(model.config.min_size, model.config.max_size, channels, batch), translated.model.graph)
         _simplify(translated.model)
     return translated.model
 

@@ -25,7 +25,7 @@ from detector.inference.run_data import run_data, with_run_data
 from detector.inference.scored_split import Candidate, read_shared_val, read_val, unseen_by_all
 from detector.inference.sources.read_ahead import SplitSource
 from detector.portable.detections import Detections
-from detector.portable.pixels import ReadOptions
+from detector.portable.images import picture_options
 from detector.reports.page import render_page
 from detector.reports.score_tables import (
     curve_numbers,
@@ -210,7 +210,7 @@ def write_report(
     shown = Path(*Path(checkpoint).parts[-2:]).as_posix() if checkpoint else None  # the page gets passed on
     errors, curves = analyse(val, matches, scores), plot_curves(scores)
     warnings = [note for note in (lost_classes_warning(scores), *notes) if note and note.startswith("Warning")]
-    options = ReadOptions(contrast=model.contrast or "stretch")
+    options = picture_options(model)
     with outputs.writing(f"{folder}metrics.json") as path:
         write_json(path, scores.metrics)
     for name, numbers in (("errors.json", errors), ("pr_curves.json", curve_numbers(scores))):

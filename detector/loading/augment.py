@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
@@ -65,6 +66,10 @@ def _random_crop(sample: Sample, height: int, width: int, random: np.random.Gene
 
 def _jitter_color(image: Tensor, strength: float, random: np.random.Generator) -> Tensor:
     # Through Pillow, whose results, unlike PyTorch's sums, do not depend on the number of threads.
+    if len(image) != 3:  # such bands have no hue, and change alike
+        brightness, contrast = random.uniform(1 - strength, 1 + strength, 2)
+        bands = (functional.adjust_brightness(functional.to_pil_image(band), brightness) for band in image)
+        return torch.cat([functional.pil_to_tensor(functional.adjust_contrast(band, contrast)) for band in bands])
     picture = functional.to_pil_image(image)
     for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
         picture = adjust(picture, random.uniform(1 - strength, 1 + strength))

@@ -70,12 +70,12 @@ class DeepSamples(NamedTuple):
 def read_options(model: "ModelConfig", exif: str = "auto") -> ReadOptions:
     """Return how images are read for this model. Tiles need every pixel."""
     limits = None if model.tile else (model.min_size, model.max_size)
-    return ReadOptions(exif, model.contrast, limits, getattr(model, "channels", None))
+    return ReadOptions(exif, model.contrast, limits, model.channels)
 
 
 def picture_options(model: "ModelConfig") -> ReadOptions:
     """Return how images are read to be shown: in full, and whatever their bands."""
-    return ReadOptions(contrast=model.contrast or "stretch", channels=getattr(model, "channels", None), any_bands=True)
+    return ReadOptions(contrast=model.contrast or "stretch", channels=model.channels, any_bands=True)
 
 
 def decode_array(path: str | Path, options: ReadOptions) -> tuple[np.ndarray, int]:

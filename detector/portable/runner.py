@@ -113,7 +113,8 @@ def require_changeable(stored: Mapping[str, Any], keys: Mapping[str, Any], path:
         if key == "score_threshold" and not isinstance(value, Real):
             raise UserError(f"score_threshold must be a number or best, not {value!r}.")
         is_raised_threshold = key == "score_threshold" and value > stored[key]
-        if not (key in _OUTSIDE_THE_GRAPH or value == stored[key] or is_raised_threshold):
+        is_the_same = value == stored[key] or (key, value, stored[key]) == ("channels", 3, None)
+        if not (key in _OUTSIDE_THE_GRAPH or is_the_same or is_raised_threshold):
             raise UserError(f"model.{key}={stored[key]} is built into {path}. Export it again with the new value.")
     if keys.get("tile") is not None and not (isinstance(keys["tile"], int) and keys["tile"] >= 32):
         raise UserError(f"tile must be a whole number from 32 up, not {keys['tile']!r}.")

@@ -18,7 +18,8 @@ from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
 from detector.datasets.annotations import Annotations
 from detector.datasets.shapes import SHAPES_NAMES, shapes_in
-from detector.portable.pixels import ReadOptions
+from detector.portable.images import picture_options
+from detector.portable.pixels import ReadOptions, as_picture
 from detector.reports.pictures import class_colour, draw_boxes, font, printable
 from detector.reports.shape_pictures import draw_rows
 from detector.runtime.files import atomic_write, write_json
@@ -42,7 +43,7 @@ def run_check(resolved: Resolved[RunConfig]) -> tuple[dict[str, Any], str]:
             train, val = shapes_in(outputs, config.model.masks)
             data = replace(data, train=str(train.absolute()), val=data.val or str(val.absolute()))
         check = inspect_data(resolved, data, starting_classes(resolved.config))
-        options = ReadOptions(contrast=config.model.contrast or "stretch")
+        options = picture_options(check.resolved.config.model)
         sheet = _draw_sheet(check.splits, options, np.random.default_rng(config.seed))
         with outputs.writing("check.json") as path:
             write_json(path, check.content())
@@ -145,7 +146,7 @@ def _draw_sheet(splits: dict[str, Annotations], options: ReadOptions, random: np
 
 def _thumbnail(split: Annotations, index: int, options: ReadOptions) -> Image.Image:
     """Resize an image and then draw its boxes and shapes, so that their names stay sharp."""
-    image = Image.fromarray(split.decode(index, options)[0])
+    image = as_picture(split.decode(index, options)[0])
     scale = _THUMBNAIL_SIDE / max(image.size)
     image = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     boxes, labels = split.targets(index)

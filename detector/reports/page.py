@@ -9,12 +9,11 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from PIL import Image
 
 from detector.datasets.annotations import Annotations
 from detector.datasets.objects import corners
 from detector.errors import UserError
-from detector.loading.decoding import DecodedImage
+from detector.loading.decoding import DecodedImage, to_picture
 from detector.portable.pixels import ReadOptions
 from detector.reports.shape_pictures import DRAWN, draw_rows
 from detector.scoring.analysis import confusion
@@ -89,7 +88,7 @@ def _picture(
         pixels, reduction = DecodedImage.of(*val.decode(index, replace(options, size_limits=limits)))
     except UserError:
         return None
-    picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
+    picture = to_picture(pixels)
     size = picture.height * reduction, picture.width * reduction
     window = [0, 0, *size[::-1]]
     if around:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from detector.autofit.band_count import with_fitting_images
 from detector.autofit.check_data import data_paths
 from detector.autofit.choices import anchor_warning, crowding_warning
 from detector.autofit.keypoint_fit import fitted_splits, safely_flipped
@@ -90,6 +91,9 @@ def _set_up(
         resolved, model, splits = start.resolved, custom_model, in_class_order(splits, custom_model.classes)
         prepare_custom_model(custom_model, start, splits)
     config = with_absolute_paths(resolved.config)
+    splits, notes = ranks.on_first(lambda: with_fitting_images(splits, config))
+    for note in notes:
+        log.info(note)
     model.training_scale = training_scale(splits.train.sizes, config.model)
     splits, notes = fitted_splits(splits, config)
     _warn_about_the_data(splits, config, notes)

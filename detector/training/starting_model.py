@@ -9,6 +9,7 @@ from time import monotonic
 import numpy as np
 import torch
 
+from detector.autofit.band_count import with_band_count
 from detector.autofit.check_data import data_paths
 from detector.autofit.choices import fit_keys, settled_keys
 from detector.autofit.keypoint_fit import with_points_of
@@ -45,6 +46,9 @@ def build_model(start: Start, splits: Splits, device: torch.device) -> tuple[Res
         return start.resolved, start.checkpoint.to_model(start.origin / LAST, to_dict(start.resolved.config.model))
     resolved, weights = with_weights(start.resolved)
     resolved = with_points_of(splits.train, resolved)
+    resolved, notes = with_band_count(resolved, splits.train)
+    for note in notes:
+        log.info(note)
     if (config := resolved.config).autofit:
         pixels = _affordable_pixels(config, splits.train.classes, device) if config.train.minutes else None
         fitted = fit_keys(splits, config, settled_keys(resolved), pixels)
@@ -128,7 +132,7 @@ def _affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torc
     if device.type == "cpu":
         count, side = min(count, _CPU_IMAGES), min(side, _MAX_CPU_SIDE)
     model = FasterRCNN(config.model, classes).to(device)
-    batch = model.with_example_targets(_noise(count, side)).to(device)
+    batch = model.with_example_targets(_noise(count, side, config.model.channels or 3)).to(device)
     for _ in range(2):  # the first pass also loads kernels
         start = monotonic()
         with autocast(device, config.precision):
@@ -139,8 +143,8 @@ def _affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torc
     return _SHARE_IN_PASSES * pixels_per_second * 60 * (config.train.minutes or 0)
 
 
-def _noise(count: int, side: int) -> Batch:
+def _noise(count: int, side: int, channels: int) -> Batch:
     """Return a batch of random images, each with one object."""
-    images = torch.randint(256, (count, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    images = torch.randint(256, (count, side, side, channels), dtype=torch.uint8).permute(0, 3, 1, 2)
     boxes, labels = torch.tensor([0.25, 0.25, 0.75, 0.75]).repeat(count, 1, 1) * side, torch.ones(count, 1).long()
     return Batch(images, torch.full((count, 2), side), boxes, labels)

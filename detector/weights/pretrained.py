@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torchvision
+from torch import nn
 
 from detector.config.command_keys import refuse_idle_keys
 from detector.config.composer import compose
@@ -27,7 +28,7 @@ from detector.weights.torchvision_import import (
     from_state_dict,
     is_torchvision_detector,
 )
-from detector.weights.transfer import with_new_offsets, with_new_parts, with_new_rows
+from detector.weights.transfer import with_new_bands, with_new_offsets, with_new_parts, with_new_rows
 
 # What torchvision trains with. Its state dict holds none of this, nor sizes, anchors or caps.
 _CONVENTIONS = ["norm", "head_norm", "norm_eps", "frozen_stages", "image_mean", "image_std"]
@@ -79,21 +80,23 @@ class StartingWeights:
         content, config, backbone = self.content, model.config, model.backbone
         if self.name is None:
             return
-        now, decided = to_dict(config), self.decided_keys().items()
+        now, channels = to_dict(config), config.channels or 3
+        decided = [(key, old) for key, old in self.decided_keys().items() if key != "channels"]  # which the data sets
         if changes := [
             f"model.{key} from {as_typed(old)} to {as_typed(now[key])}" for key, old in decided if old != now[key]
         ]:
             log.info(f"The run does not start where the weights left off, since you change {', '.join(changes)}.")
+        part: nn.Module = model
         if isinstance(content, Checkpoint):
-            load_weights(model, with_new_parts(model, with_new_rows(model, content)), self.name)
+            state = with_new_parts(model, with_new_rows(model, content))
         elif any(name.startswith("roi_heads.") for name in content):  # our own model's state dict
-            load_weights(model, with_new_parts(model, content), self.name)
+            state = with_new_parts(model, content)
         elif config.from_timm:
-            state = cast(Any, backbone).pretrained_state(self.path)
-            load_weights(backbone.get_submodule("body"), state, self.name)
+            part, state = backbone.get_submodule("body"), cast(Any, backbone).pretrained_state(self.path)
         else:
             state = {name: tensor for name, tensor in content.items() if not name.startswith("fc.")}
-            load_weights(backbone, with_new_offsets(backbone, state), self.name)
+            part, state = backbone, with_new_offsets(backbone, state)
+        load_weights(part, with_new_bands(part, state, channels), self.name)
 
 
 def with_weights(resolved: Resolved[RunConfig]) -> tuple[Resolved[RunConfig], StartingWeights]:

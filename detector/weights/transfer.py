@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.datasets.skeletons import Skeleton
+from detector.model.backbones.stem_bands import for_bands, stems
 from detector.model.faster_rcnn import FasterRCNN
 from detector.model.heads.pooler import DeformablePooler, Pooler
 from detector.model.heads.roi_heads import RoIHeads
@@ -187,6 +188,16 @@ def with_new_offsets(module: nn.Module, state: Weights) -> Weights:
     if added:
         log.info(f"{added} convolutions are now deformable, starting from zero offsets.")
     return state
+
+
+def with_new_bands(module: nn.Module, state: Weights, channels: int) -> Weights:
+    """Return `state` with stems that take so many bands."""
+    names = (f"{name}.weight" for name in stems(module, channels))
+    old = {name: state[name] for name in names if name in state and state[name].shape[1:2] not in ((), (channels,))}
+    for count in {weight.shape[1] for weight in old.values()}:
+        fate = "The new ones start at zero" if channels > count else "The first keep their weights"
+        log.info(f"The model takes {channels} bands, and the weights {count}. {fate}.")
+    return state | {name: for_bands(weight, channels) for name, weight in old.items()}
 
 
 def _some(names: Sequence[str]) -> str:

@@ -146,7 +146,7 @@ def test_the_resizing_is_exact_and_at_most_a_pixel_larger_than_the_models(limits
 
     from detector.deploy.operators import resizing
 
-    session = open_session(ir.to_proto(ir.Model(resizing(*limits, batch=False), ir_version=9)).SerializeToString())
+    session = open_session(ir.to_proto(ir.Model(resizing(*limits, 3, batch=False), ir_version=9)).SerializeToString())
     drawn = torch.randint(1, 400, (12, 2), generator=torch.Generator().manual_seed(0)).tolist()
     # Where the exact size is whole, and fp64 may fall just short of it.
     whole = [(a * n, b * n) for a, b in [(1, 1), (2, 3), (4, 5), (3, 1)] for n in range(1, 110)]

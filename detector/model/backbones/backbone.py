@@ -7,6 +7,7 @@ from torch import nn
 from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.backbones.resnet import ResNet
+from detector.model.backbones.stem_bands import take_bands
 from detector.model.backbones.timm_backbone import TimmBackbone, is_plain_vit
 from detector.model.backbones.vit import VitBackbone
 from detector.model.parts import Backbone
@@ -17,7 +18,10 @@ def make_backbone(config: ModelConfig) -> nn.Module:
         raise UserError("model.backbone=custom is a module of your own. Pass it, as in detector.load(path, backbone=).")
     if config.from_timm and config.dcn_stages:
         raise UserError("Only our ResNets have deformable stages. With a timm backbone, set model.dcn_stages=[].")
-    return _backbone_class(config)(config)
+    backbone = _backbone_class(config)(config)
+    if config.channels and config.channels != 3:
+        take_bands(backbone, config.channels)
+    return backbone
 
 
 def _backbone_class(config: ModelConfig) -> type[nn.Module]:
