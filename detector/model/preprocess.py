@@ -12,10 +12,8 @@ from detector.errors import UserError
 from detector.model.boxes import sizes_of
 from detector.ops.dispatch import is_exporting
 from detector.ops.tensors import wide_dtype
-from detector.portable.pixels import resized_size
+from detector.portable.pixels import BRIGHTEST_FLOAT, per_band, resized_size
 from detector.runtime.torch_private import assert_on_device
-
-_MAX_OVERSHOOT = 4  # sharpening or standardising takes a float image somewhat past white
 
 
 def make_batch(
@@ -49,7 +47,8 @@ def make_batch(
 def normalize(batch: Batch, config: ModelConfig, dtype: torch.dtype) -> Tensor:
     """Return the standardised pixels in `dtype`, with zeros in the padding."""
     white = 255 if batch.images.dtype == torch.uint8 else 1
-    planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), config.image_mean, config.image_std)
+    means, deviations = (per_band(values, config.channels) for values in (config.image_mean, config.image_std))
+    planes = zip(batch.images.to(wide_dtype(dtype)).unbind(1), means, deviations, strict=True)
     standardized = [(plane - white * mean) / (white * std) for plane, mean, std in planes]
     rows = torch.arange(batch.images.shape[2], device=batch.images.device) < batch.sizes[:, 1:]
     columns = torch.arange(batch.images.shape[3], device=batch.images.device) < batch.sizes[:, :1]
@@ -79,9 +78,11 @@ def to_original(boxes: Tensor, sizes: Tensor, original_sizes: Tensor) -> Tensor:
 
 
 def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if not isinstance(image, Tensor) or image.dim() != 3 or image.shape[0] != 3 or image.numel() == 0:
+    channels = config.channels or 3
+    if not isinstance(image, Tensor) or image.dim() != 3 or image.shape[0] != channels or image.numel() == 0:
         found = list(image.shape) if isinstance(image, Tensor) else type(image).__name__
-        raise ValueError(f"{name} must be an RGB tensor of shape [3, H, W], not {found}")
+        kind = "an RGB tensor" if channels == 3 else "a tensor of model.channels bands,"
+        raise ValueError(f"{name} must be {kind} of shape [{channels}, H, W], not {found}")
     if image.dtype != torch.uint8 and not image.is_floating_point():
         raise TypeError(f"{name} must be uint8, or float in 0..1, not {image.dtype}")
     pixels = image.to(device, non_blocking=image.is_cpu).to(dtype)
@@ -95,7 +96,7 @@ def require_unit_range(images: Sequence[Tensor], config: ModelConfig) -> None:
     """Raise if a float image seems to be in 0..255 while the model expects 0..1."""
     white = max(1, *config.image_mean, *config.image_std)  # these keys may be given in 0..255 as well
     for i, image in enumerate(images):
-        if image.is_floating_point() and image.max() > _MAX_OVERSHOOT * white:
+        if image.is_floating_point() and image.max() > BRIGHTEST_FLOAT * white:
             raise UserError(f"images[{i}] is float and reaches {image.max():.0f}. Pass uint8, or divide it by 255.")
 
 
