@@ -129,6 +129,10 @@ class SplitReader:
         return {folder for folder, count in counts.items() if count > 1} if len(paths) > 1 else None
 
     def _read_one(self, source: Source, split: str, shared: set[Path] | None, problems: Problems) -> Annotations:
+        posed = source.path.parent / source.path.name.replace("instances_", "person_keypoints_", 1)
+        if self.wanted.keypoints and posed != source.path and posed.is_file():  # as COCO and CVAT name the two
+            problems.add("files of keypoints, read in place of the instances beside them", posed)
+            source = source._replace(path=posed)
         key, named, likely = "data.images", named_folder(self.config, "images"), image_folders(source.path)
         # Of merged sets, one that has its images by itself keeps them, whatever names the key's folder holds.
         own, hints = [] if shared is None else [folder for folder in likely if folder not in shared], []

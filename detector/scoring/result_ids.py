@@ -11,7 +11,7 @@ from detector.datasets.annotations import Annotations, Category, clean_name
 from detector.datasets.locate import path_parts, stem_of
 from detector.datasets.parsing import Id, id_key, id_order
 from detector.datasets.problems import some
-from detector.datasets.readers.coco import Records
+from detector.datasets.readers.coco_records import Records
 from detector.errors import UserError
 
 LEFT_OUT = -1

@@ -11,7 +11,7 @@ import numpy as np
 from detector.datasets.annotations import Annotations
 from detector.datasets.parsing import naming_unreadable_paths, read_json
 from detector.datasets.problems import Problems
-from detector.datasets.readers.coco import Records
+from detector.datasets.readers.coco_records import Records
 from detector.portable.detections import Detections
 from detector.runtime.log import log
 from detector.scoring.geometries import GEOMETRIES, Fields

@@ -102,3 +102,9 @@ def test_a_set_without_points_is_refused(coco, write_image, points):
     write_image("a.jpg"), write_image("b.jpg")
     with pytest.raises(UserError, match="no keypoints to train on"):
         points(coco)
+
+
+def test_a_folder_gives_its_file_of_keypoints(posed, write, load_with):
+    write("annotations/person_keypoints_all.json", posed)
+    write("annotations/instances_all.json", posed | {"categories": [], "annotations": []})
+    assert load_with("keypoints", ".")[0].keypoints[0].tolist() == CAT

@@ -2,18 +2,22 @@
 
 import reprlib
 from collections import Counter
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
+from pycocotools import mask as coco_mask
 
 from detector.config.data import DataConfig
 from detector.datasets.annotations import Category, check_class_count, clean_name, collect
 from detector.datasets.objects import box_areas
 from detector.datasets.parsing import Id, id_key, id_order, paused_collector, read_json, to_number
+from detector.datasets.problems import Problems
 from detector.datasets.readers.coco_keypoints import read_keypoints
 from detector.datasets.readers.coco_records import Records
-from detector.datasets.readers.entries import box_object, rotation_degrees
+from detector.datasets.readers.drawings import HOLE_NOTE, cut_holes, is_hole
+from detector.datasets.readers.entries import Entry, Instance, box_object, rotation_degrees
 from detector.datasets.readers.source import IMAGE_FOLDER, Parsed, Reading, Source
 from detector.datasets.segmentations import Segmentations
 from detector.errors import UserError
@@ -61,6 +65,7 @@ def read_coco(source: Source, reading: Reading) -> Parsed:
     for index, key in enumerate(images.ids()):
         if positions.setdefault(key, index) != index:
             raise images.error(index, f"has the same id as {images.describe(positions[key])}. Give each its own.")
+    _cut_holes(categories, rows, reading)
     box_images = rows.lookup("image_id", positions, "the images")
     classes, box_categories = _classes(categories, rows)
     keypoints, skeleton = read_keypoints(categories, rows, reading)
@@ -92,6 +97,36 @@ def read_coco(source: Source, reading: Reading) -> Parsed:
     )
     recorded = content["info"].get(IMAGE_FOLDER) if isinstance(content.get("info"), dict) else None
     return Parsed(annotations, likely_folders=reading.with_recorded(path.parent, recorded))
+
+
+def _cut_holes(categories: Records, rows: Records, reading: Reading) -> None:
+    """Cut the outlines of a category called background out of those before them, and drop them with their category."""
+    keys = {key for key, name in zip(categories.ids(), categories.column("name")) if is_hole(str(name), reading)}
+    holes = [row for row in rows.rows if id_key(row.get("category_id")) in keys] if keys else []
+    if not holes:
+        return
+    entries = {id_key(row.get("image_id")): Entry(f"image {row.get('image_id')}") for row in holes}
+    try:
+        for index, row in enumerate(rows.rows):
+            if entry := entries.get(id_key(row.get("image_id"))):
+                outline = msgspec.json.decode(msgspec.json.encode(row.get("segmentation"))) or None
+                outline = outline | {"corner": [0, 0]} if isinstance(outline, dict) else outline
+                name = "background" if id_key(row.get("category_id")) in keys else ""
+                entry.objects.append(Instance(name, [*map(to_number, row["bbox"])], outline=outline, group=str(index)))
+        drawn = {one.group: one for entry in entries.values() for one in entry.objects}
+        if not any(one.name and one.outline for one in drawn.values()):
+            return  # boxes of background are a class like any other
+        for entry in entries.values():
+            cut_holes(entry, replace(reading, problems=Problems()))
+    except (ValueError, TypeError, LookupError, OverflowError):
+        reading.problems.add("files with broken outlines, whose background shapes cut no holes", rows.path.name)
+        return
+    reading.problems.add(HOLE_NOTE, next(iter(entries.values())).image, len(holes))
+    for one in (one for entry in entries.values() for one in entry.objects if one is not drawn[one.group]):
+        area = int(coco_mask.area(one.outline))
+        rows.rows[int(str(one.group))].update(segmentation=one.outline, bbox=[*map(float, one.box)], area=area)
+    rows.rows = [row for row in rows.rows if id_key(row.get("category_id")) not in keys]
+    categories.rows = [row for row in categories.rows if id_key(row["id"]) not in keys]
 
 
 def _classes(categories: Records, rows: Records) -> tuple[list[Category], np.ndarray]:

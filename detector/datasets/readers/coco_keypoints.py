@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from detector.datasets.annotations import clean_name
 from detector.datasets.parsing import id_key, to_number
-from detector.datasets.readers.coco_records import Records
+from detector.datasets.readers.coco_records import Records, plain_numbers
 from detector.datasets.readers.entries import record_errors
 from detector.datasets.readers.source import Reading
 from detector.datasets.skeletons import Skeleton, box_around_keypoints, joined_skeletons, reordered, tidied
@@ -57,11 +58,12 @@ def _points(written: Any) -> np.ndarray:
     values = np.array(json.loads(bytes(written)) if isinstance(written, msgspec.Raw) else written, object)
     if values.size % 3 or values.shape[1:] not in ((), (3,)):
         raise ValueError(f"each point needs x, y and a visibility, but there are {values.size} numbers")
-    numbers = [np.nan if value is None or value != value else to_number(value) for value in values.ravel()]
-    return tidied(np.array(numbers).reshape(-1, 3))
+    if (numbers := plain_numbers(flat := values.ravel().tolist())) is None:
+        numbers = np.array([np.nan if value is None else to_number(value) for value in flat])
+    return tidied(numbers.reshape(-1, 3))
 
 
 def _skeleton(category: dict[str, Any], count: int) -> Skeleton:
     names = category.get("keypoints")
-    skeleton = Skeleton.of(names if names and isinstance(names, list) else count)
+    skeleton = Skeleton.of([clean_name(str(name)) for name in names] if names and isinstance(names, list) else count)
     return skeleton.described(category.get("flip_idx"), category.get("sigmas"))

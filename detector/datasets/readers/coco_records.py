@@ -62,7 +62,7 @@ class Records:
     def numbers(self, key: str, convert: Callable[[Any], float] = to_number) -> np.ndarray:
         """Read a column of numbers, with NaN where the value is left out."""
         values = self.column(key)
-        numbers = _plain_numbers(values)
+        numbers = plain_numbers(values)
         if numbers is None:
             numbers = np.full(len(values), np.nan)
             for index, value in enumerate(values):
@@ -73,7 +73,7 @@ class Records:
     def boxes(self) -> np.ndarray:
         values = self.column("bbox")
         if set(map(type, values)) <= {list} and set(map(len, values)) <= {4}:
-            numbers = _plain_numbers(list(chain.from_iterable(values)))
+            numbers = plain_numbers(list(chain.from_iterable(values)))
             if numbers is not None and not np.isnan(numbers).any():
                 return numbers.reshape(-1, 4)
         return np.array([self._box(index, row) for index, row in enumerate(self.rows)])
@@ -114,7 +114,7 @@ def _outline_box(outline: Any) -> list[float]:
     return [*points.min(0), *np.ptp(points, axis=0)]
 
 
-def _plain_numbers(values: Sequence[object]) -> np.ndarray | None:
+def plain_numbers(values: Sequence[object]) -> np.ndarray | None:
     """Convert the values at once, with NaN for null. Return None if any needs a closer look."""
     if set(map(type, values)) <= {int, float, bool, type(None)}:
         with suppress(OverflowError):

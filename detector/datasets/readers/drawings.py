@@ -26,6 +26,7 @@ from detector.datasets.readers.source import Parsed, Reading, Source
 from detector.datasets.segmentations import Segmentation, filled_together, patch, polygon
 from detector.datasets.skeletons import NO_POINTS, Skeleton, box_around_keypoints
 
+HOLE_NOTE = "shapes called background, cut out of the outlines beneath them (data.classes can keep them as a class)"
 _NO_BOX = "points and lines, which have no box"
 _LONE_POINTS = "keypoints of no object with a box (model.keypoints=true takes a skeleton or a group for one)"
 _IGNORED = ("ignore", "ignored", "dontcare")
@@ -63,7 +64,7 @@ def from_drawings(
     entries = [replace(entry) for entry in of_subset(entries, source.subset, reading)]
     for entry in entries:
         with record_errors(f"{source.path}: {entry.image}"):
-            _cut_holes(entry, reading)
+            cut_holes(entry, reading)
             _join_groups(entry, reading)
             _attach_points(entry, reading)
     # A group of points alone has no class. It is that of the objects that have points, if they agree.
@@ -84,14 +85,13 @@ def is_hole(name: str, reading: Reading) -> bool:
     return is_background(name) and not reading.is_named(name)
 
 
-def _cut_holes(entry: Entry, reading: Reading) -> None:
+def cut_holes(entry: Entry, reading: Reading) -> None:
     """Take the shapes that are called background out of the outlines beneath them, as the tools' own exports do."""
     shapes = list(entry.objects)
     holes = {row: one for row, one in enumerate(shapes) if is_hole(one.name, reading) and not one.unread}
     if not holes:
         return
-    kind = "shapes called background, cut out of the outlines beneath them (data.classes can keep them as a class)"
-    reading.problems.add(kind, entry.image, len(holes))
+    reading.problems.add(HOLE_NOTE, entry.image, len(holes))
     rows, bounds = np.array([*holes]), _bounds([*holes.values()])
     for row, one in enumerate(shapes):
         if one.outline and row not in holes:
@@ -178,7 +178,10 @@ def _points_of(marks: Sequence[Instance], image: str, reading: Reading) -> list[
         return points
     if len({point.name for point in points}) < len(points):
         reading.problems.add("objects with several keypoints of one name, which are numbered in order", image)
-    return [point._replace(name=name) for point, name in zip(points, Skeleton.of([p.name for p in points]).names)]
+    return [
+        point._replace(name=name)
+        for point, name in zip(points, Skeleton.of([clean_name(p.name) for p in points]).names)
+    ]
 
 
 def _as_object(one: Instance, default_name: str, image: str, reading: Reading) -> Instance:

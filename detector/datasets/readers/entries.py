@@ -86,7 +86,7 @@ def from_entries(
 def _gap(entry: Entry, classes: frozenset[str], problems: Problems) -> frozenset[str]:
     """Count the shapes that give no object, and return the classes of which the image may so show unlabelled ones."""
     objects, unread = [one for one in entry.objects if not one.unread], [one for one in entry.objects if one.unread]
-    gap = set()
+    gap: set[str] = set()
     for one, holders in zip(unread, holders_of(unread, objects)):
         problems.add(f"{one.unread}, left out", entry.image)
         if not any(objects[row].name == one.name for row in holders):  # or else it is a part of that object

@@ -44,7 +44,7 @@ def _box_jobs(record: dict[str, Any], image: str, reading: Reading) -> list[str]
     dates = {step: str(_metadata(record, step).get("creation-date")) for step in steps}
     if all(re.match(r"\d{4}-\d\d", date) for date in dates.values()):
         steps.sort(key=dates.__getitem__)
-    jobs, voided, verdict = [], [], ""
+    jobs, voided, verdict = [], list[str](), ""
     for step in steps:
         if step not in verdicts:
             jobs.append(step)

@@ -113,3 +113,15 @@ def test_points_go_to_their_group_or_their_box(draw, load_with, whole):
     assert "have no box, left out: 1" in notes
     found, notes = whole(".")
     assert len(found[0]) == 2 and "(model.keypoints=true learns them): 2" in notes
+
+
+def test_a_coco_files_background_polygons_cut_holes(coco, write, write_image, load_masks):
+    write_image("a.jpg"), write_image("b.jpg")
+    coco["categories"][1]["name"], coco["annotations"] = "background", coco["annotations"][::2]
+    for row, (x1, y1, x2, y2) in zip(coco["annotations"], (LEFT, HOLE)):
+        row.update(bbox=[x1, y1, x2 - x1, y2 - y1], segmentation=[np.ravel(square(x1, y1, x2, y2)).tolist()])
+    write("set.json", coco)
+    masks, split, _ = load_masks("set.json")
+    assert np.array_equal(masks[0], [filled(LEFT) & ~filled(HOLE)])
+    assert (split.classes, split.areas.tolist()) == (("cat",), [1200])
+    assert load_masks("set.json", classes=("cat", "background"))[1].classes == ("cat", "background")

@@ -64,3 +64,10 @@ def test_without_kpt_shape_pairs_are_refused_by_that_name(rows, load_with):
     rows(f"{BOX} .2 .5 .4 .25")
     with pytest.raises(UserError, match=r"(?s)no keypoints.*kpt_shape"):
         load_with("keypoints", ".")
+
+
+def test_points_and_corners_lie_in_the_image_as_its_exif_tag_turns_it(write, write_image, load_with):
+    write_image("a.jpg", size=(60, 100), orientation=6), write("a.txt", f"{BOX} .2 .5 2")
+    assert load_with("keypoints", ".")[0].keypoints.tolist() == [[[20, 30, 2]]]
+    write("a.txt", CORNERS)
+    assert load_with("rotated", ".")[0].rotated_boxes[0] == pytest.approx([30, 30, 40, 30, 0])
