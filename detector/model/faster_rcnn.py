@@ -1,5 +1,6 @@
 """The detector: a backbone, a neck, a first stage that proposes boxes, and RoI heads that classify them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -7,8 +8,9 @@ from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from detector.batch import Batch
+from detector.batch import COARSEST_STRIDE, Batch, round_up
 from detector.config.keys import from_dict
 from detector.config.model import ModelConfig
 from detector.errors import UserError
@@ -64,11 +66,13 @@ class FasterRCNN(nn.Module):
 
         self.backbone = make_backbone(config) if backbone is None else backbone
         channels, strides = checked_pyramid(cast(Backbone, self.backbone), config)
+        self.padding = math.lcm(strides[-1], getattr(self.backbone, "size_divisor", 1))  # divides the backbone's input
         finest = finest_level(strides, config)
         self.strides = strides = strides[finest:]  # of the pyramid's levels, but for the coarsest
         self.fpn: Neck = FeaturePyramid(channels, config, finest) if neck is None else neck
         if rpn is None:
-            rpn = DenseStage(config, strides) if config.first_stage == "dense" else RegionProposalNetwork(config)
+            is_dense = config.first_stage == "dense"
+            rpn = DenseStage(config, strides) if is_dense else RegionProposalNetwork(config, self.padding)
         self.rpn: FirstStage = rpn
         self.roi_heads: SecondStage = RoIHeads(config, strides, len(classes)) if roi_heads is None else roi_heads
         self.extra_heads = nn.ModuleDict(extra_heads)
@@ -147,6 +151,10 @@ class FasterRCNN(nn.Module):
         if "pooler" in dict(self.named_children()):  # nn.Module takes it in spite of the property, and it would not run
             raise UserError("The pooler belongs to the RoI heads. Replace model.roi_heads.pooler, not model.pooler.")
         images = normalize(batch, self.config, compute_dtype(self._example_weight()))
+        if COARSEST_STRIDE % self.padding:  # a batch's own padding is not enough
+            height, width = images.shape[2:]
+            more = round_up(width, self.padding) - width, round_up(height, self.padding) - height
+            images = functional.pad(images, (0, more[0], 0, more[1]))
         with _upcast_on_cpu(self.backbone, batch):
             maps = self.backbone(images)
         with _upcast_on_cpu(self.fpn, batch):

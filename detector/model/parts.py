@@ -25,7 +25,7 @@ class SampledRois(NamedTuple):
 
 
 class Backbone(Protocol):
-    """It gets images whose sides are multiples of its last stride, and of its `padding` if it has that attribute."""
+    """It gets images whose sides are multiples of its last stride, and of its `size_divisor` if it has one."""
 
     channels: Sequence[int]
     strides: Sequence[int]

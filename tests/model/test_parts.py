@@ -105,6 +105,24 @@ def test_a_backbone_of_ordinary_layers_trains_and_detects(plain_backbone, images
 
 
 @pytest.mark.parametrize(
+    ("strides", "divisor", "padded"),
+    [((16, 32, 64), 1, (128, 128)), ((7, 14), 1, (98, 140)), ((8, 16), 80, (160, 160))],
+)
+def test_a_backbone_gets_the_padding_that_it_needs(plain_backbone, images, strides, divisor, padded):
+    backbone, seen = plain_backbone(strides), {}
+    backbone.size_divisor = divisor
+    keys = {"min_size": 90, "max_size": 120, "anchor_sizes": [32] * (len(strides) + 1), "anchor_ratios": [1]}
+    model = detector.build("tiny", ["a"], backbone=backbone, **keys).eval()
+    backbone.register_forward_pre_hook(lambda _, inputs: seen.update(images=inputs[0]))
+    model.rpn.anchors.register_forward_hook(lambda _, inputs, anchors: seen.update(anchors=anchors.boxes))
+    model(images[:1])
+    assert seen["images"].shape[2:] == padded and model.strides == list(strides)
+    assert seen["images"][..., :90, :120].all() and seen["images"].count_nonzero() == 3 * 90 * 120
+    last_cell = seen["anchors"][(padded[0] // strides[0]) * (padded[1] // strides[0]) - 1]
+    assert (last_cell[:2] + 16).tolist() == [padded[1] - strides[0], padded[0] - strides[0]]
+
+
+@pytest.mark.parametrize(
     "changes, message",
     [({"strides": ()}, "`strides`"), ({"strides": (4, 16)}, "must double"), ({}, "anchor_sizes must hold 3")],
 )

@@ -31,7 +31,7 @@ class VitBackbone(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.name, self.windows, self.recompute = config.backbone, config.attention_windows, config.recompute
-        self.padding = _PATCH * (self.windows if self.windows % 2 == 0 else 2 * self.windows)
+        self.size_divisor = _PATCH * self.windows
         self.body = body = _transformer(self.name)
         self.adapter = Adapter(_STAGES * body.embed_dim, config)
         self.stage_ends = [len(body.blocks) * (stage + 1) // _STAGES for stage in range(_STAGES)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detector.batch import Batch
+from detector.batch import COARSEST_STRIDE, Batch, round_up
 from detector.config.model import ModelConfig
 from detector.model.boxes import ANCHOR_DELTA_WEIGHTS, Proposals, encode, take
 from detector.model.layers.conv_linear import Conv
@@ -25,9 +25,10 @@ from detector.ops.tensors import compute_dtype, wide_dtype
 class RegionProposalNetwork(nn.Module):
     """A `FirstStage` with anchors."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, padding: int = COARSEST_STRIDE) -> None:
+        """The levels are of images whose sides were padded to multiples of `padding`."""
         super().__init__()
-        self.config = config
+        self.config, self.padding = config, padding
         self.anchors = AnchorGrid(config)
         self.conv = Conv(config.fpn_channels, config.fpn_channels, 3)
         self.conv2 = Conv(config.fpn_channels, config.fpn_channels, 3) if config.version == 2 else None
@@ -56,7 +57,7 @@ class RegionProposalNetwork(nn.Module):
         self, levels: list[Tensor], predictions: list[Tensor], batch: Batch, config: ModelConfig, training: bool
     ) -> tuple[Proposals, Anchors]:
         """Return the best boxes, and the anchors for `losses`. `config` has the detector's current limits."""
-        height, width = batch.images.shape[2:]
+        height, width = (round_up(side, self.padding) for side in batch.images.shape[2:])
         anchors = self.anchors(levels, height, width, wide_dtype(levels[0].dtype))
         with torch.no_grad():
             proposals, _ = select_proposals(predictions, anchors.boxes, batch.sizes, config, training)
