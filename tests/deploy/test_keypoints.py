@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from torchvision.io import write_png
+from PIL import Image
 
 import detector
 from detector.deploy import comparison
@@ -35,7 +35,7 @@ def test_an_onnx_file_and_its_runner_predict_the_models_points(model, batch, pic
     path, image = detector.export(checkpoint=model, format="onnx", batch=batch, output=tmp_path), picture(0, 150, 200)
     [expected], tiled = detector.predict(model, image), picture(1, 256, 256)
     assert_same_points(detector.predict(path, tiled, tile=128)[0], detector.predict(model, tiled, tile=128)[0])
-    write_png(image, tmp_path / "a.png")
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / "a.png")
     printed = subprocess.check_output([sys.executable, tmp_path / "run_model.py", tmp_path / "a.png"])
     assert_same_points(json.loads(printed), expected)
     if not batch:
