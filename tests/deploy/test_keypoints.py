@@ -1,4 +1,4 @@
-"""Exports of a model with keypoints."""
+"""Exports of a model with keypoints. The pt2 file in test_masks.py has them too."""
 
 import json
 import subprocess
@@ -51,16 +51,6 @@ def test_an_onnx_file_in_fp16_searches_in_fp32_and_one_may_find_nothing(model, p
     products = [node for node in onnx.load(half).graph.node if node.op_type == "Einsum"]
     assert len(products) == 4 and not any(name.startswith("fp16.") for node in products for name in node.input)
     assert detector.predict(half, picture(0), score_threshold=1.0)[0]["keypoints"].shape == (0, 3, 3)
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_pt2_gives_the_models_points(model, picture, tmp_path):
-    module = torch.export.load(detector.export(checkpoint=model, format="pt2", output=tmp_path)).module()
-    images = torch.stack([picture(1, 97, 131), picture(2, 97, 131)])
-    outputs = module(images)
-    for index, expected in enumerate(model(images)):
-        assert_same_points({name: output[index] for name, output in outputs.items()}, expected)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])

@@ -6,6 +6,7 @@ import torch
 import detector
 from detector.deploy import comparison
 from detector.deploy.comparison import Mismatch
+from tests.deploy.test_keypoints import assert_same_points
 from tests.deploy.test_tracing import open_session
 
 pytestmark = pytest.mark.usefixtures("onnx_export")
@@ -54,13 +55,15 @@ def test_an_onnx_file_in_fp16_and_one_that_finds_nothing(model, picture, tmp_pat
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_pt2_gives_the_models_grids(untrained, picture, tmp_path):
-    model = untrained(**SMALL, aligned_masks=False, shared_regressor=True)
+def test_pt2_gives_the_models_grids_and_keypoints(untrained, picture, tmp_path):
+    model = untrained(**SMALL, aligned_masks=False, shared_regressor=True, keypoints=True, keypoint_convs=(8,))
     torch.nn.init.normal_(model.heads["masks"].predictor.weight, std=0.3)
     module = torch.export.load(detector.export(checkpoint=model, format="pt2", output=tmp_path)).module()
     for images in (picture(0, 97, 131)[None], torch.stack([picture(1), picture(2)])):
-        for masks, expected in zip(module(images)["masks"], model(images, pasted=False), strict=True):
-            torch.testing.assert_close(masks, expected["masks"], rtol=0, atol=1e-3)
+        outputs = module(images)
+        for index, expected in enumerate(model(images, pasted=False)):
+            torch.testing.assert_close(outputs["masks"][index], expected["masks"], rtol=0, atol=1e-3)
+            assert_same_points({name: output[index] for name, output in outputs.items()}, expected)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16"])
