@@ -18,7 +18,7 @@ from detector.portable.bands.raster import Raster, ends_in_transparency, model_b
 from detector.portable.images import opened_raster
 
 _SAMPLE = 32  # images whose bands are looked at, which may take decoding them
-_JPEG = (b".jpg", b".jpeg")  # these are RGB or grey
+_TIFF = (b".tif", b".tiff")  # files of any other format suit an RGB model
 
 
 class _Image(NamedTuple):
@@ -87,7 +87,7 @@ def _notes(images: list[_Image], channels: int | None) -> list[str]:
 
 
 def _fault(split: Annotations, index: int, channels: int | None) -> str | None:
-    if channels in (None, 3) and split.paths[index].lower().endswith(_JPEG):
+    if channels in (None, 3) and not split.paths[index].lower().endswith(_TIFF):
         return None
     path = os.fsdecode(split.paths[index])
     try:

@@ -70,10 +70,11 @@ def to_array(image: Image.Image | Raster, options: ReadOptions, name: str = "The
 
 def raster_of(image: Image.Image) -> Raster:
     if image.mode.startswith(("I", "F")):  # convert() would clip these at 255
-        mode = image.mode
+        mode, bands = image.mode, 1
+    elif image.has_transparency_data:
+        mode, bands = ("LA", 2) if image.mode in ("LA", "La") else ("RGBA", 4)
     else:
-        mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * image.has_transparency_data
-    bands = 1 if mode[0] in "IF" else len(mode)
+        mode, bands = ("L", 1) if image.mode in ("1", "L") else ("RGB", 3)
 
     def read() -> np.ndarray:
         return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))

@@ -135,6 +135,13 @@ def test_bands_are_the_same_in_every_layout(tiff, count, scale):
     same(from_array(values, ReadOptions(contrast="stretch", channels=count)), expected)
 
 
+def test_less_usual_tiffs(tiff):
+    same(read(tiff(RGB, file={"bigtiff": True, "byteorder": ">"})), RGB)
+    same(read(tiff(DEEP, photometric="rgb", bitspersample=12)), RGB)
+    same(read(tiff(255 - GREY, photometric="miniswhite", compression="lzw"))[..., 0], GREY)
+    same(read(tiff(DEEP[..., 0], colormap=np.zeros((3, 2**16), np.uint16)))[..., 0], GREY)
+
+
 def test_three_unnamed_pages_are_a_colour_picture(tiff):
     same(read(tiff(*planes(DEEP), metadata=None)), RGB)
     same(read(tiff(RGB, photometric="minisblack", planarconfig=1)), RGB)

@@ -18,7 +18,7 @@ TIFF_START = re.compile(rb"II[*+]\0|MM\0[*+]")
 _NEEDS_LIBRARIES = "its depth, bands or pages need two more packages. Run: pip install tifffile imagecodecs"
 
 _BITS, _ORIENTATION, _NO_DATA = 258, 274, 42113  # TIFF's tags
-_GREY, _RGB, _YCBCR = (0, 1), 2, 6  # photometric interpretations
+_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6  # photometric interpretations
 _COLOUR_MODELS = (3, 5, 6, 8)  # a palette, CMYK, YCbCr and Lab, which Pillow converts
 _FIRST_NEW_CODEC = 33000  # Pillow may lack those from here up, such as JPEG 2000, LERC and Zstandard
 _STACK_AXES = {"Z": "depths", "T": "times"}
@@ -136,10 +136,12 @@ def _layout(tiff: Any, pages: list[Any]) -> tuple[str, tuple[int, ...]]:
 
 def _suits_pillow(page: Any) -> bool:
     """Whether it is an everyday picture, which is thus read the same with and without tifffile."""
-    if page.photometric in _COLOUR_MODELS or page.bitspersample in (1, 2, 4):
-        return True
-    is_plain = page.samplesperpixel == (3 if page.photometric == _RGB else 1) and page.photometric in (*_GREY, _RGB)
-    return is_plain and page.dtype == np.uint8 and page.compression < _FIRST_NEW_CODEC
+    if page.bitspersample in (1, 2, 4) or page.photometric in _COLOUR_MODELS:
+        return (page.photometric, page.bitspersample) != (_PALETTE, 16)  # that is grey with a table to show it by
+    if page.dtype != np.uint8 or page.samplesperpixel != (3 if page.photometric == _RGB else 1):
+        return False
+    is_everyday = page.compression < _FIRST_NEW_CODEC and not page.parent.is_bigtiff
+    return page.photometric == _WHITE_IS_ZERO or (page.photometric in (_GREY, _RGB) and is_everyday)
 
 
 def _alpha(page: Any, is_colour: bool) -> Alpha:
