@@ -63,6 +63,7 @@ class AugmentConfig:
     flip: Annotated[Fraction, means("the chance of a horizontal flip")] = 0.5
     vertical_flip: Annotated[Fraction, means("the chance of a vertical flip")] = 0.0
     rotate90: Annotated[Fraction, means("the chance of a quarter turn, left or right")] = 0.0
+    rotate: Annotated[float, Meta(ge=0, le=180), means("the most degrees of a turn; for rotated boxes or masks")] = 0.0
     scales: Annotated[Factors, means("factors on model.min_size; each image draws one")] = (0.8, 0.85, 0.9, 0.95, 1.0)
     start_scale: Annotated[float, Meta(ge=0.1, le=1), means("progressive resizing: the images' initial scale")] = 1.0
     color: Annotated[Fraction, means("jitter of brightness, contrast, saturation and hue; 0.4 is strong")] = 0.0

@@ -43,6 +43,7 @@ _PEERS_WORDS = {
     "save_txt": "labels",
     "fliplr": "augment.flip",
     "flipud": "augment.vertical_flip",
+    "degrees": "augment.rotate",
 }
 
 

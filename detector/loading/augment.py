@@ -11,6 +11,7 @@ from torchvision.transforms.v2 import functional
 from detector.config.data import AugmentConfig
 from detector.loading.crops import mosaic
 from detector.loading.sample import Sample
+from detector.loading.turning import can_turn, turn
 from detector.portable.pixels import resized_size
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
@@ -46,6 +47,9 @@ def _move(
     zoom = random.uniform(config.jitter[0], config.jitter[1]) if config.jitter else 1
     height, width = (max(1, round(side * zoom)) for side in size)
     sample = sample.resize(height, width)
+    if config.rotate and can_turn(sample):
+        sample = turn(sample, random.uniform(-config.rotate, config.rotate))
+        sample = sample.select(sample.box_sizes.min(1) >= _MIN_CROPPED_SIZE)
     if zoom > 1:
         sample = _random_crop(sample, *size, random)
     if random.random() < config.flip:

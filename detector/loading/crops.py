@@ -11,7 +11,7 @@ from detector.portable.tiles import Tile, Tiling
 
 MOSAIC_PARTS = 4
 SMALLEST_PART = 0.3  # of a mosaic, as a share of each side
-_GREY = 114  # where a part is smaller than its place
+GREY = 114  # where a part is smaller than its place
 _VISIBLE_IN_PART, _VISIBLE_IN_TILE = 0.2, 0.4  # of a box's area, for its object to stay
 _BACKGROUND_SHARE = 0.1  # of training tiles, which fall anywhere
 
@@ -19,7 +19,7 @@ _BACKGROUND_SHARE = 0.1  # of training tiles, which fall anywhere
 def mosaic(samples: Sequence[Sample], height: int, width: int, random: np.random.Generator) -> Sample:
     """Fill the four corners around a random point, one from each sample. Nothing is resized."""
     y, x = (round(side * random.uniform(SMALLEST_PART, 1 - SMALLEST_PART)) for side in (height, width))
-    image = samples[0].image.new_full((len(samples[0].image), height, width), _GREY)
+    image = samples[0].image.new_full((len(samples[0].image), height, width), GREY)
     objects = []
     for sample, ((top, bottom), (left, right)) in zip(
         samples, product(pairwise([0, y, height]), pairwise([0, x, width]))

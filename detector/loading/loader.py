@@ -44,6 +44,13 @@ class TrainingBatches:
     _reported: set[int] = field(default_factory=set)
     _orders: dict[int, np.ndarray] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.augment.rotate and self.annotations.objects.keys().isdisjoint(("rotated_boxes", "segmentations")):
+            raise UserError(
+                "augment.rotate needs model.rotated=true or model.masks=true: an upright box does not tell the box "
+                "around its turned object. Set augment.rotate=0; augment.rotate90 serves any labels."
+            )
+
     @cached_property
     def steps_per_epoch(self) -> int:
         return max(1, int(self._samples_per_image.sum()) // self.batch_size)

@@ -99,7 +99,7 @@ class Sample:
         matrix = np.array([x_row, y_row, (0, 0, 1)], np.float64)
         x, y, shift = matrix[:2].T.astype(self.boxes.dtype)
         corners = self.boxes[:, ::2, None] * x + self.boxes[:, 1::2, None] * y + shift  # [N, 2, 2]
-        others = {name: column.moved(matrix) for name, column in self._geometries().items()}
+        others = {name: column.moved(matrix) for name, column in self.geometries().items()}
         boxes = np.sort(corners, axis=1).reshape(-1, 4)
         return replace(self, image=image, objects=Objects(self.objects, boxes=boxes, **others))
 
@@ -122,7 +122,7 @@ class Sample:
         """Cut out a window. Every object stays, clipped to it, so one that lies outside has an empty box."""
         shifted = self.moved(self.image[:, y1:y2, x1:x2], (1, 0, -x1), (0, 1, -y1))
         boxes = shifted.boxes.clip(0, np.array([x2 - x1, y2 - y1] * 2, self.boxes.dtype))
-        cut, others = (boxes != shifted.boxes).any(1), shifted._geometries()
+        cut, others = (boxes != shifted.boxes).any(1), shifted.geometries()
         for name, column in others.items():
             others[name], boxes = column.cropped(shifted.size, boxes, cut)
         return replace(shifted, objects=Objects(shifted.objects, boxes=boxes, **others))
@@ -133,7 +133,7 @@ class Sample:
         cropped = self.select(clipped.box_sizes.prod(1) >= least_share * self.box_sizes.prod(1)).crop(*window)
         return cropped.select(cropped.box_sizes.min(1) > 0)
 
-    def _geometries(self) -> dict[str, Geometry]:
+    def geometries(self) -> dict[str, Geometry]:
         return {name: column for name, column in self.objects.items() if not isinstance(column, np.ndarray)}
 
 
