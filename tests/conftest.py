@@ -59,6 +59,12 @@ def with_masks(shapes):
 
 
 @pytest.fixture(scope="session")
+def with_rotated(with_masks):
+    """Further arguments for `quick`. The rotated boxes are those around the triangles."""
+    return ["model.rotated=true", *with_masks[1:], "augment.rotate=30"]
+
+
+@pytest.fixture(scope="session")
 def with_keypoints(shapes):
     """Further arguments for `quick`. Each object has three points in its box, but every fifth has only a box."""
     content = json.loads((shapes / "train.json").read_bytes())

@@ -27,6 +27,7 @@ from detector.portable.pixels import resized_size
 from detector.weights.checkpoint import head_title
 
 Values = dict[str, Tensor]
+_Candidates = tuple[Tensor, Tensor, Tensor | None]  # scores, boxes and any rotated boxes, before NMS
 OUTPUTS = ("boxes", "scores", "labels")
 
 _MAX_ERROR = {torch.float32: 1e-3, torch.float16: 5e-2}
@@ -58,6 +59,11 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
         values.update(zip(names, outputs))
         return tuple(given[name] for name in names) if given else None
 
+    def on_rotated(module: Any, inputs: Any, deltas: Tensor) -> Tensor | None:
+        """Its first call gives the candidates for NMS."""
+        is_first = values.setdefault("deltas_rotated", deltas) is deltas
+        return given["deltas_rotated"] if given and is_first else None
+
     assert isinstance(model.roi_heads, RoIHeads)
     with ExitStack() as hooks:
         hooks.enter_context(model.get_submodule("fpn").register_forward_hook(partial(on_levels, "features")))
@@ -67,6 +73,8 @@ def recorded(model: FasterRCNN, given: Values | None = None) -> Iterator[Values]
             hooks.enter_context(model.rpn.sigmoid.register_forward_hook(on_proposal_scores))
         for number, stage in enumerate(model.roi_heads.stages):
             hooks.enter_context(stage.register_forward_hook(partial(on_stage, number)))
+        if "rotated" in model.heads:
+            hooks.enter_context(model.heads["rotated"].register_forward_hook(on_rotated))
         yield values
 
 
@@ -159,7 +167,7 @@ def _views(model: FasterRCNN, batch: Batch) -> Batch:
     return with_mirror_images(batch) if model.config.test_flip else batch
 
 
-def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, list[Tensor], tuple[Tensor, Tensor]]:
+def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, list[Tensor], _Candidates]:
     """The model's layer outputs for the export's proposals, its pyramid, and the export's scored boxes before NMS."""
     views = _views(model, batch)
     with recorded(model, given=found) as values:
@@ -167,10 +175,11 @@ def _follow(model: FasterRCNN, batch: Batch, found: Values) -> tuple[Values, lis
         model.rpn(levels)
         proposals = Proposals(found["proposals"], found["valid"], found.get("proposal_scores"))
         scores, boxes = model.roi_heads.classify(levels, proposals, views.sizes)
+        if model.config.test_flip:
+            scores, boxes = joined_candidates(scores, boxes, batch.sizes)
+        rotated = model.rotated_candidates([level[:1] for level in levels], scores, boxes, batch.sizes)
     del values["proposals"], values["valid"]
-    if model.config.test_flip:
-        scores, boxes = joined_candidates(scores, boxes, batch.sizes)
-    return values, levels, (scores, boxes)
+    return values, levels, (scores, boxes, rotated)
 
 
 def _compare_layers(found: Values, expected: Values, dtype: torch.dtype) -> float:
@@ -238,7 +247,7 @@ def _compare_proposals(model: FasterRCNN, found: Values, levels: list[Tensor], b
 def _compare_detections(
     model: FasterRCNN,
     found: Values,
-    candidates: tuple[Tensor, Tensor],
+    candidates: _Candidates,
     threshold: float | None,
     sizes: Tensor,
     original_sizes: Tensor,
@@ -247,7 +256,7 @@ def _compare_detections(
     # Without the cap. Across classes it also bounds the candidates, so there it is only raised.
     cap = max(limit, 1000) if model.config.agnostic_nms else 100_000
     unlimited = replace(model.config, score_threshold=threshold, max_detections=cap)
-    boxes, scores, labels, count, _ = select_detections(*candidates, sizes, unlimited)
+    boxes, scores, labels, count, _ = select_detections(*candidates[:2], sizes, unlimited, rotated=candidates[2])
     expected = torch.column_stack([to_original(boxes, sizes, original_sizes)[0], scores[0], labels[0]])[:count]
     if len(expected) > limit:  # of those that tie for the last place, any will do
         expected = expected[expected[:, 4] >= expected[limit - 1, 4] - _SCORE_TOLERANCE]

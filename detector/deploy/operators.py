@@ -9,6 +9,7 @@ import torch
 from onnxscript import FLOAT, INT64, UINT8, ir, opset19, script
 
 from detector.batch import COARSEST_STRIDE
+from detector.deploy.rotated_operators import box_iou_rotated, rotated_nms
 
 OPSET = 19  # the first with DeformConv
 op: Any = opset19  # its annotations refuse the plain numbers and lists that it takes
@@ -114,6 +115,8 @@ def _keep_mask(boxes: Any, valid: Any, groups: Any, threshold: float, limit: int
         raise NotImplementedError("only keep_mask with `valid` and without `groups` has a translation")
     falling = op.Cast(op.Range(op.Gather(op.Shape(boxes), 1), 0, -1), to=FLOAT.dtype)
     scores = op.Where(valid, falling, 0.0)
+    if boxes.shape[-1] == 5:
+        return op.Less(rotated_nms(op, boxes, scores, threshold, limit), 0.0)
     selected = op.NonMaxSuppression(boxes, op.Unsqueeze(scores, [1]), limit, float(threshold), 0.5)
     kept = op.Gather(selected, [0, 2], axis=1)  # rows of list and slot
     marked = op.ScatterND(scores, kept, op.Neg(op.GatherND(scores, kept)))
@@ -164,6 +167,7 @@ def translations(batch: bool) -> dict[Any, Callable[..., Any]]:
         torch.ops.detector.deform_conv2d.default: _deform_conv2d,
         torch.ops.detector.roi_align.default: _roi_align_in_fixed_shapes if batch else _roi_align,
         torch.ops.detector.nms.default: _keep_mask,
+        torch.ops.detector.box_iou_rotated.default: lambda boxes, others: box_iou_rotated(op, boxes, others),
         torch.ops.aten.group_norm.default: _group_norm,
         torch.ops.aten.nan_to_num.default: _nan_to_num,
         torch.ops.aten.sort.stable: _stable_sort,

@@ -53,10 +53,10 @@ def cuda_autocast():
         {"norm": "frozen_bn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "cascade_ious": (0.5, 0.6)},
         {"norm": "frozen_bn", "backbone": "resnet10", "roi_pooling": "deformable", "roi_aligned": False},
         {"norm": "gn", "backbone": "resnet10", "version": 2, "head_norm": "bn", "masks": True},
-        {"norm": "gn", "backbone": "resnet10", "keypoints": True, "keypoint_convs": (8,)},
+        {"norm": "gn", "backbone": "resnet10", "keypoints": True, "keypoint_convs": (8,), "rotated": True},
         {"norm": "frozen_bn", "backbone": "resnet10", "first_stage": "dense", "box_loss": "giou", "iou_aware": True},
     ],
-    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "keypoints", "dense"],
+    ids=["frozen_bn", "gn", "v2-cascade", "deformable-pooling", "masks", "keypoints-rotated", "dense"],
 )
 def test_training_forward_on_fake_cuda(cuda_autocast, dtype, is_partial, keys):
     torch.set_autocast_dtype("cuda", dtype)

@@ -55,11 +55,11 @@ def test_torchrun_restarts_a_killed_rank_and_changes_no_bit(launch, stateful, un
     assert_same_run(tmp_path / "run", uninterrupted)
 
 
-@pytest.mark.parametrize("head", ["mask", "keypoint"])
+@pytest.mark.parametrize("head", ["masks", "keypoints", "rotated"])
 def test_two_ranks_train_a_head_and_resume_bit_for_bit(
     start_ranks, launch, stateful, head, request, assert_same_run, tmp_path
 ):
-    keys = [*stateful, *request.getfixturevalue(f"with_{head}s"), "train.steps=6"]
+    keys = [*stateful, *request.getfixturevalue(f"with_{head}"), "train.steps=6"]
     for job in start_ranks(launch, *keys, "output=whole"):
         job.finish()
     for job in start_ranks(launch, *keys, "output=run", faults=["", "in_step(2, send('SIGTERM'))"]):
@@ -67,7 +67,7 @@ def test_two_ranks_train_a_head_and_resume_bit_for_bit(
     for job in start_ranks(launch, "train", "resume=run"):
         job.finish()
     assert_same_run(tmp_path / "run", tmp_path / "whole")
-    assert f"{head}_AP" in json.loads((tmp_path / "run/metrics.json").read_bytes())
+    assert f"{head.removesuffix('s')}_AP" in json.loads((tmp_path / "run/metrics.json").read_bytes())
 
 
 def test_torchrun_makes_one_folder_and_saves_on_sigterm(launch, quick, stored, tmp_path):
