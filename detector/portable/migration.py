@@ -95,6 +95,7 @@ def _training_state(training: Mapping[str, Any], renamed: Change) -> dict[str, A
 def _history(history: Mapping[str, Any], config: Any) -> dict[str, Any]:
     """Formats 1 and 2 timed only the steps, and format 1 knew its val split only by the path."""
     data = config.get("data") if isinstance(config, Mapping) else None
+    history = _changed(history, "metrics", lambda old: old and {"best_threshold": old.get("best_f1_threshold"), **old})
     return {key: value for key, value in history.items() if key != "seconds"} | {
         "wall_seconds": history.get("wall_seconds") or {"steps": history.get("seconds", 0.0)},
         "val_digest": history.get("val_digest") or str(data.get("val") if isinstance(data, Mapping) else None),

@@ -1,6 +1,5 @@
 """A split's scores, and the thresholds that follow from them."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,11 +53,14 @@ class Scores:
         return None if lowest_kept is None else self.threshold_keeping(lowest_kept)
 
     def threshold_keeping(self, score: float) -> float:
-        """Return a short number that lies under this score and not under the next, as a model keeps what is above."""
+        """Return a short number halfway between this score and the next lower one. A model keeps what is above it.
+
+        After an easy or small split that gap is wide, and its upper end would lose most objects of other images.
+        """
         levels = self.thresholds[:, 0]
-        below = float(levels[levels < score].max(initial=score - 1))
+        below = float(levels[levels < score].max(initial=0 if score > 0 else score - 1))
         for digits in range(4, 8):
-            threshold = math.ceil(score * 10**digits - 1) / 10**digits
+            threshold = round((below + score) / 2, digits)
             if below <= threshold and np.float32(threshold) < np.float32(score):
                 return max(threshold, self.score_threshold)
         return max(below, self.score_threshold)

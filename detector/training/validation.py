@@ -94,6 +94,7 @@ class Validator:
         else:
             history = replace(history, evaluations_since_best=history.evaluations_since_best + 1)
         metrics |= {
+            "best_threshold": validation.scores.best_threshold,
             "step": step,
             f"best_{validation.scores.main_metric}": history.best_ap,
             "best_step": history.best_step,
@@ -116,7 +117,7 @@ class Validator:
         return f"val at step {metrics['step']}: {', '.join(f'{name} {metrics[name]:.3f}' for name in names)}{mark}"
 
     def _set_threshold(self) -> None:
-        threshold = self.history.metrics.get("best_f1_threshold")
+        threshold = self.history.metrics.get("best_threshold")
         for model in (self._stepper.model, self._stepper.scored_model()):
             # A user's own head may score beyond the range that a checkpoint can store.
             model.best_threshold = threshold if threshold is not None and 0 <= threshold <= 1 else None

@@ -171,7 +171,8 @@ def test_a_model_with_the_best_threshold_keeps_the_best_detections_and_no_others
         wrong = np.float32(right - gap)
         rows = [perfect(file)[0] | {"score": float(value)} for value in (right, wrong)]
         threshold = score(read(file), rows).best_threshold
-        assert (np.array([right, wrong]) > threshold).tolist() == [True, False] and right - threshold < 2e-4
+        assert (np.array([right, wrong]) > threshold).tolist() == [True, False]
+        assert threshold == pytest.approx(right - gap / 2, abs=1e-4)
 
 
 def test_further_columns_reach_the_rows_and_stay_with_their_detection(read):

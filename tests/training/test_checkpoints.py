@@ -31,8 +31,10 @@ def test_each_checkpoint_has_the_threshold_of_its_own_evaluation(trained, keys, 
     validate, given = validation.validate, iter([(0.2, 0.25), (0.1, 0.75), (0.0, None)])
 
     def with_given_scores(*arguments):
-        found, scores = validate(*arguments), dict(zip(("AP", "best_f1_threshold"), next(given)))
-        return replace(found, scores=replace(found.scores, metrics=found.scores.metrics | scores))
+        found, (ap, best) = validate(*arguments), next(given)
+        metrics = found.scores.metrics | {"AP": ap, "best_f1_threshold": best and best + 0.125}
+        thresholds = np.array([[(best or 0.5) + margin, 1, 1, 1] for margin in (0.125, -0.125)])
+        return replace(found, scores=replace(found.scores, metrics=metrics, thresholds=thresholds))
 
     monkeypatch.setattr(validation, "validate", with_given_scores)
     before_step([1, 5], Mock(side_effect=[KeyboardInterrupt, None, KeyboardInterrupt, None]))
@@ -54,7 +56,10 @@ def test_a_model_that_is_trained_in_place_gets_them_and_keeps_them_on_resuming(t
     run = detector.train(model=model, train={"steps": 1, "ema_decay": 0.9}, **keys)
     scores = detector.evaluate(checkpoint=run.best, device="cpu", output=run.folder.with_name("eval"))
     assert 0.05 < scores["best_f1_threshold"] < 1
-    assert findings(model) == findings(run.best) == (pytest.approx(scores["best_f1_threshold"], abs=1e-4), 0.75)
+    rows = json.loads((run.folder.with_name("eval") / "detections.json").read_bytes())
+    below = max(row["score"] for row in rows if row["score"] < scores["best_f1_threshold"] - 1e-6)
+    middle = pytest.approx((below + scores["best_f1_threshold"]) / 2, abs=1e-4)
+    assert findings(model) == findings(run.best) == (middle, 0.75)
     again = detector.load(trained, min_size=96)
     detector.train(model=again, resume=run.folder)
     assert findings(again) == findings(model)
