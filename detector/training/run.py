@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,13 @@ from detector.training.checkpoints import BEST, LAST, Checkpointer, restore, run
 from detector.training.graphed_step import make_stepper
 from detector.training.resume import CUSTOM_WEIGHTS, Start, find_start, with_absolute_paths, with_custom_model
 from detector.training.schedule import Plan, Schedule
-from detector.training.starting_model import build_model, in_class_order, prepare_custom_model, training_scale
+from detector.training.starting_model import (
+    build_model,
+    classes_with_boxes,
+    in_class_order,
+    prepare_custom_model,
+    training_scale,
+)
 from detector.training.step import Stepper
 from detector.training.timing import Stopwatch
 from detector.training.trainer import Trainer
@@ -160,6 +166,9 @@ def _read_data(config: RunConfig, outputs: Outputs, start: Start) -> Splits:
         data = replace(data, train=str(train), val=data.val or str(val))
     known = start.checkpoint.classes if start.checkpoint else starting_classes(config)
     splits = load_splits(data, config.seed, wanted=Wanted.by(config.model), starting_classes=known)
+    if start.checkpoint and list(splits.train.classes) != known and set(classes_with_boxes(splits.train)) <= set(known):
+        with suppress(UserError):  # the set's list has changed, but it may still have all that the run learns
+            splits = load_splits(replace(data, classes=tuple(known)), config.seed, wanted=Wanted.by(config.model))
     for problem in splits.problems:
         log.info(problem)
     return splits

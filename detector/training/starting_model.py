@@ -19,7 +19,7 @@ from detector.config.keys import as_overrides, to_dict
 from detector.config.layers import Resolved
 from detector.config.model import ModelConfig
 from detector.config.training import RunConfig
-from detector.datasets.annotations import clean_name
+from detector.datasets.annotations import Annotations, clean_name
 from detector.datasets.problems import some
 from detector.datasets.splits import Splits
 from detector.errors import UserError
@@ -67,9 +67,7 @@ def _name_lost_classes(weights: StartingWeights, splits: Splits, data: DataConfi
     source = weights.content
     if weights.from_torchvision or not isinstance(source, Checkpoint) or source.classes == COCO_CLASSES:
         return
-    _, labels, usable = splits.train.all_targets()
-    learnt = [splits.train.classes[label - 1] for label in np.unique(labels[usable])]
-    kept = match_classes(learnt, source.classes)
+    kept = match_classes(classes_with_boxes(splits.train), source.classes)
     if not (lost := [name for place, name in enumerate(source.classes) if place not in kept]):
         return
     log.info(f"These classes of the weights have no boxes here, so the new model will not find them: {some(lost)}.")
@@ -81,6 +79,11 @@ def _name_lost_classes(weights: StartingWeights, splits: Splits, data: DataConfi
     sets = json.dumps([*(new or ["A_SET_OF_THEM"]), *_training_sets(data)], ensure_ascii=False, separators=(",", ":"))
     selection = "Add them to data.classes too." if data.classes else ""
     log.info(f"To keep them, train on their images as well: {shlex.quote(f'data.train={sets}')} {selection}".strip())
+
+
+def classes_with_boxes(split: Annotations) -> list[str]:
+    _, labels, usable = split.all_targets()
+    return [split.classes[label - 1] for label in np.unique(labels[usable])]
 
 
 def _training_sets(data: DataConfig) -> list[str]:

@@ -154,3 +154,17 @@ def test_classes_that_a_set_lacks_are_named_and_the_advice_keeps_them(run, quick
     run(*second, "data.classes=[circle,square]", "output=kept")
     run("train", "resume=kept", "train.steps=2")
     assert detector.load("kept").classes == ["circle", "square"]
+
+
+def test_a_run_resumes_when_its_set_lists_a_further_class_but_not_when_it_labels_one(run, quick, shapes, tmp_path):
+    content, path = json.loads((shapes / "val.json").read_text()), tmp_path / "set.json"
+    path.write_text(json.dumps(content))
+    data = [f"data.train={path}", f"data.val={path}", f"data.images={shapes}"]
+    run(*quick, *data, "train.steps=1", "output=first")
+    content["categories"].append({"id": 9, "name": "star"})
+    path.write_text(json.dumps(content))
+    run("train", "resume=first", "train.steps=2")
+    assert detector.load("first/last.pt").classes == ["circle", "square", "triangle"]
+    content["annotations"][0]["category_id"] = 9
+    path.write_text(json.dumps(content))
+    assert "the run's classes are" in run("train", "resume=first", "train.steps=3", status=2)
