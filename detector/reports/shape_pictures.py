@@ -15,7 +15,7 @@ from detector.portable.rotated import rotated_corners
 Colours = Sequence[tuple[int, ...]]
 
 _TINT = 64  # the opacity inside a mask, of 255
-_SURE_POINT = 0.2  # a keypoint with a lower score is drawn hollow
+SURE_POINT = 0.2  # a keypoint with a lower score is drawn hollow, and written as unlabelled
 
 
 class Drawn(NamedTuple):
@@ -90,7 +90,7 @@ def _draw_keypoints(picture: Image.Image, keypoints: np.ndarray, colours: Colour
         for number, (x, y, score) in enumerate(points):
             colour = tuple(round(255 * channel) for channel in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.85, 1))
             if score > 0:
-                fill, outline = (colour, "black") if score >= _SURE_POINT else (None, colour)
+                fill, outline = (colour, "black") if score >= SURE_POINT else (None, colour)
                 draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill, outline)
 
 

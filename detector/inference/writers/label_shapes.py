@@ -9,10 +9,10 @@ import numpy as np
 from detector.config.model import ModelConfig
 from detector.portable.contours import joined
 from detector.portable.masks import Masks, Size
+from detector.portable.rotated import rotated_corners
+from detector.reports.shape_pictures import SURE_POINT
 
 Fields = dict[str, Any]
-
-SURE_POINT = 0.2
 
 
 class Written(NamedTuple):
@@ -60,16 +60,6 @@ def _coco_keypoints(keypoints: np.ndarray, boxes: np.ndarray, size: Size) -> lis
 def _yolo_keypoints(keypoints: np.ndarray, boxes: np.ndarray, size: Size) -> list[np.ndarray]:
     fractions = _marked(keypoints, size) / (*size[::-1], 1)
     return [np.append(box, points) for box, points in zip(yolo_boxes(boxes, size), fractions)]
-
-
-def rotated_corners(rotated: np.ndarray) -> np.ndarray:
-    x, y, width, height, degrees = rotated.T[..., None]
-    points = (
-        (width * np.array([-1, 1, 1, -1]) + 1j * height * np.array([-1, -1, 1, 1]))
-        / 2
-        * np.exp(-1j * np.radians(degrees))
-    )
-    return np.stack([x + points.real, y + points.imag], -1)
 
 
 def _coco_rotated(rotated: np.ndarray, boxes: np.ndarray, size: Size) -> list[Fields]:
