@@ -72,7 +72,7 @@ def read_label_images(source: Source, reading: Reading) -> Parsed:
 
 def _subsets(source: Source, reading: Reading) -> dict[str, str]:
     """Return the split of each image that a list of val or test names."""
-    subsets = {}
+    subsets: dict[str, str] = {}
     for file in split_lists(source.path) if source.subset else []:
         subsets |= {stem_of(line): file.stem for _, line in read_lines(file, reading.config.encoding)}
     return subsets

@@ -15,8 +15,8 @@ def has_soft_edges(labels: np.ndarray, masks: Masks) -> bool:
     slopes = steps = 0
     for lines in (labels, labels.T):
         rises, falls = lines[1:] > lines[:-1], lines[1:] < lines[:-1]
-        slopes += np.count_nonzero(rises[1:] & rises[:-1] | falls[1:] & falls[:-1])
-        steps += np.count_nonzero(rises | falls)
+        slopes += int(np.count_nonzero(rises[1:] & rises[:-1] | falls[1:] & falls[:-1]))
+        steps += int(np.count_nonzero(rises | falls))
     if slopes > 0.1 * steps:  # packed cells 5 pixels wide reach 0.06, and a filter gives about 0.5
         return True
     pieces = np.bincount(masks.parts()[1], minlength=len(masks))
