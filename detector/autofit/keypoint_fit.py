@@ -115,7 +115,6 @@ def _skeleton(names: tuple[str, ...], model: ModelConfig, own: Skeleton) -> Skel
     if sigmas and len(sigmas) not in (1, len(names)):
         raise UserError(f"model.keypoint_sigmas must hold one number, or one for each of {len(names)} keypoints.")
     try:
-        skeleton = skeleton.with_flips(flips) if flips else skeleton._replace(flips=flips_by_name(names))
+        return skeleton.described(flips or flips_by_name(names), sigmas and sigmas * (len(names) // len(sigmas)))
     except ValueError as error:
         raise UserError(f"model.keypoint_flips: {error}.") from error
-    return skeleton._replace(sigmas=sigmas and sigmas * (len(names) // len(sigmas)))
