@@ -25,6 +25,7 @@ class _Image(NamedTuple):
     name: str
     header: Raster
     own: int  # its bands without transparency. Grey counts as RGB, so that a model trained on it takes both
+    is_uneven: bool  # its last band may be alpha, and is not constant
 
 
 def with_band_count(resolved: Resolved[RunConfig], train: Annotations) -> tuple[Resolved[RunConfig], list[str]]:
@@ -62,9 +63,12 @@ def _sample(train: Annotations) -> list[_Image]:
     images = []
     for index in np.unique(np.linspace(0, len(train) - 1, _SAMPLE).astype(int)).tolist():
         with suppress(UserError), opened_raster(train.path(index)) as header:  # it is named where it is used
-            has_alpha = header.alpha != "no" and ends_in_transparency(header.read(), header.alpha)
-            own = 3 if header.is_ambiguous or header.bands - has_alpha == 1 else header.bands - has_alpha
-            images.append(_Image(train.path(index).name, header, own))
+            values = None if header.alpha == "no" else header.read()
+            own = header.bands - (values is not None and ends_in_transparency(values, header.alpha))
+            is_uneven = values is not None and bool(values[..., -1].min() != values[..., -1].max())
+            images.append(
+                _Image(train.path(index).name, header, 3 if header.is_ambiguous or own == 1 else own, is_uneven)
+            )
     return images
 
 
@@ -80,7 +84,7 @@ def _notes(images: list[_Image], channels: int | None) -> list[str]:
         notes.append(f"train: model.channels={channels}, as the images have. Pictures show at most three bands")
     elif paged := [one.name for one in images if one.header.pages == 3]:
         notes.append(f"train: the three pages of images like {paged[0]} are read as red, green and blue")
-    if clear := [one for one in images if one.header.alpha == "possible" and one.header.bands != (channels or 3)]:
+    if clear := [one for one in images if one.is_uneven and one.header.bands != (channels or 3)]:
         key = f"model.channels={clear[0].header.bands}"
         notes.append(f"train: the last band of images like {clear[0].name} is transparency. {key} reads it as data")
     return notes

@@ -65,7 +65,7 @@ def to_array(image: Image.Image | Raster, options: ReadOptions, name: str = "The
     if isinstance(image, Image.Image):
         image = raster_of(turned_upright(image, exif_orientation(image) if turns else 1))
     pixels = model_bands(image, name, options.channels, options.contrast, options.any_bands)
-    return np.require(upright(pixels, image.orientation if turns else 1), requirements="CW")
+    return np.require(upright(pixels, image.orientation if turns else 1), requirements=("C", "W"))
 
 
 def raster_of(image: Image.Image) -> Raster:
@@ -131,7 +131,8 @@ def resize_bilinear(pixels: np.ndarray, height: int, width: int, antialias: bool
     if antialias:
         # Pillow would take a second or fourth band for alpha.
         parts = [pixels] if pixels.shape[2] == 3 else np.moveaxis(pixels, 2, 0)
-        return np.dstack([Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR) for part in parts])
+        resized = (Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR) for part in parts)
+        return np.dstack(list(map(np.asarray, resized)))
     return _resize_rows(_resize_rows(pixels.swapaxes(0, 1), width).swapaxes(0, 1), height)
 
 

@@ -220,6 +220,13 @@ def test_a_fourth_band_of_data_is_refused_by_an_rgb_model(tiff, band):
         from_array(values, ReadOptions())
 
 
+def test_a_band_that_marks_one_of_two_small_objects_is_data(tiff):
+    values = np.zeros((48, 64, 4), np.uint8)
+    values[4:10, 4:10], values[20:26, 20:26, :3] = 255, 255
+    with pytest.raises(UserError, match="does not behave as transparency"):
+        read(tiff(values))
+
+
 def test_a_pngs_alpha_is_what_it_was_for_an_rgb_model(tmp_path):
     levels = np.indices((256, 256), np.uint8)
     Image.fromarray(values := np.dstack([levels[0]] * 3 + [levels[1]])).save(tmp_path / "a.png")

@@ -142,6 +142,16 @@ def test_check_data_names_the_bands_and_shows_the_picture(tmp_path):
     assert np.median(first) < 60 and np.quantile(first, 0.95) > 200
 
 
+def test_a_band_that_is_taken_for_transparency_is_named(tmp_path):
+    def cutout(path, values):
+        values[..., 3] = 4080 * (values[..., 0] > 2000)
+        interleaved(path, (values // 16 * (values[..., 3:] > 0)).astype(np.uint8))
+
+    data = {"train": write_set(tmp_path / "set", write=cutout)}
+    notes = detector.check_data(data=data, model="tiny", output=tmp_path / "check")["problems"]
+    assert any("is transparency. model.channels=4 reads it as data" in note for note in notes)
+
+
 @pytest.mark.parametrize("backbone", ["resnet10", "timm/convnext_atto"])
 @pytest.mark.parametrize("channels", [1, 2, 5])
 def test_a_pretrained_stem_keeps_its_features_and_learns_though_frozen(tmp_path, backbone, channels):

@@ -83,7 +83,7 @@ def _tiff_raster(tiff: Any) -> Raster | None:
     # Given an array [H, W, bands] and no more, tifffile writes each row as a page.
     rows_are_pages = axes == "QYX" and shape[2] <= _MOST_BANDS_AS_COLUMNS and shape[2] < min(shape[:2])
     if rows_are_pages:
-        size, count = shape[:2], 1
+        size, count = (shape[0], shape[1]), 1
     bands //= size[0] * size[1]
     orientation = first.tags.valueof(_ORIENTATION, 1)
     orientation = int(orientation) if orientation in range(1, 9) else 1
@@ -97,7 +97,7 @@ def _tiff_raster(tiff: Any) -> Raster | None:
     named = " and ".join(_STACK_AXES[axis] for axis in others if axis in _STACK_AXES)
     is_colour = first.photometric in (_RGB, _YCBCR) and first.samplesperpixel >= 3
     return Raster(
-        *(size[::-1] if orientation >= 5 else size),  # type: ignore[call-arg]
+        *(size[::-1] if orientation >= 5 else size),
         bands=bands,
         read=read,
         is_colour=is_colour,

@@ -112,7 +112,7 @@ def ends_in_transparency(values: np.ndarray, alpha: Alpha) -> bool:
         return bool(opaque_share == 1)
     # A band of data may be black and white too, but then the other bands go on where it is black.
     others = np.nan_to_num(values[..., :-1])
-    hidden = np.quantile(others[clear].astype(float), [0.05, 0.95], axis=0)
+    hidden = np.quantile(others[clear].astype(float), [0.001, 0.999], axis=0)
     is_blank = np.ptp(hidden, axis=0).max() <= _NOISE * (float(others.max()) - float(others.min()))
     return bool(is_blank or opaque_share > 0.5)
 
@@ -140,7 +140,7 @@ def exif_orientation(image: Image.Image) -> int:
         return 1
     try:
         # The base class reads the header alone; PNG's own method decodes the whole image first.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except (OSError, ValueError, SyntaxError):  # viewers show such a file as it is stored
         return 1
     return int(orientation) if orientation in range(2, 9) else 1
