@@ -45,7 +45,7 @@ _GEOMETRIES: dict[str, Callable[[Any, Annotations, Size], Geometry]] = {
 
 @dataclass(frozen=True)
 class Sample:
-    image: Tensor  # [3, H, W]
+    image: Tensor  # [C, H, W]
     objects: Objects  # `boxes`, `labels`, and any further columns
     unlabelled: np.ndarray | None = None  # [4, K], as in a Batch
     seams: tuple[int, int] = (0, 0)  # of a mosaic, which is moved no further
