@@ -20,6 +20,9 @@ from detector.errors import UserError
 from detector.inference import evaluate as evaluation
 from detector.inference.predictor import Prediction, Predictor
 from detector.inference.sources.inputs import inputs_of, one_image
+from detector.inference.sources.live import LiveSource
+from detector.inference.tracking import TRACKS, Tracking
+from detector.loading.decoding import to_picture
 from detector.model.faster_rcnn import FasterRCNN
 from detector.portable.counting import with_best_threshold
 from detector.portable.images import read_options
@@ -83,6 +86,8 @@ def predict(
     batch_size: int | None = None,
     provider: str | None = None,
     data: Mapping[str, Any] | None = None,
+    track: bool = False,
+    line: Sequence[float] | None = None,
     **keys: Any,
 ) -> list[dict[str, Any]]:
     """Return for each image its `boxes`, `scores` and `labels` on the CPU, their `names`, and a file's `path`.
@@ -91,7 +96,11 @@ def predict(
     A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
     `data` may hold `rename` and `classes`, which merge and select the model's classes. `labels` stay the model's own.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
+    `track=True` adds `track_ids`. `line=[x1, y1, x2, y2]` also adds `crossings`, which maps ids to directions.
     """
+    if live := LiveSource.of(images):
+        raise UserError(f"{live.shown} may never end, and nor would a list of its results. Use detector.stream.")
+    keys |= {"track": track, "line": line}
     options: dict[str, Any] = {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data}
     return list(stream(model, images, device=device, precision=precision, **options, **keys))
 
@@ -106,16 +115,27 @@ def stream(
     batch_size: int | None = None,
     provider: str | None = None,
     data: Mapping[str, Any] | None = None,
+    track: bool = False,
+    line: Sequence[float] | None = None,
     **keys: Any,
 ) -> Iterator[dict[str, Any]]:
-    """Yield `predict`'s results one at a time. It reads no further ahead than a batch, and keeps no image."""
+    """Yield `predict`'s results one at a time. It reads no further ahead than a batch, and keeps no image.
+
+    `images` may also be a camera's number or a stream's address. Its results have their frame as `image`.
+    """
+    live = LiveSource.of(images)
+    batch_size = 1 if live and batch_size is None else batch_size
     all_keys: dict[str, Any] = {"checkpoint": model, "device": device, "precision": precision, "model": keys}
     all_keys |= {"frame_step": frame_step, "batch_size": batch_size, "provider": provider, "data": data or {}}
-    custom_model, resolved = _resolve_with_model(StreamConfig, all_keys)
+    custom_model, resolved = _resolve_with_model(StreamConfig, all_keys | {"track": track, "line": line})
     predictor = Predictor.open(resolved, custom_model)  # now, so that a mistake raises before the caller's loop
-    options = read_options(predictor.model.config, resolved.config.data.exif)
-    inputs = inputs_of(images, options, resolved.config.frame_step)
-    return (_as_result(one, predictor.classes) for one in predictor.stream(predictor.batches(inputs)))
+    config = resolved.config
+    options = read_options(predictor.model.config, config.data.exif)
+    inputs = live.inputs(options, config.frame_step) if live else inputs_of(images, options, config.frame_step)
+    predictions = predictor.stream(predictor.batches(inputs))
+    if config.is_tracking:
+        predictions = Tracking(predictor, config.line).follow(predictions)
+    return (_as_result(one, predictor.classes, config, bool(live)) for one in predictions)
 
 
 def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
@@ -126,7 +146,7 @@ def draw(image: Any, result: Mapping[str, Any], classes: Sequence[str]) -> Image
     if not isinstance(result, Mapping):
         raise UserError(f"result must be one image's dict, such as results[0], not a {type(result).__name__}.")
     pixels = one_image(image, result.get("frame", 0))
-    shapes = shapes_of(result, (pixels.shape[1], pixels.shape[2]))
+    shapes = shapes_of(result, (pixels.shape[1], pixels.shape[2])) | {"track_ids": result.get("track_ids")}
     return draw_boxes(pixels, result["boxes"], result["labels"], classes, result.get("scores"), shapes)
 
 
@@ -170,15 +190,18 @@ def from_torchvision(model: nn.Module, classes: Sequence[str] | None = None) -> 
     return ours.train(model.training)
 
 
-def _as_result(prediction: Prediction, classes: Sequence[str]) -> dict[str, Any]:
+def _as_result(prediction: Prediction, classes: Sequence[str], config: StreamConfig, is_live: bool) -> dict[str, Any]:
     source, found = prediction
     columns = {
         name: torch.from_numpy(one) if isinstance(one, np.ndarray) else one for name, one in found.columns().items()
     }
-    path = {"path": source.path} if source.path else {}
+    origin = {"image": to_picture(source.image.pixels)} if is_live else {"path": source.path} if source.path else {}
     place = {"frame": source.frame.number, "time": source.frame.time} if source.frame else {}
     names = [classes[label - 1] for label in found.labels.tolist()]
-    return {**columns, "names": names, **found.of_image, **path, **place}
+    of_image = dict(found.of_image)
+    tracks = of_image.pop(TRACKS, None)
+    crossings = {"crossings": tracks.crossings if tracks else {}} if config.line else {}
+    return {**columns, "names": names, **of_image, **crossings, **origin, **place}
 
 
 def _pop_model(keys: dict[str, Any], key: str) -> nn.Module | None:

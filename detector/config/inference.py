@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from detector.config.common import CheckpointPath, Device, Output, Precision
 from detector.config.data import DataConfig
 from detector.config.keys import Count, Fraction, means
@@ -10,6 +12,7 @@ from detector.config.model import ModelConfig
 from detector.errors import UserError
 
 Numbering = Literal["auto", "ids", "from_0", "from_1"]
+LineEnds = Annotated[tuple[float, ...], Meta(min_length=4, max_length=4)]
 Checkpoints = Annotated[str | tuple[str, ...] | None, means("a run's folder or a model's file; [A,B] compares them")]
 
 
@@ -35,11 +38,23 @@ class EvalConfig(InferenceConfig):
 class StreamConfig(InferenceConfig):
     frame_step: Annotated[Count, means("take every n-th frame of a video")] = 1
     batch_size: Annotated[Count | None, means("images in one call of the model; null: 1 on a CPU, 4 on a GPU")] = None
+    track: Annotated[bool, means("follow the objects of a video, and count each once")] = False
+    line: Annotated[LineEnds | None, means("[x1,y1,x2,y2] in pixels: track, and count what crosses it")] = None
+
+    def __post_init__(self) -> None:
+        if self.line and (self.line[:2] == self.line[2:] or all(0 <= end <= 1 for end in self.line)):
+            raise UserError(f"line must be two different points in pixels, like [0,360,1280,360], not {[*self.line]}.")
+
+    @property
+    def is_tracking(self) -> bool:
+        return self.track or bool(self.line)
 
 
 @dataclass(frozen=True)
 class PredictConfig(StreamConfig):
-    source: Annotated[str | None, means("an image, a video, a folder or a quoted glob")] = None
+    source: Annotated[
+        str | int | None, means("an image, a video, a folder, a quoted glob, a camera's number or a stream's address")
+    ] = None
     pictures: Annotated[bool, means("draw the detections")] = True
     labels: Annotated[Literal["coco", "yolo", "voc"] | None, means("also write annotations, under labels/")] = None
     draw_threshold: Annotated[

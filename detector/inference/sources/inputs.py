@@ -17,6 +17,7 @@ from detector.inference.sources.image_files import Skipped, find_files
 from detector.inference.sources.video import Frame, VideoReader, is_video
 from detector.loading.decoding import DecodedImage, decode_image, to_tensor
 from detector.portable.pixels import ReadOptions, from_array
+from detector.runtime.addresses import ADDRESS, without_secrets
 from detector.runtime.log import log
 
 
@@ -58,9 +59,13 @@ def inputs_of(images: Any, options: ReadOptions, frame_step: int = 1) -> Iterato
 def frames_of(video: VideoReader, options: ReadOptions, frame_step: int) -> Iterator[Input]:
     try:
         for frame, image in video.frames(frame_step):
-            yield Input(DecodedImage(to_tensor(image, options, str(video.path))), video.path, frame=frame)
+            yield frame_input(frame, image, video.path, options)
     except MemoryError as error:
         raise UserError(f"{video.path} has a frame that does not fit in memory.") from error
+
+
+def frame_input(frame: Frame, image: Image.Image, video: Path, options: ReadOptions) -> Input:
+    return Input(DecodedImage(to_tensor(image, options, str(video))), video, frame=frame)
 
 
 def one_image(image: Any, frame: int = 0) -> Tensor:
@@ -82,6 +87,8 @@ def as_bytes(pixels: Tensor) -> Tensor:
 
 def _read_path(source: Path, options: ReadOptions, frame_step: int) -> Iterator[Input]:
     """Read a file, or those of a folder or a glob. Among several, a video that cannot be read is skipped."""
+    if ADDRESS.match(str(source)) and not os.path.exists(source):  # noqa: PTH110
+        raise UserError(f"{without_secrets(str(source))} is an address. Give it to detector.stream, by itself.")
     skipped = Skipped()
     paths = find_files(source, skipped)
     for line in skipped.lines():

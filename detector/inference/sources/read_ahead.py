@@ -15,7 +15,7 @@ from detector.datasets.annotations import Annotations
 from detector.errors import UserError
 from detector.inference.sources.image_files import Skipped, SourceFile
 from detector.inference.sources.inputs import Input, frames_of
-from detector.inference.sources.video import VideoReader, is_video
+from detector.inference.sources.video import PARTLY_READ, VideoReader, is_video
 from detector.loading.decoding import DecodedImage, decode_image
 from detector.loading.loader import same_shape_groups
 from detector.portable.images import opened_raster, read_options
@@ -93,7 +93,7 @@ def _read_video(
                 next(progress, None)  # the estimate may be too low
                 yield frame._replace(id=next(ids), name=file.name)
         if not video.is_whole:
-            skipped.add(file.path, "Only the frames that are cut off or damaged are missing.")
+            skipped.add(file.path, PARTLY_READ)
 
 
 def _read_group(

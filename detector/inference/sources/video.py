@@ -1,4 +1,4 @@
-"""Reading a video's frames as a player shows them: upright, with square pixels, and each at its own time."""
+"""Reading a video's frames as a player shows them, each at its own time."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from detector.errors import UserError
+from detector.inference.sources.frame_pixels import FrameConverter
 from detector.runtime.log import log
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ VIDEO_SUFFIXES = (
     *(".m1v", ".mpv", ".h263", ".vc1", ".av1", ".obu"),
 )
 NEEDS_PYAV = "Videos need PyAV. Run: pip install av"
+PARTLY_READ = "Only the frames that are cut off or damaged are missing."
+DEFAULT_RATE = 25  # frames a second, for a source that gives none
 
 # How these begin: MP4 and QuickTime, AVI, Matroska, FLV, MPEG's program and transport streams, bare H.264 and HEVC.
 _VIDEO_START = re.compile(
@@ -30,19 +32,7 @@ _VIDEO_START = re.compile(
     rb"|\0\0\0\x01(\x09|[\x27\x47\x67][\x42\x4d\x64]|[\x40\x46]\x01)",
     re.DOTALL,
 )
-_DEFAULT_RATE = 25  # frames a second, for a file that gives none
 _LENGTH_TOLERANCE = 0.5  # seconds by which a whole file may end before the length in its header
-_UNSPECIFIED, _RESERVED, _YCGCO = 2, 3, 8  # colour matrices, as ITU-T H.273 numbers them
-# By the signs of a, b, c and d in the display matrix, which maps (x, y) to (a x + c y, b x + d y).
-_UPRIGHT = {
-    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
-    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
-    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
-    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
-    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
-    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
-    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
-}
 
 
 class Frame(NamedTuple):
@@ -64,13 +54,18 @@ def starts_as_video(path: Path) -> bool:
 
 
 class VideoReader:
-    """An open video, to be read once. It raises `UserError` if no frame can be read, or one cannot be converted."""
+    """An open video, to be read once. It raises `UserError` if no frame can be read, or one cannot be converted.
 
-    def __init__(self, path: Path) -> None:
+    Given a `container`, it reads that, and `path` is only its name.
+    """
+
+    def __init__(
+        self, path: Path, container: "av.container.InputContainer | None" = None, is_live: bool = False
+    ) -> None:
         import av
 
-        self.path = path
-        self._container = _open(path)
+        self.path, self.is_live = path, is_live
+        self._container = _open(path) if container is None else container
         cover_art = av.stream.Disposition.attached_pic
         streams = [stream for stream in self._container.streams.video if not stream.disposition & cover_art]
         streams.sort(key=_preference, reverse=True)
@@ -82,21 +77,24 @@ class VideoReader:
             size = f"{self._stream.width}x{self._stream.height}"
             log.info(f"{path} has {len(streams)} video tracks. Only track {self._stream.index}, of {size}, is read.")
         self.is_whole = True  # until `frames` has ended and found otherwise
-        self._crop = _stated_crop(self._container, self._stream.index)
+        self.converter = FrameConverter(path, self._container, self._stream)
         self.pixel_count = self._stream.width * self._stream.height
-        self._stream.thread_type = "AUTO"
-        self._rate = float(self._stream.guessed_rate or self._stream.average_rate or _DEFAULT_RATE)
-        self._reformatter = av.video.reformatter.VideoReformatter()
+        self._stream.thread_type = "SLICE" if is_live else "AUTO"  # a thread for each frame delays them all
+        self.rate = float(self._stream.guessed_rate or self._stream.average_rate or DEFAULT_RATE)
+        kind = self._container.format  # for these, FFmpeg makes up the times
+        self.has_times = not (
+            kind.flags & av.format.Flags.no_timestamps.value or kind.name == "mpjpeg" or kind.name.endswith("_pipe")
+        )
         self._is_damaged = False
         self._read_until = 0.0  # seconds, in any track
 
     def close(self) -> None:
         self._container.close()
-        del self._stream, self._reformatter  # ends their threads now; a forked worker that freed them would hang
+        del self._stream, self.converter  # ends their threads now; a forked worker that freed them would hang
 
     def estimated_frames(self) -> int:
         """Return about how many frames there are, from the header if it tells."""
-        if count := self._stream.frames or round(self._stated_seconds() * self._rate):
+        if count := self._stream.frames or round(self._stated_seconds() * self.rate):
             return count
         with _open(self.path) as container:
             return sum(1 for packet in container.demux(container.streams[self._stream.index]) if packet.size)
@@ -104,9 +102,9 @@ class VideoReader:
     def frames(self, step: int = 1) -> Iterator[tuple[Frame, Image.Image]]:
         """Yield every `step`-th frame. At the end, warn if the file was cut off or damaged."""
         count, time = 0, 0.0
-        for time, decoded in self._with_times(self._decode()):
+        for time, decoded in self.timed_frames():
             if count % step == 0:
-                yield Frame(count, round(time, 6), step / self._rate), self._as_shown(decoded)
+                yield Frame(count, round(time, 6), step / self.rate), self.converter.as_shown(decoded)
             count += 1
         if not count:
             raise UserError(f"{self.path} has no frame that can be read. It is cut off or damaged.")
@@ -145,16 +143,16 @@ class VideoReader:
                 # gap nearby also marks a packet, which may well be whole.
                 if not packet.is_corrupt or self._container.format.name in ("mpeg", "mpegts"):
                     yield packet
-        except av.FFmpegError:
-            self._is_damaged = True
+        except av.FFmpegError:  # which is also how a download of no stated size may end
+            self._is_damaged |= bool(self._container.size)
         yield None
 
-    def _with_times(self, frames: Iterator["av.VideoFrame"]) -> Iterator[tuple[float, "av.VideoFrame"]]:
+    def timed_frames(self) -> Iterator[tuple[float, "av.VideoFrame"]]:
         """Give each frame a time that always rises, also where the file has none or its clock jumps back."""
         time: float | None = None
         last_stamp: int | None = None
         seconds_per_tick = float(self._stream.time_base or 0)
-        for frame in frames:
+        for frame in self._decode():
             # AVI stores no time of display, and FFmpeg's guesses at it come in the order of decoding.
             stamp = frame.dts if self._container.format.name == "avi" else frame.pts
             if time is None:
@@ -162,45 +160,16 @@ class VideoReader:
             elif stamp is not None and last_stamp is not None and stamp > last_stamp:
                 time += (stamp - last_stamp) * seconds_per_tick
             else:
-                time += 1 / self._rate
+                time += 1 / self.rate
             last_stamp = stamp
             yield time, frame
-
-    def _as_shown(self, frame: "av.VideoFrame") -> Image.Image:
-        stretch = self._stream.sample_aspect_ratio or 1
-        pixels = self._pixels(frame, max(1, round(frame.width * stretch)))
-        left, right, top, bottom = self._crop
-        cropped = pixels[top : frame.height - bottom, round(left * stretch) : round((frame.width - right) * stretch)]
-        is_sound = left + right < frame.width and top + bottom < frame.height and cropped.size
-        image = Image.fromarray(cropped if is_sound else pixels)
-        transpose = _transpose_of(frame)
-        return image if transpose is None else image.transpose(transpose)
-
-    def _pixels(self, frame: "av.VideoFrame", width: int) -> np.ndarray:
-        """Return the frame at that width as RGB bytes, or as 16-bit grey if it is such."""
-        import av
-
-        matrix, is_grey = frame.colorspace, frame.format.name.startswith("gray")
-        if is_grey or matrix in (_RESERVED, _YCGCO):  # FFmpeg refuses these tags even where it needs no matrix
-            frame.colorspace = _UNSPECIFIED
-        try:
-            if matrix == _YCGCO and not is_grey and not frame.format.is_rgb:
-                planes = self._reformatter.reformat(frame, width, format="yuv444p").to_ndarray()
-                return _from_ycgco(planes, frame.color_range == av.video.reformatter.ColorRange.JPEG)
-            is_deep_grey = is_grey and frame.format.components[0].bits > 8
-            return self._reformatter.reformat(frame, width, format="gray16le" if is_deep_grey else "rgb24").to_ndarray()
-        except av.FFmpegError as error:
-            raise UserError(
-                f"{self.path}: FFmpeg cannot convert {frame.format.name} with the colour matrix {matrix} to RGB: "
-                f"{error.strerror}. Export the video in BT.709."
-            ) from error
 
     def _is_cut_off(self) -> bool:
         """Return whether the file holds less than its index or its header promises."""
         index = self._stream.index_entries
-        if len(index) and index[-1].pos + index[-1].size > self.path.stat().st_size:
+        if len(index) and 0 < (self._container.size or 0) < index[-1].pos + index[-1].size:
             return True
-        return 0 < self._read_until < self._stated_seconds() - max(_LENGTH_TOLERANCE, 2 / self._rate)
+        return 0 < self._read_until < self._stated_seconds() - max(_LENGTH_TOLERANCE, 2 / self.rate)
 
     def _stated_seconds(self) -> float:
         return (self._container.duration or 0) / 1_000_000
@@ -218,7 +187,8 @@ def _open(path: Path) -> "av.container.InputContainer":
     import av
 
     try:
-        return av.open(f"file:{path}", metadata_errors="replace")  # or FFmpeg reads 12:30.mp4 as a URL
+        # FFmpeg would read 12:30.mp4 as an address, and follow those in a playlist, whatever its name.
+        return av.open(f"file:{path}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
     except av.FFmpegError as error:
@@ -236,38 +206,3 @@ def _why_unreadable(path: Path) -> str:
             "Copy it again, or repair it with a tool such as untrunc."
         )
     return "is not a video, or its header is damaged."
-
-
-def _stated_crop(container: "av.container.InputContainer", index: int) -> tuple[int, ...]:
-    """Return the pixels that the container hides at a track's left, right, top and bottom. No decoder applies this."""
-    import av
-
-    level = av.logging.get_level()
-    av.logging.set_level(av.logging.INFO)  # PyAV gives the crop only in FFmpeg's description, which is logged
-    try:
-        description = container.dumps_format()  # type: ignore[attr-defined]
-    finally:
-        av.logging.set_level(level)
-    track = re.split(r"\n +Stream #0:", re.split(rf"\n +Stream #0:{index}\b", description)[-1])[0]
-    crop = re.search(r"\n +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", track, re.IGNORECASE)
-    return tuple(map(int, crop.groups())) if crop else (0, 0, 0, 0)
-
-
-def _from_ycgco(planes: np.ndarray, is_full_range: bool) -> np.ndarray:
-    """Convert the planes Y, Cg and Co [3, H, W] to RGB [H, W, 3], by H.273's equations."""
-    luma, green, orange = planes - np.array([0, 128, 128], np.float32)[:, None, None]
-    rgb = np.stack([luma - green + orange, luma + green, luma - green - orange], axis=2)
-    return (rgb if is_full_range else (rgb - 16) * (255 / 219)).round().clip(0, 255).astype(np.uint8)
-
-
-def _transpose_of(frame: "av.VideoFrame") -> Image.Transpose | None:
-    """Return the turn or mirroring that the frame's display matrix asks for, to the nearest quarter turn."""
-    from av.sidedata.sidedata import SideDataContainer
-
-    # In PyAV 17, `frame.side_data` makes a reference cycle, and decoded frames pile up until they are collected.
-    side_data = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
-    if side_data is None:
-        return None
-    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
-    nearest = (a, 0, 0, d) if abs(a) >= abs(b) else (0, b, c, 0)
-    return _UPRIGHT.get(tuple(np.sign(nearest).tolist()))

@@ -26,7 +26,7 @@ class CountsWriter:
         header = ["file_name", "frame", "time"] if has_videos else ["file_name"]
         for label, name in enumerate(map(as_text, classes), 1):
             header.append(f"{name} (class {label})" if name in header else name)
-        self._file = GrowingFile(outputs, COUNTS, _BYTE_ORDER_MARK + _line(header))
+        self._file = csv_file(outputs, COUNTS, header)
 
     def adding(self, prediction: Prediction) -> AbstractContextManager[None]:
         source, found = prediction
@@ -34,7 +34,7 @@ class CountsWriter:
         place: list[object] = []
         if self._has_videos:
             place = [source.frame.number, source.frame.time] if source.frame else ["", ""]
-        return self._file.adding(_line([as_text(source.name), *place, *counts]))
+        return self._file.adding(csv_line([as_text(source.name), *place, *counts]))
 
 
 def as_text(name: str) -> str:
@@ -48,7 +48,11 @@ def as_text(name: str) -> str:
     return f"'{name}" if may_be_number or _FORMULA.match(name) or name.startswith("'") else name
 
 
-def _line(cells: Sequence[object]) -> str:
+def csv_file(outputs: Outputs, name: str, header: Sequence[str]) -> GrowingFile:
+    return GrowingFile(outputs, name, _BYTE_ORDER_MARK + csv_line(header))
+
+
+def csv_line(cells: Sequence[object]) -> str:
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerow(cells)  # some programs also split at ; and tabs
     return text.getvalue()

@@ -14,7 +14,9 @@ from detector.inference.predictor import Prediction
 from detector.inference.sources.image_files import Skipped
 from detector.inference.sources.inputs import Input
 from detector.inference.sources.video import is_video
+from detector.inference.tracking import TRACKS
 from detector.inference.writers.growing_file import adding_file
+from detector.inference.writers.track_overlay import draw_tracks
 from detector.inference.writers.video_encoder import VideoEncoder
 from detector.loading.decoding import to_picture
 from detector.portable.images import decode_array
@@ -32,10 +34,16 @@ class PictureWriter:
     """`names` are as from `picture_names`. A picture that cannot be made is reported, and stops nothing."""
 
     def __init__(
-        self, outputs: Outputs, names: Mapping[str, str], classes: Sequence[str], options: ReadOptions, skipped: Skipped
+        self,
+        outputs: Outputs,
+        names: Mapping[str, str],
+        classes: Sequence[str],
+        options: ReadOptions,
+        skipped: Skipped,
+        is_live: bool = False,
     ) -> None:
         self._outputs, self._names, self._skipped = outputs, names, skipped
-        self._classes, self._options = classes, options
+        self._classes, self._options, self._is_live = classes, options, is_live
         self._video: Path | None = None  # the source that is being drawn
         self._encoder: VideoEncoder | None = None  # unless it has failed
         self._open_video = ExitStack()
@@ -64,7 +72,7 @@ class PictureWriter:
         with self._reporting(source.path):
             if is_new_file:
                 path = self._open_video.enter_context(self._outputs.writing(self._names[source.name]))
-                encoder = VideoEncoder(path, picture.size, source.frame.interval)
+                encoder = VideoEncoder(path, picture.size, source.frame.interval, self._is_live)
                 self._encoder = self._open_video.enter_context(closing(encoder))
             if self._encoder:
                 try:
@@ -90,7 +98,10 @@ class PictureWriter:
         if (zoom := _SMALLEST_PICTURE // max(picture.size)) > 1:
             picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
             found = found.scaled(zoom)
-        return draw_detections(picture, found, self._classes)
+        picture = draw_detections(picture, found, self._classes)
+        if tracks := found.of_image.get(TRACKS):
+            draw_tracks(picture, tracks, self._classes, max(zoom, 1))
+        return picture
 
     def _save(self, prediction: Prediction, path: Path) -> None:
         picture = self._draw(prediction)

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from detector.config.inference import PredictConfig
@@ -15,6 +15,7 @@ from detector.inference.writers.counts import COUNTS, CountsWriter
 from detector.inference.writers.growing_file import GrowingList
 from detector.inference.writers.labels import IMAGES, LABELS, adding_image, label_writer, require_own_files
 from detector.inference.writers.picture_writer import PictureWriter, picture_names
+from detector.inference.writers.track_tables import CROSSINGS_CSV, TRACKS_CSV, TrackTables
 from detector.portable.images import read_options
 from detector.runtime.outputs import Outputs
 from detector.runtime.threads import Threads
@@ -23,20 +24,25 @@ _DETECTIONS = "detections.json"
 
 
 class Results:
-    """Entering takes the output folder. detections.json gets every detection, and the other files those that count."""
+    """Entering takes the output folder. detections.json gets every detection, and the other files those that count.
+
+    `live` is the name of a camera or a stream, which stands in the place of `files`.
+    """
 
     def __init__(
-        self, config: PredictConfig, files: Sequence[SourceFile], predictor: Predictor, skipped: Skipped
+        self, config: PredictConfig, files: Sequence[SourceFile], predictor: Predictor, skipped: Skipped, live: str = ""
     ) -> None:
         model, names = predictor.model, [file.name for file in files]
-        has_videos = any(is_video(file.path) for file in files)
+        has_videos = bool(live) or any(is_video(file.path) for file in files)
         self._renumbered, self._counted_score = predictor.renumbered, predictor.counted_score
         self._classes, self._ids = model.classes, model.category_ids
         if choice := predictor.choice:
             self._classes, self._ids = choice.names, [model.category_ids[label - 1] for label in choice.model_labels]
         self._saves_images = bool(config.labels and has_videos)
-        pictures = picture_names(names) if config.pictures else {}
+        pictures = {live: f"pictures/{live}.mp4"} if live else picture_names(names)
+        pictures = pictures if config.pictures else {}
         claimed = [_DETECTIONS, COUNTS, *pictures.values(), *[IMAGES] * self._saves_images]
+        claimed += [TRACKS_CSV] * config.is_tracking + [CROSSINGS_CSV] * bool(config.line)
         if config.labels:
             require_own_files(config.labels, names)
             claimed.append(LABELS)
@@ -45,12 +51,15 @@ class Results:
         self._detections = GrowingList(outputs, _DETECTIONS, "[", "\n]\n")
         self._counts = CountsWriter(outputs, self._classes, has_videos)
         self._labels = (
-            label_writer(outputs, config.labels, self._classes, self._ids, self._saves_images)
+            label_writer(outputs, config.labels, self._classes, self._ids, self._saves_images, model.config)
             if config.labels
             else None
         )
+        self.tracks = TrackTables(outputs, bool(config.line)) if config.is_tracking else None
         options = read_options(model.config, config.data.exif)
-        self._pictures = PictureWriter(outputs, pictures, self._classes, options, skipped) if pictures else None
+        self._pictures = (
+            PictureWriter(outputs, pictures, self._classes, options, skipped, bool(live)) if pictures else None
+        )
         self.objects = self.images = self.frames = 0  # that are written
         self.videos: set[str] = set()
         self._order, self._end = threading.Condition(), math.inf  # no image from this number on is written
@@ -58,7 +67,7 @@ class Results:
     def __enter__(self) -> "Results":
         self._cleanup = ExitStack()
         self._cleanup.enter_context(self.outputs)
-        for writer in filter(None, (self._pictures, self._labels)):
+        for writer in filter(None, (self._pictures, self._labels, self.tracks)):
             self._cleanup.callback(writer.close)
         self._cleanup.callback(self._end_at, 0)  # a second Ctrl-C does not wait for the threads
         return self
@@ -81,17 +90,23 @@ class Results:
         """Do the slow work beside other threads, and then add to the growing files in order."""
         number, prediction = item
         try:
-            source = prediction.input
-            counted = Prediction(source, prediction.detections.at_least(self._counted_score))
+            source, found = prediction
+            counted = drawn = Prediction(source, found.at_least(self._counted_score).with_columns(track_ids=None))
+            if self.tracks and source.frame:
+                drawn = Prediction(source, found.select(found.extra["track_ids"] >= 0))
             with ExitStack() as undone_on_error:
-                frame = undone_on_error.enter_context(self._pictures.drawing(counted)) if self._pictures else None
+                frame = undone_on_error.enter_context(self._pictures.drawing(drawn)) if self._pictures else None
                 if self._saves_images:
                     undone_on_error.enter_context(adding_image(self.outputs, source))
                 with self._order:
                     self._order.wait_for(lambda: number == self.images + self.frames or number >= self._end)
                     if number >= self._end:
                         raise CancelledError
-                    with self._detections.adding_items(self._rows(prediction)), self._counts.adding(counted):
+                    with (
+                        self._detections.adding_items(self._rows(prediction)),
+                        self._counts.adding(counted),
+                        self.tracks.adding(prediction) if self.tracks else nullcontext(),
+                    ):
                         if self._labels:
                             self._labels.add(counted)
                     if self._pictures:
@@ -115,6 +130,8 @@ class Results:
         for box, score, label, fields in zip(*columns):
             row = {"image_id": source.id, "category_id": self._ids[label - 1], "bbox": box}
             row |= {"score": score, "file_name": source.name, **place, "category_name": self._classes[label - 1]}
+            if "track_ids" in fields:
+                row["track_id"] = fields.pop("track_ids")
             yield row | fields | row  # a column of the user's comes last, and replaces none of these
 
     def _tally(self, counted: Prediction) -> None:

@@ -18,6 +18,8 @@ _TIME_BASE = Fraction(1, 90_000)
 _BT709 = 1  # FFmpeg's number for these primaries, this transfer curve and this matrix
 # The file grows in fragments, which play even after `kill -9`, and becomes an ordinary MP4 when it is closed.
 _MUXER_OPTIONS = {"movflags": "hybrid_fragmented", "frag_duration": "2000000", "flush_packets": "1"}
+# That ordinary MP4's index grows in memory, so a video that may never end stays in fragments.
+_ENDLESS_OPTIONS = _MUXER_OPTIONS | {"movflags": "empty_moov+default_base_moof+skip_trailer"}
 # Without B-frames, each frame keeps its own duration when the frame rate varies.
 _ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
 
@@ -25,7 +27,7 @@ _ENCODER_OPTIONS = {"preset": "veryfast", "crf": "20", "bf": "0"}
 class VideoEncoder:
     """Encodes pictures at their frames' times. `size` is the first one's width and height."""
 
-    def __init__(self, path: Path, size: tuple[int, int], interval: float) -> None:
+    def __init__(self, path: Path, size: tuple[int, int], interval: float, is_endless: bool = False) -> None:
         import av
 
         self._path, self._size, self._last_pts = path, size, -1
@@ -33,7 +35,8 @@ class VideoEncoder:
         self._reformatter = av.video.reformatter.VideoReformatter()
         with self._write_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._container = av.open(f"file:{path}", "w", "mp4", container_options=_MUXER_OPTIONS)
+            options = _ENDLESS_OPTIONS if is_endless else _MUXER_OPTIONS
+            self._container = av.open(f"file:{path}", "w", "mp4", container_options=options)
             rate = 1 / (self._duration * _TIME_BASE)
             self._stream = self._container.add_stream("h264", rate, _ENCODER_OPTIONS, time_base=_TIME_BASE)
         codec = self._stream.codec_context
