@@ -40,7 +40,7 @@ def deform_roi_pool(
     C * S * S channels, and a bin in cell (y, x) of the box reads channel (c * S + y) * S + x for its channel c.
     """
     bins = pair(output_size)
-    return _pool(input, boxes, offset, mask, bins, spatial_scale, sampling_ratio, gamma, sampling, group_size)
+    return _pool(input, boxes, offset, mask, bins, spatial_scale, sampling_ratio, gamma, sampling, group_size, False)
 
 
 def mmcv_deform_roi_pool(
@@ -62,7 +62,7 @@ def _pool(
     gamma: float,
     sampling: str,
     cells: int,
-    mmcv_gradient: bool = False,
+    mmcv_gradient: bool,
 ) -> Tensor:
     rois = checked_rois(_OP, input, boxes, bins)
     if sampling not in ("mmcv", "dcnv2"):
