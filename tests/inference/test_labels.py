@@ -4,11 +4,14 @@ import json
 import shutil
 from collections import defaultdict
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import detector
 from detector.config.data import DataConfig
+from detector.datasets.annotations import Wanted
 from detector.datasets.splits import load_splits, load_val
 from tests.test_docs import blocks
 
@@ -58,6 +61,29 @@ def test_labels_find_their_images_after_both_have_moved(predict, shapes, tmp_pat
         splits = load_splits(DataConfig(train=sets, val=str(shapes / "val.json"), **keys), 0)
         paths = map(splits.train.path, range(len(splits.train)))
         assert sum(path.is_relative_to(moved / "photos") for path in paths) >= 3  # one is a copy of a val image
+
+
+@pytest.mark.parametrize(("key", "format"), [("keypoints", "coco"), ("keypoints", "yolo"), ("rotated", "voc")])
+def test_the_models_keypoints_and_rotated_boxes_come_back(predict, tmp_path, key, format):
+    stored, names = detector.load(tmp_path / "model.pt"), {"keypoint_names": ("tip", "base"), "keypoint_flips": (1, 0)}
+    keys = vars(stored.config) | {key: True} | (names if key == "keypoints" else {})
+    torch.manual_seed(0)
+    model = detector.build("tiny", CLASSES, tmp_path / "model.pt", **keys)
+    for weight in model.heads.parameters():
+        weight.data.normal_(std=0.3 if key == "keypoints" else 0.02)  # for sure points, and for angles
+    detector.save(model, tmp_path / "model.pt")
+    predict(f"labels={format}", "pictures=false")
+    rows = [row for row in json.loads((tmp_path / "out/detections.json").read_text()) if row["score"] >= 0.5]
+    val, _ = load_val(DataConfig(val="out/labels"), CLASSES, wanted=Wanted(**{key: True}))
+    if key == "rotated":
+        assert val.rotated_boxes[:, 4].any() and np.allclose(
+            val.rotated_boxes, [row["rotated_box"] for row in rows], atol=0.01
+        )
+    else:
+        points = np.reshape([row["keypoints"] for row in rows], (-1, 2, 3))
+        sure = points[..., 2] >= 0.2
+        assert sure.any() and np.allclose(val.keypoints[..., :2], points[..., :2] * sure[..., None], atol=0.01)
+        assert (val.skeleton.names, val.skeleton.flips) == tuple(names.values())
 
 
 def test_labels_find_their_images_from_a_linked_output_folder(predict, tmp_path):
