@@ -226,8 +226,8 @@ def _match_layout(folder: Path, layout: Layout, split: str, config: DataConfig, 
             is_yolo = apart and not files(".json", ".xml", *TABLE_SUFFIXES)
             return [Source("YOLO", folder)] if is_yolo and not label_image_sources(folder, (), apart=True) else []
         case "unlabelled YOLO":
-            is_yolo = yolo.holds_images(folder) and class_files(folder)  # unless that list is of masks
-            return [Source("YOLO", folder)] if is_yolo and not label_image_sources(folder, ()) else []
+            has_list = yolo.holds_images(folder) and class_files(folder)  # unless that list is of masks
+            return [Source("YOLO", folder)] if has_list and not label_image_sources(folder, ()) else []
         case "any file":
             candidates, formats = files(*TEXT_SUFFIXES), set(READERS) - set(_FILE_PER_IMAGE)
         case _:
