@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
 
 def round_up(value: int, step: int = COARSEST_STRIDE) -> int:
-    return -(-value // step) * step
+    return (value + step - 1) // step * step  # of no negative number, which an ONNX graph would round the other way
 
 
 def pad_batch(

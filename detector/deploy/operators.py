@@ -25,21 +25,18 @@ def resizing(min_size: int, max_size: int, channels: int, batch: bool) -> ir.Gra
     @script()
     def resize(images: UINT8[...], resized_size: INT64[2]) -> tuple[FLOAT[...], INT64[...], INT64[...]]:  # type: ignore
         pixels = op.Cast(images, to=FLOAT.dtype)
-        original_size = op.Shape(pixels, start=2)
+        original_size = op.Shape(images, start=2)
         by_short_side = original_size * min_size / op.ReduceMin(original_size)  # a division of integers rounds down
         by_long_side = original_size * max_size / op.ReduceMax(original_size)
         size = op.Where(op.Greater(resized_size, 0), resized_size, op.Max(op.Min(by_short_side, by_long_side), 1))
-        # As a stack of planes. OpenVINO would put a map's few channels last, and take four times as long.
-        planes = op.Reshape(pixels, op.Concat([-1], original_size, axis=0))
-        planes = op.Resize(planes, None, None, op.Concat(op.Shape(planes, end=1), size, axis=0), mode="linear")
-        resized = op.Reshape(planes, op.Concat(op.Shape(pixels, end=2), size, axis=0))
+        resized = op.Resize(pixels, None, None, op.Concat(op.Shape(images, end=2), size, axis=0), mode="linear")
 
         padded_size = (size + COARSEST_STRIDE - 1) / COARSEST_STRIDE * COARSEST_STRIDE
         padded = op.Pad(resized / 255, op.Concat([0, 0, 0, 0, 0, 0], padded_size - size, axis=0))
         rows, columns = op.Split(padded_size / COARSEST_STRIDE, num_outputs=2)
         side = op.Constant(value_ints=[COARSEST_STRIDE])
         blocks = op.Reshape(padded, op.Concat([0, 0], rows, side, columns, side, axis=0))
-        width_first = op.Expand([1, 0], op.Concat(op.Shape(pixels, end=1), [2], axis=0))  # [B, 2]
+        width_first = op.Expand([1, 0], op.Concat(op.Shape(images, end=1), [2], axis=0))  # [B, 2]
         return blocks, op.Gather(size, width_first), op.Gather(original_size, width_first)
 
     graph = ir.from_proto(resize.to_model_proto()).graph
@@ -50,7 +47,25 @@ def resizing(min_size: int, max_size: int, channels: int, batch: bool) -> ir.Gra
         axis = ir.node("Constant", [], {"value_ints": [0]})
         graph.inputs[0] = image
         graph.insert_before(graph[0], [axis, ir.node("Unsqueeze", [image, axis.outputs[0]], outputs=[images])])
+        _resize_plane_by_plane(graph, channels)
     return graph
+
+
+def _resize_plane_by_plane(graph: ir.Graph, channels: int) -> None:
+    """OpenVINO would put an image's few channels last, and take four times as long."""
+    [whole] = [node for node in graph if node.op_type == "Resize"]
+    values, nodes = {value.name: value for node in graph for value in node.outputs}, []
+
+    def add(kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        nodes.append(ir.node(kind, inputs, attributes))
+        return nodes[-1].outputs[0]
+
+    planes = [add("Gather", graph.inputs[0], add("Constant", value_int=channel)) for channel in range(channels)]
+    planes = [add("Cast", plane, to=ir.DataType.FLOAT) for plane in planes]
+    planes = [add("Resize", plane, None, None, values["size"], mode="linear") for plane in planes]
+    whole.outputs[0].replace_all_uses_with(add("Reshape", add("Concat", *planes, axis=0), whole.inputs[3]))
+    graph.insert_before(whole, nodes)
+    graph.remove(whole, safe=True)
 
 
 def _deform_conv2d(

@@ -11,7 +11,7 @@ from detector.config.model import ModelConfig
 from detector.errors import UserError
 from detector.model.backbones.recompute import recomputed
 from detector.model.backbones.timm_backbone import timm_model
-from detector.model.layers.conv_linear import Conv
+from detector.model.layers.conv_linear import Conv, Linear
 from detector.model.layers.norms import make_norm
 from detector.runtime.torch_private import has_hooks
 
@@ -51,7 +51,7 @@ class VitBackbone(nn.Module):
             if number in self.stage_ends:
                 whole = tokens.unflatten(0, (-1, self.windows**2)).flatten(1, 2)
                 tokens = self._run(block, whole).reshape(tokens.shape)
-                maps += [self.body.norm(tokens)] * self.stage_ends.count(number)
+                maps += [self.body.norm(tokens).to(images.dtype)] * self.stage_ends.count(number)
             else:
                 tokens = self._run(block, tokens)
         patches = torch.cat(maps, 2)[:, self.body.num_prefix_tokens :]
@@ -84,7 +84,7 @@ class Adapter(nn.Module):
         self.stem = Conv(3, _STEM_CHANNELS, 7, 4)
         self.stem_4 = Conv(_STEM_CHANNELS, _STEM_CHANNELS, 3)
         self.stem_8 = Conv(_STEM_CHANNELS, _FINE_CHANNELS, 3, 2)
-        self.join = Conv(inputs, _JOINED_CHANNELS, 1, bias=False)
+        self.join = Linear(inputs, _JOINED_CHANNELS, bias=False)
         self.join_norm = make_norm("gn", _JOINED_CHANNELS, config)
         self.enlarge = Conv(_JOINED_CHANNELS, 4 * _FINE_CHANNELS, 1, bias=False)  # for the quarters of a patch
         self.mix = Conv(_FINE_CHANNELS, _FINE_CHANNELS, 3)
@@ -93,7 +93,7 @@ class Adapter(nn.Module):
 
     def forward(self, images: Tensor, patches: Tensor) -> list[Tensor]:
         finest = self.stem_4(self.stem(images).relu()).relu()
-        joined = self.join_norm(self.join(patches))
+        joined = self.join_norm(self.join(patches.permute(0, 2, 3, 1)).permute(0, 3, 1, 2))
         fine = self.stem_8(finest) + functional.pixel_shuffle(self.enlarge(joined), 2)
         return [finest, self.mix(fine.relu()).relu(), joined, functional.max_pool2d(joined, 2)]
 

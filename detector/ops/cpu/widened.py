@@ -75,9 +75,9 @@ def conv_bias_act(
 
 @public_op
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A linear layer in autocast's dtype, or else in that of `input`. On the CPU it is a 1x1 convolution."""
-    if not _uses_cpu_kernels(input) or input.numel() == 0:
-        dtype = compute_dtype(input)
+    """A linear layer in autocast's dtype, or else in that of `input`. On the CPU it may be a 1x1 convolution."""
+    dtype = compute_dtype(input)
+    if not _uses_cpu_kernels(input) or input.numel() == 0 or _is_native(dtype):
         return functional.linear(input.to(dtype), weight.to(dtype), cast(bias, dtype))
     pixels = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)  # [1, C, 1, rows], channels-last
     rows = conv2d(pixels, weight[:, :, None, None], bias)[0, :, 0].T
