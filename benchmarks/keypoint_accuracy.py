@@ -24,6 +24,7 @@ def _keypoint_rcnn(train: Annotations, channels: int, **arguments: Any) -> nn.Mo
     """Its head is as wide as ours is on such a pyramid."""
     width = 512 if channels == 256 else channels
     head, predictor = KeypointRCNNHeads(channels, [width] * 8), KeypointRCNNPredictor(width, len(train.skeleton.names))
+    predictor.register_forward_hook(lambda _, inputs, logits: logits.contiguous())  # its loss refuses channels-last
     return KeypointRCNN(**arguments, keypoint_head=head, keypoint_predictor=predictor)
 
 
