@@ -223,7 +223,8 @@ class Trainer:
         if stepper.replayed_steps:
             log.info(f"{stepper.replayed_steps:,} steps were replayed as CUDA graphs.")
         log.info(self.stopwatch.describe())
-        log.info(f"Best AP {history.best_ap:.3f}, at step {history.best_step}: {self.checkpointer.folder / BEST}")
+        best = self.checkpointer.folder / BEST
+        log.info(f"Best {history.main_metric} {history.best_ap:.3f}, at step {history.best_step}: {best}")
 
 
 def _tell(on_evaluation: Callable[[dict[str, Any]], object], metrics: dict[str, Any]) -> None:

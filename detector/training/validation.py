@@ -60,6 +60,11 @@ class History:
     val_digest: str | None = None  # names the split that was scored: by its content, or else by `data.val`
     logger_runs: dict[str, str] = field(default_factory=dict)  # the run's id in each of `train.loggers`
 
+    @property
+    def main_metric(self) -> str:
+        """The name of the AP that `best_ap` is."""
+        return next((name for name in self.metrics if name.endswith("_AP") and f"best_{name}" in self.metrics), "AP")
+
 
 class Validator:
     """Scores the model on val, and follows the best score. All ranks call its methods together."""

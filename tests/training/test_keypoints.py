@@ -109,7 +109,7 @@ def test_a_run_names_its_points_and_the_next_goes_on_without_the_key(run, quick,
     small = ["train.steps=2", "model.max_detections=3", "precision=fp32"]
     printed = run(*quick, *with_keypoints, *small, "model.keypoint_sigmas=[0.1]", "output=first")
     metrics = json.loads((tmp_path / "first/metrics.json").read_bytes())
-    assert metrics["best_keypoint_AP"] == metrics["keypoint_AP"] and "keypoint  AP" in printed
+    assert metrics["best_keypoint_AP"] == metrics["keypoint_AP"] and "Best keypoint_AP" in printed
     assert {"val/keypoint_AP", "val_class_keypoint_AP/circle"} < board(tmp_path / "first").keys()
     run("train", "weights=first", *with_keypoints[1:], "train.steps=1", "data.workers=0", "output=second")
     config = detector.load(tmp_path / "second").config

@@ -14,6 +14,7 @@ _COARSE = 2 * HEATMAP_SIZE  # pixels of a box along each axis, in the first pass
 _HILLS, _WINDOW = 4, 32  # the second pass reads so many pixels around each of the highest hills
 _SCORE_WIDTH = 4.0  # in cells: how near to a point the probability counts for its score
 _CUBIC = -0.75  # the parameter of PyTorch's bicubic kernel
+_LOWEST = -1e9  # not -inf, since calibrating an int8 export measures these values too
 
 
 def heatmap_cells(keypoints: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,16 +35,16 @@ def peaks(heatmaps: Tensor, boxes: Tensor) -> Tensor:
     spacing = (counts / _COARSE).clamp(min=1)
 
     def heights(pixels: Tensor) -> Tensor:
-        """Return the heights on grids of pixels [N, K or 1, T, 2, P], and -inf outside the box."""
+        """Return the heights on grids of pixels [N, K or 1, T, 2, P], and the lowest outside the box."""
         is_inside = (pixels >= 0) & (pixels < counts)
         grids = _sampled(heatmaps, (pixels + 0.5) * (HEATMAP_SIZE / counts))
-        return grids.where(is_inside[..., 1, :, None] & is_inside[..., 0, None, :], -torch.inf)
+        return grids.where(is_inside[..., 1, :, None] & is_inside[..., 0, None, :], _LOWEST)
 
     def steps(count: int) -> Tensor:
         return torch.arange(count, dtype=boxes.dtype, device=boxes.device)
 
     coarse = heights(((steps(_COARSE) + 0.5) * spacing).floor())[:, :, 0]
-    tops = coarse.where(coarse >= functional.max_pool2d(coarse, 3, 1, 1), -torch.inf)
+    tops = coarse.where(coarse >= functional.max_pool2d(coarse, 3, 1, 1), _LOWEST)
     hills = (_x_and_y(tops.flatten(2).topk(_HILLS).indices, _COARSE)[..., None].to(boxes.dtype) + 0.5) * spacing
     # A window reaches the next coarse pixels. In a box of over 1,792 pixels it has to skip some for that.
     windows = hills.floor() + (steps(_WINDOW) - _WINDOW // 2) * (2 * spacing / _WINDOW).ceil()
