@@ -32,9 +32,9 @@ class Mover(NamedTuple):
         return centre + np.array([-1, -1, 1, 1]) * self.side / 2
 
     def crossing(self, frames: Sequence[int]) -> str | None:
-        """The direction in which it passes the picture's level middle line, between the first and the last frame."""
-        first, *_, last = (box[1] + box[3] > SIZE for box in map(self.box, frames) if box is not None)
-        return None if first == last else "down" if last else "up"
+        """The direction in which it passes the picture's level middle line. One that never leaves that has none."""
+        first, *_, last = ((box[1] + box[3] - SIZE) / 2 for box in map(self.box, frames) if box is not None)
+        return None if first * last > 0 or max(abs(first), abs(last)) <= self.side / 2 else "down" if last > 0 else "up"
 
 
 def crossing_paths(random: np.random.Generator, count: int, frames: int) -> list[Mover]:

@@ -24,10 +24,10 @@ _LOWEST_SCORE = 0.1  # of a detection that continues a track, as in ByteTrack's 
 _LOST_SECONDS, _LOST_FRAMES = 1.0, 3  # an object keeps its id if it is seen again within either
 # The library gives each frame the same leeway for a change of speed, and scales that by the frames' times. At a
 # video's full rate, a box that shrinks as it is covered would send its track astray.
-_FILTER_RATE = 7  # frames a second
+_FILTER_RATE = 7  # frames a second, or a quarter of a faster video's
 _BOX_MARGIN = 0.7  # of its sides, by which a box grows for matching, so that a fast or turning object is not lost
 _SPARSE_INTERVAL = 0.15  # seconds between frames, from which two sure detections confirm a track, and not three
-_DOUBT_SECONDS = 0.4  # for which a box on a known object must be sure: most are of its part, or of it and its neighbour
+_DOUBT_SECONDS = 0.4  # after which a doubtful box is believed
 _TRAIL_SECONDS, _TRAIL_POINTS = 1.0, 30
 
 
@@ -102,6 +102,7 @@ class _Object:
     first_frame: int
     watch: LineWatch | None
     last_frame: int = 0
+    sure_time: float = 0  # of its last sure detection
     id: int = -1  # until it is confirmed
     votes: Counter[int] = field(default_factory=Counter)  # its sure detections, by label
     crossed: Counter[str] = field(default_factory=Counter)  # by direction
@@ -116,6 +117,7 @@ def _is_confirmed(sure_frames: int, interval: float, box: Box, known: np.ndarray
     """The library alone would confirm a false alarm in one frame by any faint box in the next."""
     if sure_frames < (2 if interval >= _SPARSE_INTERVAL else 3):
         return False
+    # A new box on a known object is mostly of its part, or of it and its neighbour.
     shared = (np.minimum(known[:, 2:], box[2:]) - np.maximum(known[:, :2], box[:2])).clip(min=0).prod(1)
     smaller = np.minimum((known[:, 2:] - known[:, :2]).prod(1), (box[2] - box[0]) * (box[3] - box[1]))
     return sure_frames * interval >= _DOUBT_SECONDS or not (shared > smaller / 2).any()
@@ -132,7 +134,7 @@ class _VideoTracker:
         self._interval, self._sure_score, self._nms_iou = interval, sure_score, nms_iou
         self._classes, self._line = classes, line
         self._tracker = ByteTrackTracker(
-            frame_rate=min(1 / interval, _FILTER_RATE),
+            frame_rate=min(1 / interval, max(_FILTER_RATE, 1 / interval / 4)),
             track_activation_threshold=sure_score,
             high_conf_det_threshold=sure_score,
             iou=BIoU(_BOX_MARGIN),
@@ -157,12 +159,15 @@ class _VideoTracker:
             one.last_frame = frame.number
             one.trail.append((frame.time, (box[0] + box[2]) / 2, (box[1] + box[3]) / 2))
             if found.scores[row] >= self._sure_score or not one.votes:
+                one.sure_time = frame.time
                 one.votes[int(labels[row])] += 1
             if one.id < 0 and _is_confirmed(one.votes.total(), gap, box, known):
                 one.id = self._last_id = self._last_id + 1
             if one.id >= 0:
                 ids[row], labels[row] = one.id, one.label
-                if one.watch and (direction := one.watch.moved_to(box)):
+                # While an object is hidden for a moment, its track may stray to faint boxes nearby.
+                may_be_stray = 0 < frame.time - one.sure_time < _DOUBT_SECONDS
+                if one.watch and not may_be_stray and (direction := one.watch.moved_to(box)):
                     crossings[one.id] = direction
                     one.crossed[direction] += 1
         found = found.with_columns(labels=labels, track_ids=ids)

@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import detector
-from detector.inference.sources import live
+from detector.inference.sources import live, receiver
 from detector.runtime.addresses import without_secrets
 from tests.inference.clips import av, cut, read_clip, write_clip
 from tests.inference.finders import Finder, detections, predict_with, table  # noqa: F401
@@ -137,7 +137,7 @@ def test_reconnecting_is_bounded(predict_with, monkeypatch, fault):
         send_mjpeg(request, islice(clock.ticks(), 5))
         return clock.stopped.wait(20 * (fault == "falls silent" and len(connections)))
 
-    monkeypatch.setattr(live, "_WAITS", (0, 0.1))
+    monkeypatch.setattr(receiver, "_WAITS", (0, 0.1))
     monkeypatch.setattr(live, "_SILENCE", 1)
     clock, connections, (model, seen) = Clock(), [], watching()
     with http_server(answer) as (host, _):
@@ -179,6 +179,15 @@ def test_a_cut_off_recording_at_an_address_fails_the_command(predict_with, tmp_p
     with http_server(lambda request: send(request, (tmp_path / "a.mp4").read_bytes())) as (host, _):
         assert "is cut off" in predict_with(watching()[0], f"source=http://{host}/a.mp4", status=2)
     assert 3 < len(table("counts.csv")) < 12
+
+
+def test_an_mp4_from_a_server_without_ranges_names_the_remedy(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 255, (20, 128, 128, 3), np.uint8)
+    data = write_clip(tmp_path / "a.mp4", noise).read_bytes()
+    with http_server(lambda request: send(request, data)) as (host, _):
+        results = detector.stream(watching()[0], f"http://{host}/a.mp4")
+        with pytest.raises(detector.UserError, match="download it first"):
+            next(results)
 
 
 def test_live_hls_which_comes_in_bursts_loses_few_frames():

@@ -70,6 +70,13 @@ def test_a_dense_row_on_a_conveyor(speed):
     assert max(id for row in ids(results) for id in row) == 8
 
 
+@pytest.mark.parametrize("rate", [1, 30, 1000])
+def test_a_bounce_at_any_frame_rate(tmp_path, rate):
+    clip = write_video(tmp_path / "a.mp4", [BLANK[:16, :16]] * 40, rate)
+    results = detector.predict(scripted([[at(150 - 5 * abs(n - 20))] for n in range(40)]), clip, track=True)
+    assert ids(results)[2:] == [[1]] * 38
+
+
 def test_idf1_falls_with_a_swap():
     movers = [Mover("square", [(0, x, 20), (9, x, 20)], side=20) for x in (20, 80)]
     rows = [{"frame": n, "bbox": [x, 10, 20, 20], "track_id": x} for n in range(10) for x in (10, 70)]
@@ -178,6 +185,14 @@ DOWN, JITTER = list(range(20, 50, 4)), [53, 47, 54, 46, 52, 48, 53]
 )
 def test_crossings(heights, line, expected):
     results = track([[at(100, y)] for y in heights], line=line, track=False)
+    assert [way for one in results for way in one["crossings"].values()] == expected
+
+
+@pytest.mark.parametrize("faint_frames, expected", [(3, []), (12, ["down", "up"])])
+def test_faint_boxes_cross_only_if_they_last(faint_frames, expected):
+    sure = [[at(100, 38)]] * 3
+    results = track(sure + [[at(100, 52, 0.2)]] * faint_frames + sure, line=LEVEL)
+    assert ids(results)[2:] == [[1]] * (4 + faint_frames)
     assert [way for one in results for way in one["crossings"].values()] == expected
 
 

@@ -85,6 +85,7 @@ class VideoReader:
         self.has_times = not (
             kind.flags & av.format.Flags.no_timestamps.value or kind.name == "mpjpeg" or kind.name.endswith("_pipe")
         )
+        self._size = self._container.size or 0  # in bytes; 0 or less if it is not known
         self._is_damaged = False
         self._read_until = 0.0  # seconds, in any track
 
@@ -144,7 +145,7 @@ class VideoReader:
                 if not packet.is_corrupt or self._container.format.name in ("mpeg", "mpegts"):
                     yield packet
         except av.FFmpegError:  # which is also how a download of no stated size may end
-            self._is_damaged |= bool(self._container.size)
+            self._is_damaged |= self._size > 0
         yield None
 
     def timed_frames(self) -> Iterator[tuple[float, "av.VideoFrame"]]:
@@ -167,7 +168,7 @@ class VideoReader:
     def _is_cut_off(self) -> bool:
         """Return whether the file holds less than its index or its header promises."""
         index = self._stream.index_entries
-        if len(index) and 0 < (self._container.size or 0) < index[-1].pos + index[-1].size:
+        if len(index) and 0 < self._size < index[-1].pos + index[-1].size:
             return True
         return 0 < self._read_until < self._stated_seconds() - max(_LENGTH_TOLERANCE, 2 / self.rate)
 
