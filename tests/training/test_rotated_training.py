@@ -62,12 +62,12 @@ def test_a_run_is_judged_by_rotated_ap_and_the_next_goes_on_without_the_key(run,
 @pytest.mark.slow
 def test_a_head_learns_the_angles_of_bars_and_squares(trained, run, tmp_path):
     torch.manual_seed(0)
-    images, rows = [], []
+    images, rows, angles = [], [], 180 * torch.rand(40, 2)
     for number in range(40):
         images.append({"id": number, "file_name": f"{number}.png"})
         picture = Image.new("RGB", (128, 128), "grey")
-        for place in ((34, 34), (94, 94)):
-            box = torch.tensor([*place, *[(50, 14), (36, 36)][number % 2], 180 * torch.rand(())])
+        for place, angle in zip(((34, 34), (94, 94)), angles[number]):
+            box = torch.tensor([*place, *[(50, 14), (36, 36)][number % 2], angle])
             corners, (x1, y1, x2, y2) = box_convert(box, "cxcywhr", "xyxyxyxy").tolist(), upright(box).tolist()
             ImageDraw.Draw(picture).polygon(corners, "red")
             rows.append({"image_id": number, "category_id": 1, "bbox": [x1, y1, x2 - x1, y2 - y1]})
@@ -75,8 +75,11 @@ def test_a_head_learns_the_angles_of_bars_and_squares(trained, run, tmp_path):
         picture.save(tmp_path / f"{number}.png")
     file = {"images": images, "annotations": rows, "categories": [{"id": 1, "name": "square"}]}
     (tmp_path / "set.json").write_text(json.dumps(file))
-    keys = "train.steps=150 train.batch_size=4 train.lr=2e-3 train.warmup_steps=5 train.eval_every=0 precision=fp32"
+    keys = "train.steps=300 train.batch_size=4 train.lr=2e-3 train.warmup_steps=5 train.eval_every=0 precision=fp32"
     keys += " data.train=set.json data.val=set.json data.workers=0 model.rotated=true augment.rotate=20"
     run("train", "experiment=null", f"weights={trained}", *keys.split(), "output=run")
     metrics = json.loads((tmp_path / "run/metrics.json").read_bytes())
     assert metrics["rotated_AP50"] > 0.9 and metrics["rotated_AP75"] > 0.7
+    squares = [found["rotated_boxes"][:2] for found in detector.predict("run", [f"{n}.png" for n in range(1, 40, 2)])]
+    found = torch.stack([boxes[boxes[:, 0].argsort(), 4] for boxes in squares])
+    assert ((found - angles[1::2] + 45) % 90 - 45).abs().median() < 22.5 / 2  # half of what chance gives
