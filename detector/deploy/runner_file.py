@@ -22,7 +22,7 @@ Images with deep colour, floats, more bands or several pages also need: pip inst
     python run_model.py photo.jpg photos/       # uses model.onnx beside this file, and prints JSON
 
     from run_model import Detector
-    found = Detector("model.onnx")("photo.jpg")  # boxes, scores, labels, and masks if the model has them
+    found = Detector("model.onnx")("photo.jpg")  # boxes, scores, labels, and any masks, keypoints, rotated_boxes
 
 This file holds a package. To read it, start at its module "runner".
 """

@@ -49,7 +49,8 @@ class Detector:
         """Detect in a file, a PIL image or an array [H, W, channels].
 
         Returns `boxes` [N, 4] as x1, y1, x2, y2 in the upright image's pixels, falling `scores` [N], `labels` [N], and
-        from a model with masks the bool `masks` [N, H, W].
+        from a model with masks the bool `masks` [N, H, W]. Other heads add `keypoints` [N, K, 3] and
+        `rotated_boxes` [N, 5]: the centre, the width, the height and degrees counter-clockwise.
         """
         columns = self.detect(image).columns()
         return {name: column if isinstance(column, np.ndarray) else column.numpy() for name, column in columns.items()}

@@ -15,7 +15,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from detector.loading.decoding import to_picture
 from detector.portable.detections import Detections
-from detector.reports.shape_pictures import as_array, draw_shapes
+from detector.reports.shape_pictures import as_array, draw_shapes, name_anchors
 
 _SMALL_BOX = 3  # in heights of the text: no name may cover a box with a shorter side
 _FORBIDDEN = 2  # the cost of covering a small box's pixel; another name's pixel costs 1
@@ -56,6 +56,7 @@ def draw_boxes(
     for index in (index for index in drawable if index not in outlined):
         draw.rectangle(corners[index].tolist(), outline=colours[index], width=line)
     small = (corners[:, 2:] - corners[:, :2]).min(1) < _SMALL_BOX * largest_font.size
+    anchors = np.where(small[:, None], corners, name_anchors(columns or {}, corners))
     cost, tags = np.zeros((picture.height, picture.width), np.uint8), []
     for left, top, right, bottom in corners[drawable][small[drawable]].astype(int).tolist():
         cost[top : bottom + 1, left : right + 1] = _FORBIDDEN
@@ -66,7 +67,7 @@ def draw_boxes(
         text += "" if confidences is None else f" {confidences[index]:.2f}"
         tag_font = font(min(largest_font.size, max(11, round((corners[index, 2:] - corners[index, :2]).max() / 3))))
         size = round(tag_font.getlength(text)) + 2 * line, round(tag_font.size * 1.2)
-        if place := _place_tag(corners[index], *size, cost):
+        if place := _place_tag(anchors[index], *size, cost):
             tags.append((place, text, colours[index], tag_font))
     for (left, top, right, bottom), text, colour, tag_font in reversed(tags):  # last, so that no outline crosses a name
         draw.rectangle((left, top, right - 1, bottom - 1), fill=colour)

@@ -52,6 +52,15 @@ def draw_rows(
             kind.draw(picture, shown, [colours[index] for index in having], 1)
 
 
+def name_anchors(columns: Mapping[str, Any], boxes: np.ndarray) -> np.ndarray:
+    """Return the boxes [N, 4] beside which names go. For a rotated box that is its top corner, as a point."""
+    if columns.get("rotated_boxes") is None:
+        return boxes
+    corners = rotated_corners(np.nan_to_num(as_array(columns["rotated_boxes"])))
+    tops = corners[np.arange(len(boxes)), (corners @ np.array([0.2, 1])).argmin(1)]  # of two, the left one
+    return np.tile(tops.clip(boxes[:, :2], boxes[:, 2:]), 2)
+
+
 def shapes_of(result: Mapping[str, Any], size: Size) -> dict[str, Any]:
     """Convert the columns of a result or a target that can be drawn on an image of that size."""
     return {name: kind.of_result(result.get(name), len(result["labels"]), size) for name, kind in DRAWN.items()}

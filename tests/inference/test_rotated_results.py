@@ -72,8 +72,10 @@ def test_tiles_keep_tilted_neighbours_and_find_each_once():
 
 def test_a_rotated_box_is_drawn_in_the_place_of_the_upright_one():
     rotated = torch.tensor([[100.0, 100, 120, 20, 30], [1e30, torch.nan, 1e30, 5, 0]])
-    target = {"boxes": upright(rotated[:1]).expand(2, 4), "labels": torch.tensor([1, 1]), "rotated_boxes": rotated}
+    boxes = torch.cat([upright(rotated[:1]), torch.tensor([[0, 170, 40, 199]])])
+    target = {"boxes": boxes, "labels": torch.tensor([1, 1]), "rotated_boxes": rotated}
     drawn = np.array(detector.draw(torch.zeros(3, 200, 200, dtype=torch.uint8), target, ["a"])).any(2)
     for x, y in box_convert(rotated[0], "cxcywhr", "xyxyxyxy").view(4, 2).long().tolist():
         assert drawn[y - 1 : y + 2, x - 1 : x + 2].any()
     assert not drawn[120:145, 120:160].any()
+    assert not drawn[40:80, 30:70].any() and drawn[52:59, 149:152].mean() > 0.8  # its name stands on its top corner
