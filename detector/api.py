@@ -92,7 +92,7 @@ def predict(
 ) -> list[dict[str, Any]]:
     """Return for each image its `boxes`, `scores` and `labels` on the CPU, their `names`, and a file's `path`.
 
-    `images` is a file, a folder, a glob, a PIL image, an RGB array [H, W, 3], a tensor [3, H, W], or several of these.
+    `images` is a file, a folder, a glob, a PIL image, an array [H, W, C], a tensor [C, H, W], or several of these.
     A video gives a result for every `frame_step`-th frame, with its `frame` from 0 and its `time` in seconds.
     `data` may hold `rename` and `classes`, which merge and select the model's classes. `labels` stay the model's own.
     `keys` are `model.*` keys. A model runs on the device that it is on, and is left as it was.
