@@ -31,8 +31,8 @@ class SampleKeypoints:
 
     def cropped(self, size: Size, boxes: np.ndarray, cut: np.ndarray) -> tuple["SampleKeypoints", np.ndarray]:
         """A point that is cut off is no longer labelled."""
-        is_inside = ((self.points[..., :2] >= 0) & (self.points[..., :2] <= size[::-1])).all(2)
-        return replace(self, points=self.points * is_inside[..., None]), boxes
+        is_inside = np.all((self.points[..., :2] >= 0) & (self.points[..., :2] <= size[::-1]), 2, keepdims=True)
+        return replace(self, points=self.points * is_inside), boxes
 
     def batched(self, boxes: np.ndarray) -> dict[str, np.ndarray]:
         return {"keypoints": self.points.astype(boxes.dtype)}

@@ -181,8 +181,8 @@ def _draw(val: Annotations, per_image: Sequence[Detections], options: ReadOption
 
 def _digest(val: Annotations) -> str:
     names = [val.path(index).name for index in range(len(val))]  # without their folder, which may move
-    columns = np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds
-    columns += tuple(val.objects[name] for name in COORDINATES if name in val.objects)
+    columns = [np.array(names), val.starts, val.boxes, val.category_labels[val.box_categories], val.crowds]
+    columns += [val.objects[name] for name in COORDINATES if name in val.objects]
     outlines = (
         [val.segmentations.text[begin:end] for begin, end in val.segmentations.spans] if val.segmentations else []
     )
