@@ -82,20 +82,20 @@ def ask(side: Any, request: str | None = None) -> Any:
 
 
 def report(results: dict[Contender, list[list[float]]], table: Table) -> None:
-    """Give each of ours beside the peer in its runtime, then our fastest file beside each of the peer's files."""
+    """Give each of ours beside the peer in its runtime and dtype, then our fastest file beside the peer's fp32."""
     seconds = {contender: [one[0] for one in rounds] for contender, rounds in results.items()}
 
-    def against(ours: Contender, runtime: str) -> str:
-        rival = seconds.get((PEER, f"{runtime}, fp32"))
+    def against(ours: Contender, name: str) -> str:
+        rival = seconds.get((PEER, name))
         return speed_up(rival, seconds[ours]) if rival else ""
 
     for (side, name), times in seconds.items():
-        ratio = against((side, name), name.partition(",")[0]) if side == OURS else ""
+        ratio = against((side, name), name) if side == OURS else ""
         table.row(f"{side}, {name}", milliseconds(times), f"{results[side, name][0][1]:.0f}", ratio)
     files = [(side, name) for side, name in seconds if side == OURS and not name.startswith("PyTorch")]
     fastest = min(files, key=lambda contender: statistics.median(seconds[contender]))
     for runtime in ("ONNX Runtime", "OpenVINO"):
-        table.row(f"our fastest ({fastest[1]}), against {runtime}", "", "", against(fastest, runtime))
+        table.row(f"our fastest ({fastest[1]}), against {runtime}, fp32", "", "", against(fastest, f"{runtime}, fp32"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -104,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("val", type=Path, help="as `data.val`: the images, and int8's calibration")
     parser.add_argument(
-        "--yolo", type=Path, help="the Python of an environment with ultralytics, ONNX and both runtimes"
+        "--yolo", type=Path, help="the Python of an environment with ultralytics, nncf, ONNX and both runtimes"
     )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
@@ -140,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 rounds.append(ask(sides[side], name))
 
     sizes = "{} images of {}x{}, run at {}x{}".format(len(images), *images.shape[2:0:-1], *input_size[::-1])
-    setting = f"{sizes}; {'CPU' if options.cpu_time else 'wall'} time. The ratios are speed-ups over fp32."
+    setting = f"{sizes}; {'CPU' if options.cpu_time else 'wall'} time. The ratios are speed-ups."
     report(results, Table(options, setting, ("", "an image", "boxes", f"against {PEER}")))
 
 

@@ -28,7 +28,6 @@ def in_onnx_runtime(path: Path, threads: int) -> Graph:
 
 
 def in_openvino(path: Path, threads: int) -> Graph:
-    sys.modules["openvino_telemetry"] = None  # or importing it would report to its makers
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
@@ -41,6 +40,7 @@ RUNTIMES = {"ONNX Runtime": in_onnx_runtime, "OpenVINO": in_openvino}
 
 def serve(prepare: Callable[[dict[str, Any], np.ndarray], Mapping[str, Detect]]) -> None:
     """Print the names of the detectors. Then answer each name on stdin with one's seconds and boxes for an image."""
+    sys.modules["openvino_telemetry"] = None  # or OpenVINO and its quantiser would report to their makers
     job = json.loads(sys.argv[1])
     images = np.load(job["images"])
     detectors, clock = prepare(job, images), time.process_time if job["cpu_time"] else time.perf_counter

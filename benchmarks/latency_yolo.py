@@ -1,5 +1,6 @@
 """YOLO11n's side of benchmarks/latency.py. Ultralytics is AGPL, so this runs only in an environment of its own."""
 
+import json
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,16 @@ def detect(graph: Graph, input_size: list[int], image: np.ndarray) -> torch.Tens
     return non_max_suppression(torch.as_tensor(graph(pixels)[0]))[0][:, :4] / scale
 
 
+def calibration_set(images: np.ndarray, class_count: int) -> str:
+    """Write the images as a data set without labels, and return its file."""
+    (folder := Path("calibration", "images").absolute()).mkdir(parents=True, exist_ok=True)
+    for number, image in enumerate(images):
+        cv2.imwrite(str(folder / f"{number}.png"), image[..., ::-1])
+    file = folder.with_name("data.yaml")
+    file.write_text(json.dumps({"train": str(folder), "val": str(folder), "nc": class_count}))
+    return str(file)
+
+
 def detectors(job: dict[str, Any], images: np.ndarray) -> dict[str, Detect]:
     ultralytics.settings.update(sync=False)
     torch.manual_seed(0)
@@ -41,7 +52,11 @@ def detectors(job: dict[str, Any], images: np.ndarray) -> dict[str, Detect]:
             module.momentum = 1.0
     with torch.no_grad():
         model.train()(torch.from_numpy(np.concatenate([letterboxed(image, *size)[0] for image in images])))
-    path = Path(yolo.export(format="onnx", imgsz=size, device="cpu"))
+    export, data = partial(yolo.export, imgsz=size, device="cpu"), calibration_set(images, job["classes"])
+    # Each runtime gets the int8 file that Ultralytics makes for it. That of ONNX comes first: it removes the fp32 file.
+    files = {("ONNX Runtime", "int8"): Path(export(format="onnx", quantize=8, data=data))}
+    [files["OpenVINO", "int8"]] = Path(export(format="openvino", quantize=8, data=data)).glob("*.xml")
+    files = dict.fromkeys([(runtime, "fp32") for runtime in RUNTIMES], Path(export(format="onnx"))) | files
     model = model.eval().fuse(verbose=False).to(memory_format=torch.channels_last)
     torch.set_num_threads(job["threads"])  # the export has set its own number
     cv2.setNumThreads(job["threads"])
@@ -50,8 +65,10 @@ def detectors(job: dict[str, Any], images: np.ndarray) -> dict[str, Detect]:
     def in_pytorch(pixels: np.ndarray) -> Any:
         return model(torch.from_numpy(pixels).contiguous(memory_format=torch.channels_last))
 
-    graphs = {"PyTorch": in_pytorch} | {name: open_file(path, job["threads"]) for name, open_file in RUNTIMES.items()}
-    return {f"{name}, fp32": partial(detect, graph, size) for name, graph in graphs.items()}
+    graphs: dict[str, Graph] = {"PyTorch, fp32": in_pytorch}
+    for (runtime, dtype), path in files.items():
+        graphs[f"{runtime}, {dtype}"] = RUNTIMES[runtime](path, job["threads"])
+    return {name: partial(detect, graph, size) for name, graph in graphs.items()}
 
 
 if __name__ == "__main__":
