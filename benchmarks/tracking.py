@@ -61,7 +61,7 @@ def generated_clips(folder: Path, options: argparse.Namespace) -> None:
     frames = labelled_frames(np.random.default_rng(1), 16 if options.toy else 768)
     schedule = {"steps": 1} if options.toy else {"epochs": 8}
     model = options.shapes or train(frames, list(COLOURS), folder / "shapes", experiment="demo", train=schedule)
-    random, length = np.random.default_rng(2), 6 if options.toy else _FRAMES
+    random, length = np.random.default_rng(2), 18 if options.toy else _FRAMES
     clips = {f"{n}.mp4": crossing_paths(random, 2 + n % 2, length) for n in range(1 if options.toy else 20)}
     for name, movers in clips.items():
         write_video(folder / "clips" / name, render(movers, length))
