@@ -50,7 +50,7 @@ def box_iou_rotated(op: Any, boxes: ir.Value, others: ir.Value) -> ir.Value:
 
 def rotated_nms(op: Any, boxes: ir.Value, scores: ir.Value, threshold: float, limit: int) -> ir.Value:
     """Return the positive, distinct `scores` [S, N] of boxes [S, N, 5] with -1 for those that are kept."""
-    kinds = (ir.DataType.INT64, []), (ir.DataType.BOOL, []), (ir.DataType.FLOAT, [None, None])
+    kinds: Any = (ir.DataType.INT64, []), (ir.DataType.BOOL, []), (ir.DataType.FLOAT, [None, None])
     inputs = [ir.val(f"rotated_nms.{name}", *kind) for name, kind in zip(("round", "goes_on", "scores"), kinds)]
     body = ir.Graph(inputs, [], nodes=[], name="rotated_nms")
 

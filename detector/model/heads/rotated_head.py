@@ -47,7 +47,8 @@ class Moments(NamedTuple):
         centres = boxes[..., :2] + (0.5 + deltas[..., :2] / 10) * sizes
         spreads = (deltas[..., 2:4] / 5).clamp(-_MOST_GROWTH, _MOST_GROWTH).exp() * sizes
         slant = (deltas[..., 4] / 2).clamp(-_MOST_SLANT, _MOST_SLANT)
-        return Moments(*centres.unbind(-1), *spreads.unbind(-1), slant, 1 + deltas[..., 5], deltas[..., 6])
+        (x, y), (spread_x, spread_y) = centres.unbind(-1), spreads.unbind(-1)
+        return Moments(x, y, spread_x, spread_y, slant, 1 + deltas[..., 5], deltas[..., 6])
 
     def rectangles(self) -> Tensor:
         """Return the rotated boxes [..., 5], turned by at most 45 degrees."""
