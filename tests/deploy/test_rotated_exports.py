@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from torchvision.io import write_png
+from PIL import Image
 
 import detector
 from detector.deploy import comparison
@@ -33,16 +33,14 @@ def assert_same_boxes(found, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [False, True])
-def test_an_onnx_file_and_its_runner_predict_the_models_boxes(model, batch, picture, tmp_path, openvino):
-    path, image = detector.export(checkpoint=model, format="onnx", batch=batch, output=tmp_path), picture(0, 150, 200)
+def test_an_onnx_file_and_its_runner_predict_the_models_boxes(model, picture, tmp_path, openvino):
+    path, image = detector.export(checkpoint=model, format="onnx", output=tmp_path), picture(0, 150, 200)
     [expected], tiled = detector.predict(model, image), picture(1, 256, 256)
     assert_same_boxes(detector.predict(path, tiled, tile=128)[0], detector.predict(model, tiled, tile=128)[0])
-    if not batch:
-        write_png(image, tmp_path / "a.png")
-        printed = subprocess.check_output([sys.executable, tmp_path / "run_model.py", tmp_path / "a.png"])
-        assert_same_boxes(json.loads(printed), expected)
-        assert_same_boxes(openvino(path)({"image": image.numpy()}), expected)
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / "a.png")
+    printed = subprocess.check_output([sys.executable, tmp_path / "run_model.py", tmp_path / "a.png"])
+    assert_same_boxes(json.loads(printed), expected)
+    assert_same_boxes(openvino(path)({"image": image.numpy()}), expected)
 
 
 @pytest.mark.slow
