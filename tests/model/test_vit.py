@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 import detector
@@ -9,6 +10,7 @@ from benchmarks.counting import count_ops, saved_bytes
 from detector.config.training import RunConfig, TrainConfig
 from detector.training.optimizer import make_optimizer
 from detector.training.step import Stepper
+from tests.model.test_fake_cuda import Recorder, cuda_autocast  # noqa: F401
 from tests.training.test_step import CPU, make_batch
 
 timm = pytest.importorskip("timm")
@@ -134,3 +136,18 @@ def test_the_recipe_trains_and_resumes_on_tiles_with_masks_and_opens_without_a_d
     assert "resumed at step 2" in run("train", "resume=run", "train.steps=3")
     [found] = detector.predict("run", torch.zeros(3, 100, 150, dtype=torch.uint8), device="cpu", score_threshold=0)
     assert len(found["boxes"]) == len(found["masks"]) > 0
+
+
+def test_on_a_gpu_attention_is_in_fp16_and_the_tokens_between_blocks_in_fp32(cuda_autocast):  # noqa: F811
+    torch.set_autocast_dtype("cuda", torch.float16)
+    backbone, seen = build().backbone, set()
+    for block in backbone.body.blocks:
+        block.register_forward_hook(lambda _, inputs, tokens: seen.add(("tokens", tokens.dtype)))
+        block.attn.register_forward_hook(lambda _, inputs, tokens: seen.add(("attention", tokens.dtype)))
+    with FakeTensorMode(), torch.no_grad():
+        weights = {name: torch.empty(one.shape, device="cuda") for name, one in backbone.named_parameters()}
+        images = torch.empty(2, 3, 576, 768, dtype=torch.float16, device="cuda")
+        with Recorder() as recorder:
+            maps = torch.func.functional_call(backbone, weights, images)
+    assert seen == {("tokens", torch.float32), ("attention", torch.float16)} and not recorder.blocking_copies
+    assert [(one.dtype, 768 // one.shape[3]) for one in maps] == [(torch.float16, stride) for stride in (4, 8, 16, 32)]
