@@ -297,3 +297,24 @@ def test_any_bands_are_resized_and_shown(count):
     expected = [resize_bilinear(np.dstack([band] * 3), 9, 11, True)[..., 0] for band in planes(pixels)]
     same(resize_bilinear(pixels, 9, 11, True), np.dstack(expected))
     assert (as_picture(pixels).mode, as_picture(pixels).size) == ("RGB", (64, 48))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("f4", -8888), ("f4", -9999.9), ("f4", 65535), ("f4", 1e20), ("i2", 32767), ("u2", 0)]
+)
+@pytest.mark.parametrize("rows", [1, 30])
+def test_an_unusual_mark_far_from_the_data_sets_no_range(tiff, dtype, fill, rows):
+    values, expected = (GREY + np.uint16(7000)).astype(dtype), GREY.copy()
+    values[-rows:], expected[-rows:] = fill, 255 * (fill > 0)
+    same(read(tiff(values))[..., 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((48, 64, 40), {}), ((1, 48, 64, 5), {}), ((16, 16, 50), {}), ((16, 20, 50), {"metadata": {"axes": "YXC"}})],
+)
+def test_an_array_with_its_many_bands_last(tiff, shape, options):
+    values = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    same(read(tiff(values, **options), shape[-1]), values.reshape(shape[-3:]))
+    with pytest.raises(UserError, match=f"model.channels={shape[-1]}"):
+        read(tiff(values, **options))

@@ -113,7 +113,7 @@ def test_a_run_takes_the_bands_of_its_images(train, run, tmp_path, bands, write,
 
 def test_resuming_and_fine_tuning_follow_the_bands(train, run, shapes, tmp_path):
     stack = write_set(tmp_path / "stack", 5, write=paged)
-    assert "If they are bands, train with model.channels=5" in train(stack, status=2)
+    assert "pixels, train with model.channels=5" in train(stack, status=2)
     first = train(stack, "model.channels=5").backbone.conv1.weight
     run("train", "resume=run", "train.steps=3")
     assert "model.channels was 5, not 4" in run("train", "resume=run", "model.channels=4", status=2)

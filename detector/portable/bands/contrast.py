@@ -6,6 +6,8 @@ Range = tuple[float, float]  # the values that become black and white
 
 # What programs write for "no data", often without saying so. Each counts as that only below all other values.
 _USUAL_NO_DATA = (-(2**31), -(2**31) + 1, -999_999, -99_999, -32_768, -32_767, -9999, -999)
+_HIGH_NO_DATA = (9999, 32_767, 65_535, 99_999, 999_999)
+_FAR = 8  # times the spread of the other values, which would leave those under 30 levels
 _HUGE = 1e30  # the others are the ends of float32
 _LEAST_SHARE = 0.25  # of the 256 levels, which a band gets however faint it is beside the others
 
@@ -43,6 +45,12 @@ def _extent(samples: np.ndarray, without_strays: bool) -> Range:
     lowest, highest = float(samples.min()), float(samples.max())
     if not without_strays:
         return lowest, highest
+    # One value far from all others, of a kind that people choose, marks missing data. It ends up black or white.
+    for mark in [lowest] * (lowest <= 0) + [highest] * (highest in _HIGH_NO_DATA or highest > _HIGH_NO_DATA[-1]):
+        rest = samples[samples != mark]
+        least, most = (float(rest.min()), float(rest.max())) if rest.size else (mark, mark)
+        if 0 < _FAR * (most - least) < max(least - mark, mark - most):
+            samples, lowest, highest = rest, least, most
     low, high = np.quantile(samples.astype(np.result_type(samples.dtype, np.float32)), [0.001, 0.999]).tolist()
     margin = high - low or np.inf
     return max(lowest, low - margin), min(highest, high + margin)

@@ -79,25 +79,27 @@ def _tiff_raster(tiff: Any) -> Raster | None:
         raise ValueError("it is cut off")
 
     parts = pages if count == len(pages) else tiff.series[:1]  # a large stack may describe its first page alone
-    size, bands = (first.imagelength, first.imagewidth), sum(part.size for part in parts)
-    # Given an array [H, W, bands] and no more, tifffile writes each row as a page.
-    rows_are_pages = axes == "QYX" and shape[2] <= _MOST_BANDS_AS_COLUMNS and shape[2] < min(shape[:2])
-    if rows_are_pages:
-        size, count = (shape[0], shape[1]), 1
-    bands //= size[0] * size[1]
+    size, turned = (first.imagelength, first.imagewidth), _size_if_rows_are_pages(axes, shape, first)
+    size, count = (turned, 1) if turned else (size, count)
+    bands = sum(part.size for part in parts) // (size[0] * size[1])
     orientation = first.tags.valueof(_ORIENTATION, 1)
     orientation = int(orientation) if orientation in range(1, 9) else 1
 
     def read() -> np.ndarray:
         with _as_value_errors():
-            planes = [_as_bands(part, size) for part in parts] if not rows_are_pages else [tiff.series[0].asarray()]
+            planes = (
+                [tiff.series[0].asarray().reshape(*size, -1)] if turned else [_as_bands(one, size) for one in parts]
+            )
         return upright(planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2), orientation)
 
-    others = [axis for axis in axes if axis not in "YXSCE"] if count > 1 else []
+    may_be_stack = count > 1 or (turned and bands > _MOST_BANDS_AS_COLUMNS)
+    others = [axis for axis in axes if axis not in "YXSCE"] if may_be_stack else []
     named = " and ".join(_STACK_AXES[axis] for axis in others if axis in _STACK_AXES)
     is_colour = first.photometric in (_RGB, _YCBCR) and first.samplesperpixel >= 3
+    height, width = size[::-1] if orientation >= 5 else size
     return Raster(
-        *(size[::-1] if orientation >= 5 else size),
+        height,
+        width,
         bands=bands,
         read=read,
         is_colour=is_colour,
@@ -107,6 +109,16 @@ def _tiff_raster(tiff: Any) -> Raster | None:
         stack=named or (UNNAMED_PAGES if others else ""),
         no_data=float(str(first.tags.valueof(_NO_DATA)).replace(",", ".")) if first.tags.valueof(_NO_DATA) else None,
     )
+
+
+def _size_if_rows_are_pages(axes: str, shape: tuple[int, ...], page: Any) -> tuple[int, int] | None:
+    """Given an array [H, W, bands] and no layout, tifffile writes each row as a page. Return H and W if it has."""
+    while len(shape) > 3 and shape[0] == 1:
+        axes, shape = axes[1:], shape[1:]
+    if axes not in ("QYX", "YXC", "YXS", "YXE") or shape[1:] != page.shape:
+        return None
+    height, width, bands = shape
+    return (height, width) if axes != "QYX" or bands < min(height, width) or height == width != bands else None
 
 
 def _full_size_pages(tiff: Any) -> list[Any]:

@@ -54,9 +54,11 @@ class Raster:
             cause = (
                 "that may be bands, depths or times" if self.stack == UNNAMED_PAGES else f"that it calls {self.stack}"
             )
+            count = self.pages if self.pages > 1 else self.bands
             return UserError(
-                f"{name} is a stack of {self.pages} pages {cause}, and the model {takes}. "
-                f"If they are bands, train with model.channels={self.bands}. Otherwise save each page as a file."
+                f"{name} is a stack of {count} pages {cause}, and the model {takes}. "
+                f"If they are bands of {self.width}x{self.height} pixels, train with model.channels={self.bands}. "
+                "Otherwise save each page as a file."
             )
         last = ", of which the last does not behave as transparency" * (self.alpha != "no" and self.may_fit(channels))
         return UserError(
