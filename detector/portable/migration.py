@@ -22,7 +22,7 @@ Change = Callable[[Mapping[str, Any]], object]
 # What an earlier format means by a key that it lacks. The runner has no ModelConfig whose defaults would say so.
 _MODEL_KEYS = {"tile": None, "tile_overlap": 0.25, "contrast": None, "agnostic_nms": False}
 _MODEL_KEYS |= {"masks": False, "aligned_masks": True, "channels": None}
-_DATA_KEYS = {"holdout": "seed"}
+_DATA_KEYS = {"holdout": "seed", "crowds": "ignore", "mask_values": "objects", "class_attribute": ""}
 
 
 def migrated_file(content: Mapping[str, Any], path: Path) -> dict[str, Any]:

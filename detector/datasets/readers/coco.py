@@ -215,6 +215,7 @@ def _single_objects(marked: np.ndarray, rows: Records, owners: np.ndarray) -> np
         return np.zeros_like(marked)
     masks = np.bincount(classes, is_mask)
     are_most = (masks >= 2) & (masks > np.bincount(classes) / 2)
+    are_most |= are_most.any() and is_mask.mean() > 0.5  # then a rare class's one mask is no crowd either
     return is_mask & (from_cvat | are_most[classes])
 
 

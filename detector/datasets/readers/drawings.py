@@ -93,11 +93,15 @@ def cut_holes(entry: Entry, reading: Reading) -> None:
         return
     reading.problems.add(HOLE_NOTE, entry.image, len(holes))
     rows, bounds = np.array([*holes]), _bounds([*holes.values()])
+    are_unused = np.ones(len(rows), bool)
     for row, one in enumerate(shapes):
         if one.outline and row not in holes:
             [own] = _bounds([one])
-            above = rows[(rows > row) & (bounds[:, :2] < own[2:]).all(1) & (bounds[:, 2:] > own[:2]).all(1)]
-            shapes[row] = _without(one, [_outline(holes[other]) for other in above]) if len(above) else one
+            cuts = (rows > row) & (bounds[:, :2] < own[2:]).all(1) & (bounds[:, 2:] > own[:2]).all(1)
+            # One that was drawn first, on nothing, is meant for the outline that is then drawn around it.
+            cuts |= are_unused & (bounds[:, :2] > own[:2]).all(1) & (bounds[:, 2:] < own[2:]).all(1)
+            are_unused &= ~cuts
+            shapes[row] = _without(one, [_outline(holes[other]) for other in rows[cuts]]) if cuts.any() else one
     entry.objects = [one for row, one in enumerate(shapes) if row not in holes]
 
 

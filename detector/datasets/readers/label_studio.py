@@ -62,7 +62,8 @@ def _images(data: dict[str, Any]) -> dict[str, list[str]]:
     """Return the paths of a task's images by their key. A key may hold a list of them."""
     paths = {key: [*map(_path, value if isinstance(value, list) else [value])] for key, value in data.items()}
     images = {key: own for key, own in paths.items() if own and own[0].lower().endswith(IMAGE_SUFFIXES)}
-    return images or {"image": paths["image"]}
+    addresses = {key: own for key, own in images.items() if "/" in own[0]}  # a bare name beside one is only a note
+    return addresses or images or {"image": paths["image"]}
 
 
 def _path(address: object) -> str:
@@ -129,7 +130,7 @@ def _is_point(value: dict[str, Any]) -> bool:
 
 def _class_of(region: list[Result], image: str, reading: Reading) -> str:
     """Return the value of the control that data.class_attribute names, or else of the likeliest."""
-    wanted, found = reading.config.class_attribute, []
+    wanted, found = reading.config.class_attribute or None, []
     for result in region:
         for key, values in result["value"].items():
             is_wanted = wanted == result.get("from_name") and key in ("choices", "text")
@@ -145,7 +146,7 @@ def _class_of(region: list[Result], image: str, reading: Reading) -> str:
 def _name_if_classless(entries: list[Entry], path: Path, reading: Reading) -> None:
     shapes = [one for entry in entries for one in entry.objects if not one.unread]
     if shapes and not any(one.name for one in shapes):
-        if (wanted := reading.config.class_attribute) not in (None, "none"):
+        if (wanted := reading.config.class_attribute) not in (None, "", "none"):
             raise UserError(f"data.class_attribute: no region of {path} has a value with the from_name {wanted!r}.")
         reading.problems.add("files whose regions have no labels, read as the one class 'object'", path.name)
         for entry in entries:

@@ -27,6 +27,7 @@ from detector.errors import UserError
 
 # Attributes that may hold the class, the likeliest first.
 _CLASS_ATTRIBUTES = ("class", "classes", "label", "labels", "category", "type", "species", "object", "objects", "name")
+_DEFAULTS = (["not_defined"], ["undefined"], ["unknown"])  # of the attributes in VIA's sample project
 _COLUMNS = ("filename", "regionshapeattributes", "regionattributes")
 
 
@@ -155,7 +156,12 @@ def _class_attributes(regions: list[_Region], path: Path, reading: Reading) -> l
                 f"data.class_attribute: the regions of {path} have {some([*values]) or 'none'}, not {wanted}."
             )
         return [wanted] if wanted in values else []
+    if wanted == "" and values:  # a run of format 3 or earlier took a usual name, or else the most often filled in
+        common = [key for key in values if 2 * len(values[key]) > len(regions)] or [*values]
+        usual = [key for name in _CLASS_ATTRIBUTES for key in common if key.strip().lower() == name]
+        return usual[:1] or [max(sorted(common), key=lambda key: len(values[key]))]
 
+    values = {key: own for key, own in values.items() if not all(one in _DEFAULTS for one in own)}
     ranks = {key: _rank(key) for key in values}
     likely = [key for key in values if ranks[key] < _CLASS_ATTRIBUTES.index("name") or _may_be_classes(values[key])]
     common = [key for key in likely if 2 * len(values[key]) > len(regions)]

@@ -54,24 +54,26 @@ def row_objects(rows: Sequence[Row], names: Sequence[str], has_keypoints: bool, 
 def _extras(rows: Sequence[Row]) -> list[int]:
     """Count the numbers after each row's shape. Two of them, a score and a track id, look like one more point.
 
-    An id over 1 is no coordinate. An id of 1 may be the image's lower edge, so the other rows decide.
+    An id over 1, or of -1, is no coordinate. One of 0 or 1 may be the image's edge, so the other rows decide.
     """
     even = [row for row in rows if len(row.values) >= 6 and len(row.values) % 2 == 0]
-
-    def may_be_tracked(row: Row) -> bool:
-        *shape, score, track = row.values
-        return track >= 1 and track.is_integer() and 0 <= score <= 1 and max(shape) < 2
-
-    untracked = {id(row.entry) for row in even if not may_be_tracked(row)}
-    has_ids = any(may_be_tracked(row) and row.values[-1] > 1 for row in even)
+    tracks = {id(row): _track(row.values) for row in even}
+    has_ids = bool({*tracks.values()} - {None, 0, 1})
     # One object through a clip. An outline that the edge cuts would have other points on it.
-    has_ids |= not untracked and len(even) > 2 and not all(1 in row.values[1:-2:2] for row in even)
-    tracked = {
-        id(row)
-        for row in even
-        if has_ids and may_be_tracked(row) and (row.values[-1] > 1 or id(row.entry) not in untracked)
-    }
-    return [2 if id(row) in tracked else len(row.values) % 2 * (len(row.values) > 4) for row in rows]
+    is_one_track = len(even) > 2 and all(row.values[-1] == 1 and tracks[id(row)] is not None for row in even)
+    has_ids |= is_one_track and not all(1 in row.values[1:-2:2] for row in even)
+    untracked = {id(row.entry) for row in even if tracks[id(row)] is None}
+    tracked = {id(row) for row in even if tracks[id(row)] not in (None, 0, 1) or id(row.entry) not in untracked}
+    return [2 if has_ids and id(row) in tracked else len(row.values) % 2 * (len(row.values) > 4) for row in rows]
+
+
+def _track(values: Sequence[float]) -> float | None:
+    """Return the id, if the last two numbers may be a score and an id, in either order."""
+    *shape, first, second = values
+    for score, track in (first, second), (second, first):
+        if track >= -1 and track.is_integer() and 0 <= score <= 1 and max(shape) < 2:
+            return track
+    return None
 
 
 def keypoint_shape(rows: Sequence[Row], path: Path, settings: dict[str, Any], reading: Reading) -> Sequence[int]:

@@ -213,3 +213,9 @@ def test_masks_that_are_plainly_single_objects_are_no_crowds(coco, load_coco, si
     coco["annotations"] = [row] * singles + [mask] * masks + coco["annotations"][1:]
     assert load_coco(coco)[0].crowds.sum() == crowds
     assert load_coco(coco, crowds="ignore")[0].crowds.sum() == masks
+
+
+def test_among_single_masks_a_rare_class_is_no_crowd(coco, load_coco):
+    mask = coco["annotations"][0] | {"iscrowd": 1, "segmentation": {"size": [60, 100], "counts": [610, 20, 5370]}}
+    coco["annotations"] = [mask | {"category_id": coco["categories"][place]["id"]} for place in (0, 0, 1)]
+    assert load_coco(coco)[0].crowds.tolist() == [False] * 3

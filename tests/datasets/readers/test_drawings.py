@@ -125,3 +125,8 @@ def test_a_coco_files_background_polygons_cut_holes(coco, write, write_image, lo
     assert np.array_equal(masks[0], [filled(LEFT) & ~filled(HOLE)])
     assert (split.classes, split.areas.tolist()) == (("cat",), [1200])
     assert load_masks("set.json", classes=("cat", "background"))[1].classes == ("cat", "background")
+
+
+def test_a_hole_may_be_drawn_first_and_then_cuts_one_outline(draw, load_masks):
+    draw(("polygon", "background", HOLE, None), ("polygon", "washer", LEFT, None), ("polygon", "bolt", LEFT, None))
+    assert np.array_equal(load_masks(".")[0][0], [filled(LEFT) & ~filled(HOLE), filled(LEFT)])

@@ -68,6 +68,7 @@ def test_addresses(write, whole, address):
     [
         ({"guide": "a.png", "left": "b.png"}, {"to_name": "left"}, {"b.png": 1}),
         ({"guide": "a.png", "image_url": "b.png"}, {"to_name": "img"}, {"b.png": 1}),
+        ({"file": "b.png", "captioning": "s3://set/b.png"}, {"to_name": "image"}, {"b.png": 1}),
         ({"pages": ["a.png", "b.png"]}, {"to_name": "image", "item_index": 1}, {"a.png": 0, "b.png": 1}),
     ],
 )

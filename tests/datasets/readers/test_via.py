@@ -6,6 +6,7 @@ import math
 import pytest
 
 from detector.errors import UserError
+from detector.portable.migration import migrated_run_config
 from tests.datasets.readers.common import BOX, ONE_CAT
 
 pytestmark = pytest.mark.usefixtures("two_images")
@@ -105,3 +106,15 @@ def test_a_closed_polyline_is_an_object(write, whole):
     line = {"name": "polyline", "all_points_x": [10, 50, 50, 10, 12], "all_points_y": [20, 20, 60, 60, 23]}
     write("via.json", via([(line, {"class": "cat"})]))
     assert whole(".")[0] == ONE_CAT
+
+
+def test_attributes_left_at_the_sample_projects_defaults_are_no_class(write, whole):
+    write("via.json", via([(RECT, {"name": "not_defined", "type": "unknown", "animal": "cat"})]))
+    assert whole(".")[0] == [[("cat", BOX)], []]
+
+
+def test_an_earlier_run_keeps_the_attribute_that_it_took(write, whole, tmp_path):
+    write("via.json", via([(RECT, {"colour": "red", "animal": "cat"})]))
+    with pytest.raises(UserError, match="could be any of the attributes"):
+        whole(".")
+    assert whole(".", **migrated_run_config({"format_version": 3}, tmp_path)["data"])[0] == [[("cat", BOX)], []]

@@ -17,15 +17,25 @@ def rows(write, write_image):
 
 
 @pytest.mark.parametrize("shape", [BOX, CORNERS])
-@pytest.mark.parametrize("ends", [[".9 1", ".8 2", ".7"], [".9 1", ".8 1", ".7 1"], [".9", ".8", "7"]])
+@pytest.mark.parametrize(
+    "ends",
+    [
+        [".9 1", ".8 2", ".7"],
+        [".9 1", ".8 1", ".7 1"],
+        [".9", ".8", "7"],
+        [".9 0", ".8 -1", ".7 1"],
+        ["1 .9", "2 .8", "30 .7"],
+    ],
+)
 def test_scores_and_tracks_are_no_points(rows, whole, shape, ends):
     rows(*(f"{shape} {end}" for end in ends))
     found, notes = whole(".")
     assert found == [[("cat", [10, 15, 50, 45])]] * 3 and "a score or a track id, read without them: 3" in notes
 
 
-def test_polygons_that_end_on_the_lower_edge_stay_whole(rows, load_masks):
-    rows(*["0 .1 .5 .5 .5 .5 1 .1 1"] * 3)
+@pytest.mark.parametrize("row", ["0 .1 .5 .5 .5 .5 1 .1 1", "0 .1 .5 .5 .5 .5 0 .1 0", "0 0 .2 .4 .2 .4 .7 0 .7"])
+def test_polygons_that_end_on_an_edge_stay_whole(rows, load_masks, row):
+    rows(*[row] * 3)
     assert [masks.sum() for masks in load_masks(".")[0]] == [40 * 30] * 3
 
 
