@@ -1,6 +1,8 @@
 """Masks as image files: a value for each object or for each class, a binary mask, or one file an object."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -8,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from detector.datasets.locate import files_in, stem_of
+from detector.datasets.locate import files_in, folders_in, split_of, stem_of
 from detector.datasets.parsing import read_lines
 from detector.datasets.problems import some
-from detector.datasets.readers.entries import Entry, Instance, from_entries
+from detector.datasets.readers.entries import Entry, Instance, from_entries, ignored_as_crowds
 from detector.datasets.readers.mask_background import object_values
 from detector.datasets.readers.mask_classes import ValueNames, class_names, read_value_names
 from detector.datasets.readers.mask_files import WHITES, MaskFile, read_mask_file
@@ -21,9 +23,14 @@ from detector.errors import UserError
 from detector.portable.images import IMAGE_SUFFIXES, probe_image
 from detector.portable.masks import Masks, Size
 
-_CLASS = "object"
+_CLASS, _UNLABELLED = "object", "unlabelled"
+_ENOUGH_MASKS = 32  # to tell a set's background
 
-Named = tuple[Masks, list[str]]  # masks, and the class of each
+
+class Named(NamedTuple):
+    masks: Masks
+    classes: list[str]  # of each mask
+    unlabelled: Sequence[Sequence[float]]  # boxes
 
 
 class Kind(NamedTuple):
@@ -58,7 +65,7 @@ def read_label_images(source: Source, reading: Reading) -> Parsed:
     classes: list[str] = []
     for kind, files in kinds.items():
         names = read_value_names(kind.class_list, reading) if kind.class_list else None
-        named |= _named_masks(files, kind, names, reading)
+        named |= _named_masks(files, source.path, kind, names, reading)
         classes += names.classes if names and kind.meaning != "objects" else []
     subsets, entries = _subsets(source, reading), []
     for index, size in sizes.items():
@@ -66,8 +73,22 @@ def read_label_images(source: Source, reading: Reading) -> Parsed:
         entries.append(
             Entry(str(pair.image), size, _objects(pair, named, reading), subset=subsets.get(pair.image.stem, ""))
         )
-    classes = classes or [_CLASS] * (not any(entry.objects for entry in entries))
+    found = {one.name for entry in entries for one in entry.objects} - {_UNLABELLED}
+    classes = [*dict.fromkeys([*classes, *sorted(found)])] or [_CLASS]
+    ignored_as_crowds(entries, {_UNLABELLED}, classes, source.path, reading)
     return from_entries(source, entries, reading, classes)._replace(located=True)
+
+
+def _training_masks(folder: Path, reading: Reading) -> list[MaskFile]:
+    """Read some masks of the train split beside a val or test split, whose own few may all be close-ups or blank."""
+    if split_of(folder.name) in ("val", "test"):
+        for train in (one for one in folders_in(folder.parent) if split_of(one.name) == "train"):
+            with suppress(UserError):
+                homes = [one.parent / train.name for one in reading.image_folders if split_of(one.name)]
+                quiet = Reading(reading.config, likely_folders=[home for home in homes if home.is_dir()])
+                paths = [path for pair in find_pairs(train, quiet) for path in pair.masks[:1]]
+                return [read_mask_file(path, quiet) for path in paths[:: 1 + len(paths) // _ENOUGH_MASKS]]
+    return []
 
 
 def _subsets(source: Source, reading: Reading) -> dict[str, str]:
@@ -117,11 +138,15 @@ def _report(faults: list[str], count: int, folder: Path, reading: Reading) -> No
         reading.problems.add("images that are damaged or whose masks cannot be used, left out", faults[0], len(faults))
 
 
-def _named_masks(files: list[MaskFile], kind: Kind, names: ValueNames | None, reading: Reading) -> dict[Path, Named]:
+def _named_masks(
+    files: list[MaskFile], folder: Path, kind: Kind, names: ValueNames | None, reading: Reading
+) -> dict[Path, Named]:
     """Return each file's objects."""
     only_class = names.classes[0] if names and len(names.classes) == 1 else None
     are_classes = kind.meaning == "classes" or (kind.meaning == "auto" and names is not None)
-    files = object_values(files, names if are_classes else None, are_classes, reading)
+    are_few = len(files) < _ENOUGH_MASKS and all(len(file.values) <= 1 for file in files)
+    peers = _training_masks(folder, reading) if are_few else []
+    files = object_values(files, peers, names if are_classes else None, are_classes, reading)
     is_binary = all(len(file.values) <= 1 for file in files)
     if names and only_class and (is_binary or (kind.meaning == "auto" and not names.states_values)):
         are_classes = False  # a list of one class also lies beside binary masks, and beside numbered objects
@@ -132,13 +157,13 @@ def _named_masks(files: list[MaskFile], kind: Kind, names: ValueNames | None, re
     found = {}
     for file in files:
         classes = class_names(file, names) if are_classes else [only_class or _CLASS] * len(file.values)
-        found[file.path] = file.masks, classes
+        found[file.path] = Named(file.masks, classes, file.unlabelled)
         if kind.stays_whole or not classes:
             continue
         parts, owners = file.masks.parts()
         is_white = len(file.values) == 1 and file.values[0] in (0, *WHITES)
         if are_classes or is_white or (is_binary and reading.config.mask_values != "objects"):
-            found[file.path] = parts, [classes[owner] for owner in owners]
+            found[file.path] = Named(parts, [classes[owner] for owner in owners], file.unlabelled)
             what = f"masks of the classes in {names.path.name}" if names else "masks of classes"
             how = "read as one object for each connected region, so touching objects are one"
             reading.problems.add(f"{what if are_classes else 'binary masks'}, {how}", file.path)
@@ -159,19 +184,20 @@ def _note_shifted_list(names: ValueNames, files: list[MaskFile], reading: Readin
 def _objects(pair: Pair, named: dict[Path, Named], reading: Reading) -> list[Instance]:
     objects = []
     for path in pair.masks:
-        masks, classes = named[path]
+        masks, classes, unlabelled = named[path]
         if pair.file_per_object and not classes:
             reading.problems.add("mask files without an object, left out", path)
         elif pair.file_per_object:
             masks, classes = masks.merge(np.zeros(len(masks), int), 1), [classes[masks.areas().argmax()]]
         elif pair.class_map:
-            classes = _classes_under(masks, *named[pair.class_map])
+            classes = _classes_under(masks, *named[pair.class_map][:2])
         outlines = masks.rle() if reading.keeps_outlines else [None] * len(masks)
         for name, (x1, y1, x2, y2), outline in zip(classes, masks.boxes().tolist(), outlines):
             if name:
                 objects.append(Instance(name, (x1, y1, x2 - x1, y2 - y1), outline=outline))
             else:
                 reading.problems.add("objects where the mask of the classes has background, left out", path)
+        objects += [Instance(_UNLABELLED, box) for box in unlabelled]
     return objects
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from PIL import Image
 
 from detector.datasets.readers.mask_classes import ValueNames
 from detector.datasets.readers.mask_files import COLOUR, WHITES, MaskFile, as_key, colour_values
@@ -11,24 +12,31 @@ from detector.datasets.readers.source import Reading
 from detector.portable.masks import Masks
 
 _VOID, _VOID_COLOUR = 255, int(colour_values((224, 224, 192)))  # VOC's band of unlabelled pixels around each object
+_BLOCK = 8  # pixels. VOC's band is 5 wide, so it fills no such square
 
 
 def object_values(
-    files: list[MaskFile], names: ValueNames | None, are_classes: bool, reading: Reading
+    files: list[MaskFile], peers: list[MaskFile], names: ValueNames | None, are_classes: bool, reading: Reading
 ) -> list[MaskFile]:
-    """Keep of each file the values that stand for objects."""
+    """Keep of each file the values that stand for objects. `peers` are further masks of the set, to judge by."""
     listed = names.names if names else {}
-    background = _background(files, listed, reading)
-    files = [file if background == 0 else file.with_zero() for file in files]
-    files = [file.select(file.values != background) for file in files]
+    backgrounds = _backgrounds([*files, *peers], listed, reading)[: len(files)]
+    for file, background in zip(files, backgrounds):
+        if background and reading.config.mask_background is None:
+            kind = (
+                f"masks whose background is {as_key(background)}, as the borders show (data.mask_background=0 if not)"
+            )
+            reading.problems.add(kind, file.path)
+    files = [file if background == 0 else file.with_zero() for file, background in zip(files, backgrounds)]
+    files = [file.select(file.values != background) for file, background in zip(files, backgrounds)]
     if names:  # in black on white, the black that a list calls background is its one class
-        kept = [0] * (len(names.classes) == 1)
+        kept = [0] * (len(names.classes) == 1) + names.voids
         files = [file.select(np.isin(file.values, kept) | (np.array(names.of(file), object) != "")) for file in files]
-    voids, found = list(_void_values(files, are_classes) - listed.keys()), []
+    voids, found = [*(_void_values(files, are_classes) - listed.keys()), *(names.voids if names else ())], []
     for file in files:
         if (is_void := np.isin(file.values, voids)).any():
-            file = file.select(~is_void)
-            reading.problems.add("masks that mark pixels as unlabelled, which are taken for background", file.path)
+            file = file.select(~is_void)._replace(unlabelled=_wide_regions(file.masks[is_void]))
+            reading.problems.add("masks that mark pixels as unlabelled, which are no objects", file.path)
         shares = _border_shares(file.masks)
         if reading.config.mask_background is None and shares.max(initial=0) > 0.75:
             key = f"data.mask_background={as_key(int(file.values[shares.argmax()]))}"
@@ -43,6 +51,14 @@ def object_masks(file: MaskFile) -> Masks:
     """Return the objects of a file that is known to be numbered as VOC's are."""
     firsts = [value for value, index in file.indices.items() if index == 0]
     return file.masks[~np.isin(file.values, [*firsts, *_void_values([file], are_classes=False)])]
+
+
+def _wide_regions(void: Masks) -> list[list[float]]:
+    """Return the boxes where a void is more than an outline, and so may hide objects."""
+    blocks = np.asarray(Image.fromarray((void.label_image() > 0) * np.uint8(255)).reduce(_BLOCK)) == 255
+    corners = Masks.from_label_image(blocks)[0].parts()[0].boxes().reshape(-1, 2, 2) * _BLOCK
+    corners = (corners + np.array([[-_BLOCK // 2], [_BLOCK // 2]])).clip(0, void.size[::-1])
+    return [[x1, y1, x2 - x1, y2 - y1] for (x1, y1), (x2, y2) in corners.tolist()]
 
 
 def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
@@ -62,21 +78,31 @@ def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
     return voids
 
 
-def _background(files: Sequence[MaskFile], listed: Mapping[int, str], reading: Reading) -> int | None:
-    """Return the background's value: 0, unless another plainly surrounds the rest. None if a list has another."""
+def _backgrounds(files: Sequence[MaskFile], listed: Mapping[int, str], reading: Reading) -> Sequence[int | None]:
+    """Return each file's background. None if a list has another than 0."""
     if (named := reading.config.mask_background) is not None:
-        return int(colour_values(np.atleast_1d(named)))
+        return [int(colour_values(np.atleast_1d(named)))] * len(files)
     if listed.get(0) and not all(listed.values()):
-        return None
+        return [None] * len(files)
     mixed = [file for file in files if len(file.masks) + _has_zero(file) > 1]  # the others may be all object
+    usual, own = _background(mixed, listed), {}
+    if not listed and all(len(file.values) == 1 and file.values[0] in WHITES for file in mixed):
+        # Where no object runs far along the border, white that lines it is an inverted mask and no close-up.
+        shares = np.array([_border_shares(file.masks)[0] for file in mixed])
+        if (np.minimum(shares, 1 - shares) <= 0.2).all():
+            plain = [(file, share, _background([file], listed)) for file, share in zip(mixed, shares)]
+            own = {file.path: value for file, share, value in plain if value or share < 0.5}
+    return [own.get(file.path, usual) for file in files]
+
+
+def _background(mixed: Sequence[MaskFile], listed: Mapping[int, str]) -> int:
+    """Return the background's value: 0, unless another plainly surrounds the rest."""
     borders: Counter[int] = Counter({0: 0})
     for file in mixed:
         shares = _border_shares(file.masks)
         borders.update({0: 1 - shares.sum(), **dict(zip(file.values.tolist(), shares))})
     value = max(borders, key=borders.__getitem__)
     if value and value not in listed and _surrounds(value, borders[value] / len(mixed), mixed):
-        kind = f"masks whose background is {as_key(value)}, as their borders show (data.mask_background=0 if not)"
-        reading.problems.add(kind, mixed[0].path, len(files))
         return value
     firsts = {value for file in mixed for value, index in file.indices.items() if index == 0}
     is_palette_without_black = len(firsts) == 1 and not listed and not any(map(_has_zero, mixed))

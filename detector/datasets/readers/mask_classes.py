@@ -23,8 +23,9 @@ _LIST_NAMES = (
     r"(_?classes|class_?names)\.txt",
     r"labels\.txt",
 )
-_NO_CLASS = re.compile(r"[_ ]*(back_?ground|bg|void|ignored?|unlabell?ed)[_ ]*", re.IGNORECASE)
+_NO_CLASS = re.compile(r"[_ ]*(back_?ground|bg|(?P<void>void|ignored?|unlabell?ed))[_ ]*", re.IGNORECASE)
 _CVAT_LINE = re.compile(r"(.+):\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*:[^:]*:[^:]*")
+_COLOUR_CELL = re.compile(r'"?(#[0-9a-f]{6}\b|[(\[]\d+, *\d+, *\d+[)\]])"?', re.IGNORECASE)
 _SPACED = re.compile(r"(\d+)\s+(\d+)\s+(\d+)\s+(\S.*)|(\d+)[\s:=]+(\S.*)|(.*[^\s:=])[\s:=]+(\d+)")
 
 
@@ -32,6 +33,8 @@ class ValueNames(NamedTuple):
     path: Path
     names: dict[int, str]  # by value. The name is empty for the background and the like
     states_values: bool  # False if they go by the order of the lines
+    by_index: dict[int, str]  # for masks of numbers beside a list of colours
+    voids: list[int]  # the values of unlabelled pixels, where the background has another
 
     @property
     def classes(self) -> list[str]:
@@ -42,8 +45,7 @@ class ValueNames(NamedTuple):
         values, listed = file.values.tolist(), list(self.names)
         if file.is_soft:
             values = [_nearest(value, listed) for value in values]
-        by_index = dict(enumerate(self.names.values())) if max(listed) >= COLOUR else self.names
-        return [self.names.get(value, by_index.get(file.indices.get(value, value))) for value in values]
+        return [self.names.get(value, self.by_index.get(file.indices.get(value, value))) for value in values]
 
 
 def is_value_list(path: Path) -> bool:
@@ -66,14 +68,16 @@ def read_value_names(path: Path, reading: Reading) -> ValueNames:
     is_table = path.suffix.lower() == ".csv" and any(_separator(lines[number]) for number in rows)
     states_values = is_table or not is_plain
     names = _by_value(rows, path) if states_values else _by_line([lines[number] for number in rows])
-    names = {value: "" if _NO_CLASS.fullmatch(name) else clean_name(name) for value, name in names.items()}
+    is_void = {value: bool(match["void"]) for value, name in names.items() if (match := _NO_CLASS.fullmatch(name))}
+    voids = [value for value in is_void if is_void[value] and not all(is_void.values())]
+    names = {value: "" if value in is_void else clean_name(name) for value, name in names.items()}
     if not any(names.values()):
         raise UserError(f"{path} should name the classes of the masks beside it, but it names none.")
     if len(names) > 1 and 0 in names and all(names.values()) and reading.config.mask_background in (None, 0):
         kind = "classes of the value 0, taken for the background (data.mask_background=-1 keeps them)"
         reading.problems.add(kind, f"{names[0]} in {path}")
         names[0] = ""
-    return ValueNames(path, names, states_values)
+    return ValueNames(path, names, states_values, _by_index(names, rows) if max(names) >= COLOUR else names, voids)
 
 
 def class_names(file: MaskFile, names: ValueNames | None) -> list[str]:
@@ -94,6 +98,10 @@ def _row(line: str) -> tuple[str, list[int]]:
     """Split a line into its name and its numbers."""
     if match := _CVAT_LINE.fullmatch(line):
         return match[1], [int(number[:20]) for number in match.groups()[1:]]
+    if (match := _COLOUR_CELL.search(line)) and (rest := line.replace(match[0], "").strip(" :=")):
+        name, numbers = _row(rest)
+        colour = bytes.fromhex(match[1][1:]) if "#" in match[1] else map(int, re.findall(r"\d+", match[1]))
+        return name, [*numbers[:1], *colour]
     if separator := _separator(line):
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     else:
@@ -103,7 +111,7 @@ def _row(line: str) -> tuple[str, list[int]]:
     names = [cell for cell in cells if not isinstance(id_key(cell), int)]
     if not names:  # a class may be called 7
         return cells[-1] if cells else "", numbers[:-1]
-    return names[0], numbers[-3:]  # an id may come before a colour
+    return names[0], numbers[-4:]  # an id may come before a colour
 
 
 def _separator(line: str) -> str | None:
@@ -113,12 +121,21 @@ def _separator(line: str) -> str | None:
 def _by_value(rows: dict[int, tuple[str, list[int]]], path: Path) -> dict[int, str]:
     names: dict[int, str] = {}
     for number, (name, numbers) in dropwhile(lambda row: not row[1][1], rows.items()):  # a header has no numbers
+        numbers = numbers[-3:]
         if not name or len(numbers) not in (1, 3) or max(map(abs, numbers)) >= (2**16 if numbers[1:] else COLOUR):
             raise UserError(f"{path}, line {number}: expected a class with its value, or its red, green and blue.")
         value = int(colour_values(numbers))
         if names.setdefault(value, name) != name:
             raise UserError(f"{path}, line {number}: {name} has the same value as {names[value]}.")
     return names
+
+
+def _by_index(names: dict[int, str], rows: dict[int, tuple[str, list[int]]]) -> dict[int, str]:
+    """Number a list of colours by its ids, or else by its lines, unless it leaves open what 0 is."""
+    if ids := {numbers[0]: names[int(colour_values(numbers[1:]))] for _, numbers in rows.values() if len(numbers) == 4}:
+        return ids
+    listed = [*names.values()]
+    return dict(enumerate(listed, int(all(listed)))) if all(listed) or not listed[0] else {}
 
 
 def _by_line(names: list[str]) -> dict[int, str]:

@@ -5,10 +5,11 @@ import numpy as np
 from detector.portable.masks import Masks
 
 _MAX_COLOURS = 12  # that noise may blur, and still be told apart
+_FAINT = 20  # levels of noise, which nobody sees in black or white
 _MAX_EDGE = 12  # pixels over which an object's colour fades
 
 
-def has_soft_edges(labels: np.ndarray, masks: Masks) -> bool:
+def has_soft_edges(labels: np.ndarray, masks: Masks, values: np.ndarray) -> bool:
     """Tell shades from labels: the values [H, W] change in slopes and not in steps, or are mostly scattered specks."""
     if len(masks) < 2:
         return False
@@ -20,7 +21,11 @@ def has_soft_edges(labels: np.ndarray, masks: Masks) -> bool:
     if slopes > 0.1 * steps:  # packed cells 5 pixels wide reach 0.06, and a filter gives about 0.5
         return True
     pieces = np.bincount(masks.parts()[1], minlength=len(masks))
-    return bool(((pieces >= 3) & (masks.areas() < 3 * pieces)).sum() >= max(4, len(masks) / 2))
+    are_specks = (pieces >= 3) & (masks.areas() < 3 * pieces)
+    is_black_and_white = values[-1] == 255 and ((values <= _FAINT) | (values >= 255 - _FAINT)).all()
+    if is_black_and_white and (are_specks[:-1].all() or ((values > _FAINT) & (pieces > 1))[:-1].any()):
+        return True
+    return bool(are_specks.sum() >= max(4, len(masks) / 2))
 
 
 def hardened(pixels: np.ndarray, is_lossy: bool) -> tuple[np.ndarray, np.ndarray] | None:
@@ -45,13 +50,16 @@ def hardened(pixels: np.ndarray, is_lossy: bool) -> tuple[np.ndarray, np.ndarray
         return colours, nearest[picture]
     # The nearest colour will not do: an edge that fades from 200 to 0 passes through another object's 100.
     # So a pixel gets the first colour or that of the object beside it.
-    owners = nearest[picture] * flat
+    owners = nearest.astype(np.min_scalar_type(len(colours)))[picture] * flat
     for _ in range(_MAX_EDGE):
         for lines in (owners, owners[::-1], owners.T, owners.T[::-1]):
             np.copyto(lines[1:], lines[:-1], where=lines[1:] == 0)
-    owners = np.where(owners, owners, _nearest(shades, colours[1:])[0][picture] + 1)
-    to_first = np.square(shades - colours[0]).sum(1)[picture]
-    return colours, owners * (sum(np.square(band - one[owners]) for band, one in zip(bands, colours.T)) <= to_first)
+    chosen, edge = nearest[picture], ~flat
+    shade, owner = picture[edge], owners[edge]
+    owner = np.where(owner, owner, _nearest(shades, colours[1:])[0][shade] + 1)
+    to_first, to_owner = (np.square(shades[shade] - one).sum(1) for one in (colours[0], colours[owner]))
+    chosen[edge] = owner * (to_owner <= to_first)
+    return colours, chosen
 
 
 def _shades(bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -26,6 +26,7 @@ class MaskFile(NamedTuple):
     values: np.ndarray  # [N]
     indices: dict[int, int]  # if it has a palette, each value's place in it
     is_soft: bool = False  # its edges were hardened, so its values may be a little off
+    unlabelled: Sequence[Sequence[float]] = ()  # the boxes of its wide void regions, as x, y, width and height
 
     def select(self, rows: np.ndarray) -> "MaskFile":
         return self._replace(masks=self.masks[rows], values=self.values[rows])
@@ -60,7 +61,7 @@ def read_mask_file(path: Path, reading: Reading) -> MaskFile:
     pixels, indices, is_jpeg = _read_pixels(path, reading.config.exif)
     labels = colour_values(pixels)
     masks, values = Masks.from_label_image(labels)
-    is_soft = len(values) > 0 if is_jpeg else has_soft_edges(labels, masks)
+    is_soft = len(values) > 0 if is_jpeg else has_soft_edges(labels, masks, values)
     if is_soft:
         masks, values = Masks.from_label_image(_without_shades(pixels, is_jpeg, path))
         reading.problems.add("masks that are JPEGs or have soft edges, cut at half brightness", path)

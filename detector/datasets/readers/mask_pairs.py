@@ -23,6 +23,8 @@ _MASK_WORDS = (  # the best first
 )
 _MASK_ENDING = re.compile(r"[-_. ](cp_)?(masks?|labels?|instances?|semantic|seg|segmentation|gt)$")
 _IMAGE_ENDING = re.compile(r"[-_. ](img|image)$")
+_LEADING_WORD = re.compile(r"^(image|img|mask|label|seg|gt)[-_. ]?")
+_TRAILING_WORD = re.compile(r"[-_. ][a-z]+\d?$")
 _MAX_DEPTH = 3  # of subfolders in images/
 
 
@@ -97,7 +99,7 @@ def _chosen(pair: Pair, wanted: str) -> Pair:
         meanings[file] = _meaning("/".join([*folders, ending[0] if ending else ""]))
     order = ("classes", "auto", "objects") if wanted == "classes" else ("objects", "auto", "classes")
     first, *rest = sorted(pair.masks, key=lambda file: (_is_for_the_eye(file), order.index(meanings[file])))
-    maps = [file for file in rest if (meanings[first], meanings[file]) == ("objects", "classes")]
+    maps = [file for file in rest if (wanted, meanings[first], meanings[file]) == ("auto", "objects", "classes")]
     passed_over = tuple(file for file in rest if file not in maps[:1])
     meaning = meanings[first] if wanted == "auto" else wanted
     return Pair(pair.image, [first], False, meaning, next(iter(maps), None), passed_over)
@@ -172,7 +174,17 @@ def _pairs_in(images: list[Path], mask_folders: list[Path], are_named: bool) -> 
         has_own_folder = _key(mask_folders[0].parent.name) == _key(images[0].stem)
         if masks and (has_own_folder or _is_named(mask_folders[0], "mask")):
             return [Pair(images[0], masks, file_per_object=True)]
-    return pairs
+    return pairs or _loose_pairs(images, apart)
+
+
+def _loose_pairs(images: list[Path], masks: dict[str, list[Path]]) -> list[Pair]:
+    """Pair image_7 with mask_7, and 7 with 7_manual, where no other mask would fit."""
+    loose: dict[str, list[Path]] = defaultdict(list)
+    for key, files in masks.items():
+        for name in {_LEADING_WORD.sub("", key), _TRAILING_WORD.sub("", key)}:
+            loose[name] += files
+    found = (loose[key] or loose[_LEADING_WORD.sub("", key)] for key in (_key(image.stem) for image in images))
+    return [Pair(image, files) for image, files in zip(images, found) if len(files) == 1]
 
 
 def _by_key(files: list[Path]) -> dict[str, list[Path]]:

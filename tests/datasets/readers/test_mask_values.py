@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from detector.errors import UserError
+from detector.portable.migration import migrated_run_config
 
 # Two bolts and a nut. The nut touches nothing, and the first bolt has a hole.
 OBJECTS = np.zeros((60, 100), np.uint8)
@@ -206,6 +207,11 @@ def test_jpeg_noise(colours, quality, save, load_masks):
     assert_ellipses(load_masks(".")[0][0])
 
 
+def test_lossy_webp(save, read):
+    save(painted(0, 255, 255, 255), suffix="webp")
+    assert boxes(read()[0][0]) == BOXES
+
+
 def test_tiny_thin_and_packed_objects_are_no_shades(save, load_masks):
     dots, lines = np.zeros((2, 60, 100), np.uint8)
     dots[2:53:3, 2:47:3] = np.arange(1, 256).reshape(17, 15)
@@ -254,9 +260,14 @@ VOC = with_palette(CLASSES, BLACK, (128, 0, 0), (0, 128, 0))
         ("classes.csv", "Name\nbolt\nnut\n", CLASSES),
         ("classes.txt", "background 0\nbolt 1\nnut 2", CLASSES),
         ("_classes.csv", "0,Hintergrund\n1,bolt\n2,nut", CLASSES),
+        ("classes.csv", "colour,name,\n#FF0000,bolt,\n#00ff00,nut,", COLOURED),
+        ("classes.csv", 'name,colour\nbolt,"(255, 0, 0)"\nnut,"(0, 255, 0)"', COLOURED),
+        ("class_dict.csv", "name,r,g,b\nbolt,255,0,0\nnut,0,255,0\nwasher,0,0,255", CLASSES),
+        ("classes.csv", "id,name,r,g,b\n4,nut,0,255,0\n2,bolt,255,0,0", CLASSES * 2),
+        ("classes.txt", "bolt: #ff0000\nnut #00ff00", COLOURED),
         ("classes.txt", "100: bolt\n255: nut\n", painted(0, 100, 255, values=CLASSES)),
     ],
-    ids=range(17),
+    ids=range(22),
 )
 def test_a_class_list_decides(name, text, mask, save, write, read):
     save(mask), write(name, text)
@@ -306,6 +317,7 @@ def test_a_list_of_one_class_names_any_objects(text, mask, save, write, read):
         ("1,bolt\n1,nut", "line 2: nut has the same value as bolt"),
         ("1,bolt\nnut", "line 2: expected a class with its value"),
         ("0,background", "names none"),
+        ("bolt,255,0,0\nnut,0,255,0\nbackground,0,0,0\nwasher,0,0,255", "no class in .*: 1, 2, 3"),
     ],
 )
 def test_a_list_that_does_not_fit_is_named(text, cause, save, write, read):
@@ -327,7 +339,8 @@ def cvat(save, write):
 
 
 def test_objects_take_their_classes_from_a_second_mask(cvat, read):
-    assert read()[0] == read("SegmentationObject")[0] == read(mask_values="objects")[0] == [cvat] * 3
+    assert read()[0] == read("SegmentationObject")[0] == [cvat] * 3
+    assert read(mask_values="objects")[0] == [[("object", box) for _, box in cvat]] * 3
     assert read("SegmentationClass", images="JPEGImages")[0] == read(mask_values="classes")[0] == [NAMED[::2]] * 3
 
 
@@ -347,3 +360,65 @@ def test_the_plain_masks_are_taken_and_the_keys_choose_others(save, read):
     assert boxes(objects) == BOXES and "further masks of an image" in notes
     assert boxes(read("auto_masks", images="images")[0][0]) == BOXES[2:]
     assert boxes(read("second try", images="images")[0][0]) == BOXES[:1]
+
+
+def test_a_small_val_split_has_the_background_of_train(save, load, seen):
+    close_up = np.full((60, 100), 255, np.uint8)
+    close_up[10:] = 0
+    save(*[painted(255, 0, 0, 0)] * 3, folder="train/masks", images="train/images")
+    save(close_up, painted(*[255] * 4), folder="val/masks", images="val/images")
+    for splits in load("."), load("train", val="val"):
+        assert list(map(boxes, seen(splits.val))) == [[[0, 10, 100, 60]], []]
+
+
+@pytest.mark.parametrize("inverted", [1, 2, 3])
+def test_some_masks_of_a_set_may_be_inverted(inverted, save, read):
+    save(*[painted(255, 0, 0, 0)] * inverted, *[painted(0, 255, 255, 255)] * (4 - inverted))
+    objects, notes = read()
+    assert list(map(boxes, objects)) == [BOXES] * 4 and f"data.mask_background=0 if not): {inverted}" in notes
+
+
+def test_where_objects_fill_much_of_the_images_none_is_inverted(save, read):
+    half = np.zeros((60, 100), np.uint8)
+    half[:, :50] = 255
+    save(painted(0, 255, 255, 255), half, painted(255, 0, 0, 0))
+    assert boxes(read()[0][2])[0] == [0, 0, 100, 60]
+
+
+@pytest.mark.parametrize("text", ["background\nbolt\nnut", "0 background\n1 bolt\n2 nut\n255 ignore"])
+def test_a_wide_void_is_a_crowd_and_an_outline_is_not(text, save, write, load):
+    values = outlined(CLASSES, 255).astype(np.uint8)
+    values[4:36, 84:] = 255
+    save(values), write("classes.txt", text)
+    split = load(".").train
+    assert sorted(split.targets(0)[0].tolist()) == BOXES and split.classes == ("bolt", "nut")
+    assert split.boxes[split.crowds].tolist() == [[84, 4, 16, 32]] * 2
+
+
+@pytest.mark.parametrize(("value", "places"), [(1, np.s_[2, 2:60:9]), (254, np.s_[12:14, 12:38:5])])
+def test_faint_noise_in_black_and_white_is_no_object(value, places, save, read):
+    mask = np.sign(OBJECTS) * 255
+    mask[places] = value
+    save(mask)
+    assert boxes(read()[0][0]) == BOXES
+
+
+@pytest.mark.parametrize(("image", "mask"), [("image_{}", "mask_{}"), ("{}", "gt{}"), ("a_{}", "a_{}_manual1")])
+def test_names_may_differ_by_a_word(image, mask, write_image, tmp_path, read):
+    (tmp_path / "masks").mkdir()
+    for number in 1, 2:
+        write_image(f"images/{image.format(number)}.png")
+        Image.fromarray(number == OBJECTS).save(tmp_path / f"masks/{mask.format(number)}.png")
+    assert list(map(boxes, read()[0])) == [BOXES[:1], BOXES[2:]]
+
+
+def test_an_earlier_run_goes_on_without_the_class_list(save, write, read, tmp_path):
+    save(OBJECTS), write("classes.txt", "bolt\nnut\nwasher")
+    keys = migrated_run_config({"format_version": 3}, tmp_path)["data"]
+    assert read(**keys)[0] == [[("object", box) for box in BOXES]]
+
+
+def test_a_listed_background_is_no_void(save, write, load):
+    save(painted(255, 1, 2, values=CLASSES)), write("classes.txt", "0 unlabeled\n1 bolt\n2 nut\n255 background")
+    split = load(".").train
+    assert sorted(split.targets(0)[0].tolist()) == BOXES and not split.crowds.any()
