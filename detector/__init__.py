@@ -37,7 +37,7 @@ __all__ = [
     "stream",
     "train",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> Any:

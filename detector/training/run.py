@@ -203,6 +203,8 @@ def _describe(stepper: Stepper, splits: Splits, folder: Path, total: int) -> str
     parameters = sum(parameter.numel() for parameter in model.parameters())
     name = model.config.backbone + (f" with DCNv{model.config.dcn_version}" if model.config.dcn_stages else "")
     weights = "its own weights" if config.weights == CUSTOM_WEIGHTS else config.weights or "scratch"
+    if weights == "imagenet" and model.config.backbone.startswith("timm/"):
+        weights = "its pretrained weights"  # not all of timm's are from ImageNet
     origin = f"resumed at step {stepper.steps}" if stepper.steps else f"from {weights}"
     where = f"{ranks.count()} x {stepper.device.type}" if ranks.count() > 1 else str(stepper.device)
     length = f"{config.train.minutes:g} minutes in steps" if config.train.minutes else f"{total:,} steps"

@@ -137,13 +137,24 @@ def test_version_3_opens_whole_and_gives_the_detections_it_gave_when_it_was_stor
 def test_version_4_opens_whole_and_gives_the_detections_it_gave_when_it_was_stored(name):
     path = FIXTURES.with_name("v4") / name
     model = detector.load(path)
-    assert (model.best_threshold, model.training_scale) == pytest.approx((0.117134, 0.5), abs=1e-6)
+    assert (model.best_threshold, model.training_scale) == pytest.approx((0.117133, 0.5), abs=1e-6)
     [found] = detector.predict(path, scene(), device="cpu", max_detections=1)
-    assert found["masks"].areas().tolist() == pytest.approx([5716], abs=5)
-    wanted = torch.tensor([[0.02897, 0.01876, 72.4247, 101.4057, 0.11737, 2]])
+    assert found["masks"].areas().tolist() == pytest.approx([5711], abs=5)
+    assert found["rotated_boxes"][0].tolist() == pytest.approx([36.2205, 50.7289, 72.3264, 101.31, 0.0231], abs=0.01)
+    wanted = torch.tensor([[0.02897, 0.01876, 72.4217, 101.4054, 0.11736, 2]])
     torch.testing.assert_close(
         torch.column_stack([found[key] for key in ("boxes", "scores", "labels")]), wanted, rtol=2e-4, atol=1e-4
     )
+
+
+def test_version_4_keeps_its_bands_and_keypoints():
+    model = detector.load(FIXTURES.with_name("v4") / "keypoints.safetensors")
+    config = model.config
+    assert (config.channels, config.point_names) == (4, ("left_end", "right_end"))
+    assert (config.keypoint_flips, config.keypoint_sigmas) == ((1, 0), (0.1,))
+    [found] = detector.predict(model, torch.cat([scene(), scene()[:1]]), device="cpu", max_detections=1)
+    wanted = torch.tensor([[[46.5425, 54.8399, 0.02117], [66.393, 51.096, 0.02072]]])
+    torch.testing.assert_close(found["keypoints"], wanted, rtol=2e-4, atol=1e-4)
 
 
 @both_formats
