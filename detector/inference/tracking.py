@@ -155,7 +155,7 @@ class _VideoTracker:
         for row, track in tracks.items():
             box: Box = found.boxes[row].tolist()
             if (one := self._objects.get(track)) is None:
-                one = self._objects[track] = _Object(frame.number, self._line and LineWatch(self._line, box))
+                one = self._objects[track] = _Object(frame.number, LineWatch(self._line, box) if self._line else None)
             one.last_frame = frame.number
             one.trail.append((frame.time, (box[0] + box[2]) / 2, (box[1] + box[3]) / 2))
             if found.scores[row] >= self._sure_score or not one.votes:
@@ -185,6 +185,7 @@ class _VideoTracker:
         self._tracker.maximum_time_without_update = max(_LOST_SECONDS, time - self._times[0]) + 1e-4
         given = supervision.Detections(boxes.boxes, confidence=boxes.scores, data={"rows": boxes.extra["rows"]})
         linked = self._tracker.update(given, timestamp=time)
+        assert linked.tracker_id is not None
         rows = dict(zip(linked.tracker_id.tolist(), linked.data.get("rows", [])))
         tracks = {}
         for track in self._tracker.tracks:

@@ -172,8 +172,9 @@ class FasterRCNN(nn.Module):
 
     def rotated_candidates(self, levels: list[Tensor], scores: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor | None:
         """Return the proposals' rotated boxes [B, R, 5] if the model has them, since NMS then goes by those."""
-        head = cast(RotatedHead, self.heads["rotated"]) if "rotated" in self.heads else None
-        return head and head.candidates(levels, scores, boxes, sizes)
+        if "rotated" not in self.heads:
+            return None
+        return cast(RotatedHead, self.heads["rotated"]).candidates(levels, scores, boxes, sizes)
 
     def with_example_targets(self, batch: Batch) -> Batch:
         """Give a batch of boxes made-up columns for the heads, so that a step can be timed without data."""

@@ -119,7 +119,7 @@ def select_detections(
         kept_shapes = boxes if rotated is None else take(shapes.flatten(1, 2), index)
         parts = in_parts(_DETECTIONS_AT_A_TIME, boxes, kept_shapes, labels)
         voters = all_scores, clip(all_boxes, image_sizes), rotated, config.voting_iou
-        boxes = torch.cat([_vote(*part, *voters) for part in parts], 1)
+        boxes = torch.cat([_vote(part, own, classes, *voters) for part, own, classes in parts], 1)
     return PaddedDetections(boxes, scores, labels, (scores >= 0).sum(1))
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from PIL import Image
 
@@ -82,9 +82,8 @@ class VideoReader:
         self._stream.thread_type = "SLICE" if is_live else "AUTO"  # a thread for each frame delays them all
         self.rate = float(self._stream.guessed_rate or self._stream.average_rate or DEFAULT_RATE)
         kind = self._container.format  # for these, FFmpeg makes up the times
-        self.has_times = not (
-            kind.flags & av.format.Flags.no_timestamps.value or kind.name == "mpjpeg" or kind.name.endswith("_pipe")
-        )
+        is_untimed = kind.flags & cast(int, av.format.Flags.no_timestamps.value)
+        self.has_times = not (is_untimed or kind.name == "mpjpeg" or kind.name.endswith("_pipe"))
         self._size = self._container.size or 0  # in bytes; 0 or less if it is not known
         self._is_damaged = False
         self._read_until = 0.0  # seconds, in any track
