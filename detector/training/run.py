@@ -166,7 +166,9 @@ def _read_data(config: RunConfig, outputs: Outputs, start: Start) -> Splits:
         data = replace(data, train=str(train), val=data.val or str(val))
     known = start.checkpoint.classes if start.checkpoint else starting_classes(config)
     splits = load_splits(data, config.seed, wanted=Wanted.by(config.model), starting_classes=known)
-    if start.checkpoint and list(splits.train.classes) != known and set(classes_with_boxes(splits.train)) <= set(known):
+    if start.checkpoint and set(splits.train.classes) == set(known):
+        splits = in_class_order(splits, known)
+    elif start.checkpoint and set(classes_with_boxes(splits.train)) <= set(known):
         with suppress(UserError):  # the set's list has changed, but it may still have all that the run learns
             splits = load_splits(replace(data, classes=tuple(known)), config.seed, wanted=Wanted.by(config.model))
     for problem in splits.problems:

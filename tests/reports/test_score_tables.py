@@ -26,7 +26,7 @@ def test_the_table():
     assert lines[0] == "AP 0.333 AP50 0.333 AP75 0.333 APs 0.333 APm n/a APl n/a"
     assert "AR300 0.333" in lines[1]
     assert {"1.000 1.000 1 1 1.000 1.000 _under", "0.000 0.000 1 0 n/a 0.000 猫", "n/a n/a 0 unused"} <= set(lines)
-    assert lines[-1].endswith("0.500 (precision 1.000, recall 0.333) with model.score_threshold=0.7499")
+    assert lines[-1].endswith("0.500 (precision 1.000, recall 0.333) with model.score_threshold=0.375")
     assert len(format_scores(scores_for([]), per_class=False).splitlines()) == 2
 
 

@@ -56,7 +56,7 @@ def test_a_threshold_that_loses_a_rare_class_is_warned_of():
         errors["per_class"]["b"].items() >= {"threshold": 0.3, "precision": 1, "recall": 1, "common_recall": 0}.items()
     )
     assert "1 of the 2 classes: b." in printed and "each class" not in printed
-    assert "set model.score_threshold=0.2999, which gives F1 0.808 (precision 0.677, recall 1.000)" in printed
+    assert "set model.score_threshold=0.15, which gives F1 0.808 (precision 0.677, recall 1.000)" in printed
     val, found = scene([*common, (1, 1000)], [(*row, 0.9) for row in [*common, (1, 1000)]])
     assert "Warning" not in format_scores(score_and_match(val, found, 100)[0], per_class=True)
 
