@@ -13,12 +13,14 @@ import torch
 import torchvision  # noqa: F401  (slow to import, so once for all workers)
 
 import detector.ops.check.doctor  # noqa: F401
+from detector.ops.cpu import widened
 from tests.emulator import backends
 
 
 def work(connection):
     connection.send(os.getpid())
     torch.set_num_threads(2)
+    widened._HAS_NATIVE_BF16 = False  # it is our kernels that are under test here, not PyTorch's
     while True:
         try:
             request = connection.recv_bytes()
