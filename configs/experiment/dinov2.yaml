@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a GPU, on DINOv2's features. docs/benchmarks.md has its accuracy.
+# Your own data on a GPU, on DINOv2's features. It has had no full run.
 defaults:
   - override /model: dinov2_s
 
