@@ -20,14 +20,13 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import sizes_of, take
 from detector.model.heads.pooler import Pooler
-from detector.model.heads.slots import Rows, for_each_detection, or_first, rows_to_run
+from detector.model.heads.slots import Rows, for_each_detection, or_first, positive_slots, rows_to_run
 from detector.model.layers.conv_linear import Conv
 from detector.model.layers.folding import roi_convolutions
 from detector.model.layers.norms import make_norm
 from detector.model.losses import weighted
 from detector.model.parts import SampledRois, Targets, Tensors
 from detector.model.postprocess import PaddedDetections
-from detector.model.sampling import at_most
 from detector.ops.cpu.widened import conv_bias_act
 from detector.ops.dispatch import is_exporting
 from detector.ops.roi_align import pyramid_roi_align
@@ -95,8 +94,7 @@ class MaskHead(nn.Module):
         """Return the mean cross-entropy over the grids of the positive samples whose objects have a mask."""
         if "masks" not in batch.columns:
             raise ValueError("model.masks is true, but the batch has no column of masks")
-        quota = max(1, int(self.config.roi_samples * self.config.roi_positive_fraction))
-        slots = at_most(quota, rois.boxes.shape[1])  # the positives come first
+        slots = positive_slots(rois, self.config)
         boxes, gt_index = rois.boxes[:, :slots], rois.gt_index[:, :slots]
         counted = rois.positive[:, :slots] & batch.columns["has_mask"].gather(1, gt_index)
         rows = rows_to_run(runs := or_first(counted))

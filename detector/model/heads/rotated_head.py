@@ -15,12 +15,12 @@ from detector.batch import Batch
 from detector.config.model import ModelConfig
 from detector.model.boxes import clip, sizes_of, take
 from detector.model.heads.pooler import Pooler
+from detector.model.heads.slots import positive_slots
 from detector.model.layers.conv_linear import Linear
 from detector.model.losses import weighted
 from detector.model.parts import SampledRois, Targets, Tensors
 from detector.model.postprocess import PaddedDetections
 from detector.model.preprocess import require
-from detector.model.sampling import at_most
 from detector.portable.pixels import resized_size
 from detector.portable.rotated import RADIANS, mapped_boxes, rotated_corners
 
@@ -106,8 +106,7 @@ class RotatedHead(nn.Module):
     def losses(self, levels: list[Tensor], rois: SampledRois, batch: Batch) -> Tensors:
         if "rotated_boxes" not in batch.columns:
             raise ValueError("model.rotated is true, but the batch has no column rotated_boxes")
-        quota = max(1, int(self.config.roi_samples * self.config.roi_positive_fraction))
-        slots = at_most(quota, rois.boxes.shape[1])  # the positives come first
+        slots = positive_slots(rois, self.config)
         boxes, positive = rois.boxes[:, :slots], rois.positive[:, :slots]
         truth = take(batch.columns["rotated_boxes"], rois.gt_index[:, :slots]).to(boxes.dtype)
         errors = self._moments(levels, boxes, positive).errors(truth).where(positive, 0)

@@ -6,13 +6,21 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from detector.config.model import ModelConfig
+from detector.model.parts import SampledRois
 from detector.model.postprocess import PaddedDetections, in_parts
+from detector.model.sampling import at_most
 from detector.ops.dispatch import is_eager, is_exporting
 from detector.runtime.torch_private import assume_in_trace, in_dispatch_mode
 
 Rows = Tensor | slice  # of the flattened slots
 
 _SLOTS_AT_A_TIME = 128  # of each image, in inference
+
+
+def positive_slots(rois: SampledRois, config: ModelConfig) -> int:
+    """Return how many of an image's first slots hold all of its positives."""
+    return at_most(max(1, int(config.roi_samples * config.roi_positive_fraction)), rois.boxes.shape[1])
 
 
 def or_first(counted: Tensor) -> Tensor:
