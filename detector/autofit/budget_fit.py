@@ -10,6 +10,7 @@ from detector.batch import COARSEST_STRIDE, round_up
 from detector.config.model import ModelConfig
 from detector.config.training import TrainConfig
 from detector.datasets.annotations import Annotations
+from detector.loading.sampler import samples_per_image
 from detector.portable.tiles import Tiling, input_count
 
 _BALANCED_EPOCHS = 10  # at full size. A budget for this many leaves the size as it is
@@ -56,7 +57,7 @@ def choose_augmentation(train: Annotations, config: ModelConfig, pixels: float) 
 
 def lengthen_small_run(train: Annotations, config: ModelConfig, length: TrainConfig) -> dict[str, Any]:
     """A few epochs of a small set are too few steps for new layers, and many epochs need augmentation."""
-    images = _inputs_per_epoch(train, config)
+    images = samples_per_image(train, Tiling.of(config)).sum()
     steps = int(min(_LEAST_IMAGES_SEEN, _MOST_EPOCHS * images) // length.batch_size)
     if length.steps or length.minutes or steps <= max(length.min_steps, length.epochs * images / length.batch_size):
         return {}
@@ -67,13 +68,8 @@ def _augmentation_for(epochs: float) -> dict[str, Any]:
     return next((dict(keys) for least, keys in _AUGMENTATIONS if epochs >= least), {})
 
 
-def _inputs_per_epoch(train: Annotations, config: ModelConfig) -> float:
-    tiling = Tiling.of(config)
-    return (train.sizes / tiling.side).clip(min=1).prod(1).sum() if tiling else len(train)
-
-
 def _epochs(train: Annotations, config: ModelConfig, pixels: float) -> float:
     if tiling := Tiling.of(config):
-        return pixels / (_inputs_per_epoch(train, config) * tiling.resized_side**2)
+        return pixels / (samples_per_image(train, tiling).sum() * tiling.resized_side**2)
     scales = np.minimum(config.min_size / train.sizes.min(1), config.max_size / train.sizes.max(1))
     return pixels / (train.sizes.prod(1) * scales**2).sum()

@@ -15,7 +15,13 @@ from detector.loading.augment import augment
 from detector.loading.crops import MOSAIC_PARTS, cut_tile, random_tile
 from detector.loading.decoding import DecodedImage
 from detector.loading.sample import Sample, collate, largest_size
-from detector.loading.sampler import class_weights, draw_in_proportion, labelling_factors, repeat_factors
+from detector.loading.sampler import (
+    class_weights,
+    draw_in_proportion,
+    labelling_factors,
+    repeat_factors,
+    samples_per_image,
+)
 from detector.portable.pixels import ReadOptions, resized_size
 from detector.portable.tiles import Tiling
 from detector.runtime.log import ANY_RANK, log
@@ -53,7 +59,7 @@ class TrainingBatches:
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return max(1, int(self._samples_per_image.sum()) // self.batch_size)
+        return max(1, int(samples_per_image(self.annotations, self.tiling).sum()) // self.batch_size)
 
     def indices(self, step: int) -> list[list[int]]:
         """Return this rank's images in a step, counted from 0, as one list per forward pass."""
@@ -73,11 +79,9 @@ class TrainingBatches:
         return batches
 
     @cached_property
-    def _samples_per_image(self) -> np.ndarray:
-        """How often an epoch shows each image: with tiles, often enough to see as many pixels as it has."""
-        if self.tiling is None:
-            return np.ones(len(self.annotations))
-        return (self.annotations.sizes / self.tiling.side).clip(min=1).prod(1)
+    def _image_weights(self) -> np.ndarray:
+        weights = samples_per_image(self.annotations, self.tiling) * labelling_factors(self.annotations)
+        return weights * repeat_factors(self.annotations, self.balance) if self.balance else weights
 
     @cached_property
     def _class_weights(self) -> np.ndarray:
@@ -93,11 +97,8 @@ class TrainingBatches:
         """Order an epoch's images as [steps, batch size]. To save padding, at most one batch mixes wide and tall."""
         random = np.random.default_rng([self.seed, _ORDER_STREAM, epoch])
         count = self.steps_per_epoch * self.batch_size
-        weights = self._samples_per_image * labelling_factors(self.annotations)
-        if self.balance:
-            weights *= repeat_factors(self.annotations, self.balance)
-        if self.balance or self.tiling or (weights != 1).any():
-            order = draw_in_proportion(weights, count, random)
+        if self.balance or self.tiling or (self._image_weights != 1).any():
+            order = draw_in_proportion(self._image_weights, count, random)
         else:
             order = np.resize(random.permutation(len(self.annotations)), count)
         heights, widths = self.annotations.sizes[order].T

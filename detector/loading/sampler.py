@@ -3,8 +3,16 @@
 import numpy as np
 
 from detector.datasets.annotations import Annotations
+from detector.portable.tiles import Tiling
 
 _MOST_REPEATS = 4  # of an image for its labelled classes, so that a tiny set does not take over a run
+
+
+def samples_per_image(annotations: Annotations, tiling: Tiling | None) -> np.ndarray:
+    """Return how often an epoch shows each image: with tiles, often enough to see as many pixels as it has."""
+    if tiling is None:
+        return np.ones(len(annotations))
+    return (annotations.sizes / tiling.side).clip(min=1).prod(1)
 
 
 def class_weights(annotations: Annotations) -> np.ndarray:
