@@ -41,3 +41,29 @@ KERNEL(conv_gradient_weight, ConvGradientArgs) {
       store(a.grad_weight + (output + row) * length + column, load<WIDTH>(sums[row / WIDTH].at[row % WIDTH]));
   });
 }
+
+// A task sums over all positions, for N channels. The rows that its taps share stay in the cache.
+KERNEL(conv_gradient_depthwise, ConvGradientArgs) {
+  constexpr int N = 16;
+  i64 rows = a.result_size[0], columns = a.result_size[1], taps = a.kernel[0] * a.kernel[1];
+  parallel_for(a.inputs / N, threads, [&](i64 task) {
+    std::vector<Pack<N>> sums(taps, filled<N>(0));
+    for (i64 row = 0; row < a.batch * rows; ++row) {
+      for (i64 tap = 0; tap < taps; ++tap) {
+        i64 y = row % rows * a.stride[0] + tap / a.kernel[1] - a.padding[0], left = tap % a.kernel[1] - a.padding[1];
+        if (y < 0 || y >= a.size[0]) continue;
+        const T* pixels = a.input + (row / rows * a.size[0] + y) * a.size[1] * a.inputs + task * N;
+        const A* grad = a.grad + row * columns * a.inputs + task * N;
+        Pack<N> sum = filled<N>(0);
+        for (i64 column = 0, x = left; column < columns && x < a.size[1]; ++column, x += a.stride[1]) {
+          if (x < 0) continue;
+          Pack<N> product = load<N>(pixels + x * a.inputs);
+          update(product, load<N>(grad + column * a.inputs), [](auto pixel, auto slope) { return pixel * slope; });
+          add_scaled(sum, 1, product);
+        }
+        add_scaled(sums[tap], 1, sum);
+      }
+    }
+    for (i64 i = 0; i < N * taps; ++i) round_into(a.grad_weight[task * N * taps + i], sums[i % taps].at[i / taps]);
+  });
+}

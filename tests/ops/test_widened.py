@@ -61,6 +61,24 @@ def test_the_weight_gradient_of_a_strided_convolution(device, dtype):
         assert launches["conv_gradient_weight"] == before + 1
 
 
+@on("cpu", "sanitized")
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_the_weight_gradient_of_a_depthwise_convolution(device, dtype):
+    cases = [
+        ((3, 48, 13, 10), (5, 5), {"stride": 2, "padding": 2}, 1),
+        ((2, 32, 7, 9), (5, 5), {"padding": 1}, 1),
+        ((1, 16, 1, 1), (7, 7), {"padding": 3}, 1),
+        ((2, 16, 9, 17), (2, 5), {"stride": (1, 3), "padding": (0, 4)}, 1),
+        ((2, 24, 7, 9), (5, 5), {"padding": 1}, 0),
+        ((2, 16, 9, 9), (5, 5), {"dilation": 2}, 0),
+    ]
+    for input, size, geometry, expected_launches in cases:
+        ours, theirs = (partial(op, **geometry, groups=input[1]) for op in (widened.conv2d, functional.conv2d))
+        before = launches["conv_gradient_depthwise"]
+        assert_same_with_gradients(ours, theirs, operands(dtype, input, (input[1], 1, *size), input[1:2]))
+        assert launches["conv_gradient_depthwise"] == before + expected_launches
+
+
 def test_a_strided_convolution_has_a_second_derivative():
     def penalty(op, input, weight):
         (grad,) = torch.autograd.grad(op(input, weight, stride=2).square().sum(), weight, create_graph=True)

@@ -158,12 +158,13 @@ def _winograd(generator: Generator) -> Iterator[Problem]:
 
 
 def _conv_gradient(generator: Generator) -> Iterator[Problem]:
-    def ours(input: Tensor, weight: Tensor) -> Tensor:
+    def ours(input: Tensor, weight: Tensor, groups: int) -> Tensor:
         # With AMX, `widened.conv2d` would leave bf16 to PyTorch.
-        return widened.WidenedConvolution.apply(input, weight, None, (2, 2), (1, 1), (1, 1), 1)
+        return widened.WidenedConvolution.apply(input, weight, None, (2, 2), (1, 1), (1, 1), groups)
 
-    plain = partial(torch.conv2d, stride=2, padding=1)
-    yield Problem(ours, plain, _normal(generator, (2, 64, 13, 16), (128, 64, 3, 3)))
+    for groups, weight in ((1, (128, 64, 3, 3)), (64, (64, 1, 5, 5))):
+        plain = partial(torch.conv2d, stride=2, padding=1, groups=groups)
+        yield Problem(partial(ours, groups=groups), plain, _normal(generator, (2, 64, 13, 16), weight))
 
 
 def _stem(generator: Generator) -> Iterator[Problem]:

@@ -9,43 +9,44 @@ from detector.ops.backend.launch import launch
 from detector.ops.dispatch import has_kernel, is_eager
 from detector.ops.tensors import channels_last, empty_channels_last
 
-_WIDTH = 64  # as in product.h
+_WIDTH, _DEPTHWISE_WIDTH = 64, 16  # channels that the kernels take at once
 
 
 def is_faster(input: Tensor, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]) -> bool:
     """Whether to use the kernel for a convolution of these."""
+    outputs, inputs = weight.shape[:2]
+    is_depthwise = inputs == 1 and outputs == input.shape[1] and outputs % _DEPTHWISE_WIDTH == 0
+    is_strided = tuple(stride) != (1, 1) and inputs == input.shape[1] and outputs % _WIDTH == inputs % _WIDTH == 0
     return (
-        tuple(stride) != (1, 1)
+        (is_strided or (is_depthwise and weight.shape[3] > 3))  # oneDNN has its own for a narrower window
         and tuple(dilation) == (1, 1)
         and is_eager(input)
         and input.dtype != torch.float64
         and input.dim() == 4
         and input.numel() > 0
-        and input.shape[1] == weight.shape[1]  # no groups
-        and weight.shape[0] % _WIDTH == weight.shape[1] % _WIDTH == 0
         and has_kernel("conv_gradient", input.device, input.dtype)
     )
 
 
 def weight_gradient(
-    input: Tensor, grad: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
+    input: Tensor, grad: Tensor, shape: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    """Return it in the dtype of `input`, from the gradient of the convolution's result."""
-    (batch, inputs), outputs = input.shape[:2], grad.shape[1]
-    panels = grad.unflatten(1, (-1, _WIDTH)).permute(1, 0, 3, 4, 2)
-    grad_weight = empty_channels_last((outputs, inputs, *kernel), input)
+    """Return it in the weight's `shape` and the dtype of `input`, from the gradient of the convolution's result."""
+    is_depthwise = shape[1] == 1
+    panels = grad.unflatten(1, (-1, shape[0] if is_depthwise else _WIDTH)).permute(1, 0, 3, 4, 2)
+    grad_weight = empty_channels_last(tuple(shape), input)
     fields = {
         "input": channels_last(input),
-        "grad": grad.new_empty(panels.shape, dtype=torch.float32).copy_(panels),
+        "grad": panels.float().contiguous(),
         "grad_weight": grad_weight,
-        "batch": batch,
-        "inputs": inputs,
-        "outputs": outputs,
+        "batch": input.shape[0],
+        "inputs": input.shape[1],
+        "outputs": shape[0],
         "size": input.shape[2:],
         "result_size": grad.shape[2:],
-        "kernel": kernel,
+        "kernel": shape[2:],
         "stride": stride,
         "padding": padding,
     }
-    launch("conv_gradient", "weight", input, fields)
+    launch("conv_gradient", "depthwise" if is_depthwise else "weight", input, fields)
     return grad_weight

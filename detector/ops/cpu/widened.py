@@ -187,9 +187,11 @@ class WidenedConvolution(torch.autograd.Function):
             of_weight and not torch.is_grad_enabled() and conv_gradient.is_faster(input, weight, stride, dilation)
         )
         needed = of_input, of_weight and not by_kernel, of_bias
-        operands = grad.float(), input.float(), weight.float(), weight.shape[:1]
+        # The other gradients need only the input's shape and layout.
+        wide_input = torch.empty_like(input, dtype=torch.float32) if by_kernel else input.float()
+        operands = grad.float(), wide_input, weight.float(), weight.shape[:1]
         wide = torch.ops.aten.convolution_backward(*operands, stride, padding, dilation, False, (0, 0), groups, needed)
         grads = [one.to(grad.dtype) if need else None for one, need in zip(wide, needed)]
         if by_kernel:
-            grads[1] = conv_gradient.weight_gradient(input, grad, weight.shape[2:], stride, padding)
+            grads[1] = conv_gradient.weight_gradient(input, operands[0], weight.shape, stride, padding)
         return *grads, None, None, None, None
