@@ -5,16 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from PIL import ImageStat
 from torch import Tensor
 from torchvision.transforms.v2 import functional
 
 from detector.config.data import AugmentConfig
 from detector.loading.crops import mosaic
+from detector.loading.decoding import to_picture
 from detector.loading.sample import Sample
 from detector.loading.turning import can_turn, turn
 from detector.portable.pixels import resized_size
 
 _MIN_CROPPED_SIZE = 1.0  # pixels; a sliver that a crop leaves of a box shows nothing of its object
+_LUMA = np.array([0.299, 0.587, 0.114])  # the shares of red, green and blue in grey
+_QUARTER_TURN = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / 3**0.5  # of a colour, around the axis of the greys
 
 
 def augment(
@@ -74,7 +78,11 @@ def _jitter_color(image: Tensor, strength: float, random: np.random.Generator) -
         brightness, contrast = random.uniform(1 - strength, 1 + strength, 2)
         bands = (functional.adjust_brightness(functional.to_pil_image(band), brightness) for band in image)
         return torch.cat([functional.pil_to_tensor(functional.adjust_contrast(band, contrast)) for band in bands])
-    picture = functional.to_pil_image(image)
-    for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
-        picture = adjust(picture, random.uniform(1 - strength, 1 + strength))
-    return functional.pil_to_tensor(functional.adjust_hue(picture, random.uniform(-strength, strength) / 8))
+    brightness, contrast, saturation = random.uniform(1 - strength, 1 + strength, 3)
+    angle = random.uniform(-strength, strength) / 8 * 2 * np.pi
+    # All four changes are linear, so they take one pass over the pixels.
+    hue = np.cos(angle) * np.eye(3) + np.sin(angle) * _QUARTER_TURN + (1 - np.cos(angle)) / 3
+    matrix = brightness * contrast * hue @ (saturation * np.eye(3) + (1 - saturation) * _LUMA)
+    picture = to_picture(image)
+    shift = brightness * (1 - contrast) * (_LUMA @ ImageStat.Stat(picture).mean)
+    return functional.pil_to_tensor(picture.convert("RGB", tuple(np.c_[matrix, np.full(3, shift)].ravel())))

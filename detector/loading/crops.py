@@ -19,7 +19,7 @@ _BACKGROUND_SHARE = 0.1  # of training tiles, which fall anywhere
 def mosaic(samples: Sequence[Sample], height: int, width: int, random: np.random.Generator) -> Sample:
     """Fill the four corners around a random point, one from each sample. Nothing is resized."""
     y, x = (round(side * random.uniform(SMALLEST_PART, 1 - SMALLEST_PART)) for side in (height, width))
-    image = samples[0].image.new_full((len(samples[0].image), height, width), GREY)
+    image = samples[0].image.new_full((height, width, len(samples[0].image)), GREY).permute(2, 0, 1)  # as decoded
     objects = []
     for sample, ((top, bottom), (left, right)) in zip(
         samples, product(pairwise([0, y, height]), pairwise([0, x, width]))

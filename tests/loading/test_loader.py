@@ -5,12 +5,13 @@ import pytest
 import torch
 from PIL import Image
 from torchvision.ops import box_iou
+from torchvision.transforms.v2 import functional
 
 import detector
 from detector.config.data import AugmentConfig, DataConfig
 from detector.config.model import ModelConfig
 from detector.datasets.splits import load_splits
-from detector.loading.augment import augment
+from detector.loading.augment import _jitter_color, augment
 from detector.loading.loader import TrainingBatches
 from detector.model.unlabelled import unlabelled_at
 from detector.portable.tiles import Tiling
@@ -60,6 +61,21 @@ def test_boxes_follow_their_objects_and_vanish_with_them(config):
 def test_colour_changes_pixels_and_no_boxes(mixed):
     plain, coloured = (TrainingBatches(mixed, AugmentConfig(color=c), 64, 128, 0, 4).read(0)[0] for c in (0.0, 0.4))
     assert torch.equal(plain.gt_boxes, coloured.gt_boxes) and not torch.equal(plain.images, coloured.images)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_colour_jitter_is_torchvisions_brightness_contrast_and_saturation_and_a_turn_of_the_hue(seed):
+    image = torch.from_numpy(np.random.default_rng(seed).integers(70, 130, (3, 32, 32), np.uint8))  # none will clip
+    image[0] += 10
+    found = _jitter_color(image, 0.3, np.random.default_rng(seed))
+    random, expected = np.random.default_rng(seed), image / 255
+    for adjust in (functional.adjust_brightness, functional.adjust_contrast, functional.adjust_saturation):
+        expected = adjust(expected, random.uniform(0.7, 1.3))
+    # A colour as its grey, and its chroma in the complex plane, where a change of hue is a turn.
+    primaries = torch.exp(2j * torch.pi * torch.arange(3) / 3)[:, None, None]
+    turn = np.exp(2j * np.pi * random.uniform(-0.3, 0.3) / 8)
+    assert (found.float().mean(0) - 255 * expected.mean(0)).abs().max() < 0.6
+    assert ((found * primaries).sum(0) - turn * (255 * expected * primaries).sum(0)).abs().max() < 1.1
 
 
 def test_an_epoch_has_every_image_once_grouped_by_shape(mixed):
