@@ -18,4 +18,5 @@ train:
   optimizer: muon
   base_lr: 2.0e-3
   base_batch_size: 4
+  backbone_lr: 5.0e-4
   warmup_steps: 30

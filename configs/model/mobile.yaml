@@ -2,6 +2,7 @@
 backbone: timm/mobilenetv4_conv_small.e2400_r224_in1k
 dcn_stages: []
 train_norm_affine: true
+frozen_stages: 0
 fpn_channels: 64
 head_channels: 256
 min_size: 384
