@@ -1,5 +1,5 @@
 # @package _global_
-# Your own data on a GPU, on DINOv2's features. It has had no full run.
+# Your own data on a GPU, on DINOv2's features. docs/benchmarks.md has its accuracy.
 defaults:
   - override /model: dinov2_s
 
@@ -8,6 +8,7 @@ precision: auto
 autofit: true
 model:
   shared_regressor: true
+  frozen_stages: 3
 augment:
   scales: [1.0]
   mosaic: 0.5  # autofit turns it off where it does not suit

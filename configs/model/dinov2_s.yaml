@@ -1,11 +1,10 @@
 # DINOv2's small vision transformer, with r18_dense's stages at twice the width. Needs `pip install timm`.
 backbone: timm/vit_small_patch14_dinov2.lvd142m
 dcn_stages: []
-attention_windows: 2
 fpn_channels: 128
 head_channels: 512
-min_size: 576
-max_size: 960
+min_size: 480
+max_size: 800
 first_stage: dense
 rpn_nms_iou: 0.85
 train_candidates: 1000

@@ -15,12 +15,13 @@ from tests.training.test_step import CPU, make_batch
 
 timm = pytest.importorskip("timm")
 SMALL = {"backbone": "timm/test_vit", "min_size": 64, "max_size": 96, "fpn_channels": 8, "head_channels": 16}
+
 SMALL |= {"roi_samples": 8, "test_proposals": 20}
 
 
 def build(weights=None, **keys):
     """Its six blocks make stages that end with blocks 1, 3, 4 and 6."""
-    model = detector.build("dinov2_s", ["a", "b"], weights, **SMALL | keys)
+    model = detector.build("dinov2_s", ["a", "b"], weights, **SMALL | {"attention_windows": 2} | keys)
     for name, parameter in model.backbone.named_parameters():
         if name.endswith(("token", "pos_embed")) and not weights:  # timm's are all but zero
             parameter.data.normal_()
@@ -129,7 +130,7 @@ def test_the_recipe_trains_and_resumes_on_tiles_with_masks_and_opens_without_a_d
     run, shapes, with_masks, monkeypatch, recipe, backbone
 ):
     monkeypatch.setattr("detector.weights.download.from_hub", None)
-    keys = {**SMALL, "backbone": f"timm/{backbone}", "tile": 96}
+    keys = {**SMALL, "backbone": f"timm/{backbone}", "tile": 96, "attention_windows": 2 if recipe == "dinov2" else 1}
     model = [f"model.{key}={value}" for key, value in keys.items()]
     data = [*with_masks, f"data.val={shapes / 'val.json'}", "data.workers=0", "device=cpu"]
     run("train", f"experiment={recipe}", "weights=null", *model, *data, "train.steps=2", "output=run")
