@@ -86,7 +86,8 @@ def _update_batch(matrices: Sequence[Matrix], beta: float, decay: Tensor, taken:
         torch.where(taken, gradient, momentum, out=gradient)
         momentum.lerp_(gradient, 1 - beta)
         torch.hardshrink(momentum, _LEAST_MOMENTUM, out=momentum)
-        directions.append(_blocks(gradient.lerp_(momentum, beta)))  # Nesterov's
+        # Nesterov's, in new memory: a product rounds by its operands' alignment, and DDP's changes with a resume.
+        directions.append(_blocks(gradient.lerp(momentum, beta)))
     grams = torch.cat([direction @ direction.mT for direction in directions])
     factors = (_orthogonalisers(grams) * taken).split([len(direction) for direction in directions])
 
