@@ -129,9 +129,13 @@ def test_a_resumed_run_ends_where_an_uninterrupted_one_does(run, smooth, device,
 
 
 @pytest.mark.slow
-def test_a_compiled_run_takes_the_same_steps(run, quick, device, deviation):
+@pytest.mark.parametrize("backbone", ["", "timm/test_vit"])
+def test_a_compiled_run_takes_the_same_steps(run, quick, device, deviation, backbone):
     keys = "train.optimizer=sgd train.steps=3 train.loss_scale=16 augment.scales=[1.0] model.min_size=128"
     arguments = [*quick, f"device={device.type}", *keys.split()]
+    if backbone:
+        pytest.importorskip("timm")
+        arguments += [f"model.backbone={backbone}", "model.dcn_stages=[]", "model.attention_windows=2", "weights=null"]
     backend = "inductor" if device.type == "cuda" else "eager"  # Inductor takes minutes over C++
     assert "skipped" not in run(*arguments, "compile=true", f"compile_backend={backend}", "output=compiled")
     # Inductor draws its own random numbers, and so other samples. On the CPU, other samples give 0.07.
