@@ -7,8 +7,10 @@ import numpy as np
 from PIL import Image
 
 from detector.datasets.readers.mask_classes import ValueNames
+from detector.datasets.readers.mask_edges import FAINT
 from detector.datasets.readers.mask_files import COLOUR, WHITES, MaskFile, as_key, colour_values
 from detector.datasets.readers.source import Reading
+from detector.errors import UserError
 from detector.portable.masks import Masks
 
 _VOID, _VOID_COLOUR = 255, int(colour_values((224, 224, 192)))  # VOC's band of unlabelled pixels around each object
@@ -32,7 +34,10 @@ def object_values(
     if names:  # in black on white, the black that a list calls background is its one class
         kept = [0] * (len(names.classes) == 1) + names.voids
         files = [file.select(np.isin(file.values, kept) | (np.array(names.of(file), object) != "")) for file in files]
-    voids, found = [*(_void_values(files, are_classes) - listed.keys()), *(names.voids if names else ())], []
+    is_open = not are_classes and reading.config.mask_values != "objects"
+    files = _whitened(files) if is_open else files
+    voids = [*(_void_values(files, are_classes, is_open) - listed.keys()), *(names.voids if names else ())]
+    found = []
     for file in files:
         if (is_void := np.isin(file.values, voids)).any():
             file = file.select(~is_void)._replace(unlabelled=_wide_regions(file.masks[is_void]))
@@ -44,7 +49,33 @@ def object_values(
                 f"masks whose object lines the border, and may be inverted (then set {key})", file.path
             )
         found.append(file)
+    if is_open:
+        _refuse_nested_values(found)
     return found
+
+
+def _whitened(files: list[MaskFile]) -> list[MaskFile]:
+    """Make a set's nearly white patches white, if they only ever lie in or against white objects."""
+    values = {value for file in files for value in file.values.tolist()}
+    if len(values) < 2 or not values <= set(range(255 - FAINT, 256)):
+        return files
+    merged = [file.masks.merge(np.zeros(len(file.masks), int), min(1, len(file.masks))) for file in files]
+    if any(len(one.parts()[0]) > len(file.masks[file.values == 255].parts()[0]) for file, one in zip(files, merged)):
+        return files
+    return [file._replace(masks=one, values=np.full(len(one), 255)) for file, one in zip(files, merged)]
+
+
+def _refuse_nested_values(files: list[MaskFile]) -> None:
+    """Two values of which one always surrounds the other number no objects: they are a trimap's, or two classes."""
+    values = sorted({value for file in files for value in file.values.tolist()})
+    both = [file for file in files if len(file.values) == 2]
+    for outer, inner in (values, values[::-1]) if len(values) == 2 and both else ():
+        if np.mean([_share_bordering(file, outer) for file in both]) > 0.9:
+            raise UserError(
+                f"In {both[0].path}, the value {as_key(outer)} surrounds {as_key(inner)}, as in all masks with both.\n"
+                f"If they are trimaps, put a classes.txt beside them with the lines '{as_key(outer)} ignore' and "
+                f"'{as_key(inner)} object'. Otherwise set data.mask_values to classes, or to objects."
+            )
 
 
 def object_masks(file: MaskFile) -> Masks:
@@ -61,8 +92,11 @@ def _wide_regions(void: Masks) -> list[list[float]]:
     return [[x1, y1, x2 - x1, y2 - y1] for (x1, y1), (x2, y2) in corners.tolist()]
 
 
-def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
-    """Return the values that mark unlabelled pixels: negative ones, VOC's colour, and 255 where it is used so."""
+def _void_values(files: Sequence[MaskFile], are_classes: bool, is_open: bool = False) -> set[int]:
+    """Return the values that mark unlabelled pixels: negative ones, VOC's colour, and 255 where it is used so.
+
+    `is_open` says that nothing tells what the values mean.
+    """
     values = {value for file in files for value in file.values.tolist()}
     voids = {value for value in values if value < 0 or value == _VOID_COLOUR}
     shared = [file for file in files if 1 < len(file.values) < _VOID]
@@ -73,7 +107,9 @@ def _void_values(files: Sequence[MaskFile], are_classes: bool) -> set[int]:
         bands = [file.masks[file.values == _VOID].runs for file in shared]
         is_thin = np.median(np.concatenate([np.diff(runs[:, 1:]) for runs in bands])) <= 5
         is_outline = np.mean([_share_bordering(file, _VOID) for file in shared]) > 0.5
-        if (are_numbered and are_classes) or (is_outline and (are_numbered or is_thin)):
+        alone = sum(file.values.tolist() == [_VOID] for file in files)  # as in black-and-white masks
+        is_no_number = are_classes or (is_open and 1 in others and alone <= len(shared))
+        if (are_numbered and is_no_number) or (is_outline and (are_numbered or is_thin)):
             voids.add(_VOID)
     return voids
 

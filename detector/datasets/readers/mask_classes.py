@@ -10,7 +10,7 @@ import numpy as np
 
 from detector.datasets.annotations import check_class_count, clean_name
 from detector.datasets.locate import files_in
-from detector.datasets.parsing import id_key, read_lines
+from detector.datasets.parsing import id_key, read_json, read_lines
 from detector.datasets.problems import some
 from detector.datasets.readers.mask_files import COLOUR, MaskFile, as_key, colour_values, numbers_of
 from detector.datasets.readers.source import Reading
@@ -22,11 +22,13 @@ _LIST_NAMES = (
     r"label_?(map|colors)\.txt",
     r"(_?classes|class_?names)\.txt",
     r"labels\.txt",
+    r"(id2label|label2id|label_?map|class(es|_?(names|map|mapping|dict)))\.json",
 )
 _NO_CLASS = re.compile(r"[_ ]*(back_?ground|bg|(?P<void>void|ignored?|unlabell?ed))[_ ]*", re.IGNORECASE)
 _CVAT_LINE = re.compile(r"(.+):\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*:[^:]*:[^:]*")
 _COLOUR_CELL = re.compile(r'"?(#[0-9a-f]{6}\b|[(\[]\d+, *\d+, *\d+[)\]])"?', re.IGNORECASE)
 _SPACED = re.compile(r"(\d+)\s+(\d+)\s+(\d+)\s+(\S.*)|(\d+)[\s:=]+(\S.*)|(.*[^\s:=])[\s:=]+(\d+)")
+_Rows = dict[int, tuple[str, list[int]]]  # by line or entry: a name and its numbers
 
 
 class ValueNames(NamedTuple):
@@ -53,21 +55,15 @@ def is_value_list(path: Path) -> bool:
 
 
 def value_lists_in(folder: Path) -> list[Path]:
-    files = files_in(folder, (".csv", ".txt"))
+    files = files_in(folder, (".csv", ".txt", ".json"))
     return [file for name in _LIST_NAMES for file in files if re.fullmatch(name, file.name.lower())]
 
 
 def read_value_names(path: Path, reading: Reading) -> ValueNames:
-    """Read lines that each hold a name with its number or its red, green and blue, or else only names."""
-    lines = dict(read_lines(path, reading.config.encoding, comment=None))
-    rows = {number: _row(line[:1000]) for number, line in lines.items() if not re.match(r"#+(\s|$)|[,;\s]*$", line)}
+    """Read rows that each hold a name with its number or its red, green and blue, or else only names."""
+    rows, states_values = (_json_rows if path.suffix.lower() == ".json" else _text_rows)(path, reading.config.encoding)
     check_class_count(len(rows) - 2, path)
-    numbered = [name for name, numbers in rows.values() if numbers]
-    # In a plain list, too, some names have numbers: "class 1", "class 2".
-    is_plain = 2 * len(numbered) <= len(rows) or len(set(numbered)) < len(numbered)
-    is_table = path.suffix.lower() == ".csv" and any(_separator(lines[number]) for number in rows)
-    states_values = is_table or not is_plain
-    names = _by_value(rows, path) if states_values else _by_line([lines[number] for number in rows])
+    names = _by_value(rows, path) if states_values else _by_line([name for name, _ in rows.values()])
     is_void = {value: bool(match["void"]) for value, name in names.items() if (match := _NO_CLASS.fullmatch(name))}
     voids = [value for value in is_void if is_void[value] and not all(is_void.values())]
     names = {value: "" if value in is_void else clean_name(name) for value, name in names.items()}
@@ -94,6 +90,40 @@ def class_names(file: MaskFile, names: ValueNames | None) -> list[str]:
     return list(map(str, found))
 
 
+def _text_rows(path: Path, encoding: str | None) -> tuple[_Rows, bool]:
+    """Return the rows, and whether they state values."""
+    lines = {
+        n: line for n, line in read_lines(path, encoding, comment=None) if not re.match(r"#+(\s|$)|[,;\s]*$", line)
+    }
+    rows = {number: _row(line[:1000]) for number, line in lines.items()}
+    numbered = [name for name, numbers in rows.values() if numbers]
+    # In a plain list, too, some names have numbers: "class 1", "class 2".
+    is_plain = 2 * len(numbered) <= len(rows) or len(set(numbered)) < len(numbered)
+    is_table = path.suffix.lower() == ".csv" and any(map(_separator, lines.values()))
+    if is_plain and not is_table:
+        return {number: (line, []) for number, line in lines.items()}, False
+    return rows, True
+
+
+def _json_rows(path: Path, encoding: str | None) -> tuple[_Rows, bool]:
+    """Take a list of names, names by their values, or values or colours by their names."""
+    content, rows = read_json(path, encoding), []
+    match content:
+        case list() if all(isinstance(name, str) for name in content):
+            return {number: (name, []) for number, name in enumerate(content, 1)}, False
+        case dict():
+            for key, value in content.items():
+                name, stated = (
+                    (value, id_key(key)) if isinstance(id_key(key), int) and type(value) is str else (key, value)
+                )
+                rows.append((name, _row(f"name\t{stated}")[1] if isinstance(stated, int | str | list) else []))
+    if not rows or not all(numbers for _, numbers in rows):
+        raise UserError(
+            f'{path} should name the classes of the masks beside it, as in {{"1": "bolt"}} or {{"bolt": [255, 0, 0]}}.'
+        )
+    return dict(enumerate(rows, 1)), True
+
+
 def _row(line: str) -> tuple[str, list[int]]:
     """Split a line into its name and its numbers."""
     if match := _CVAT_LINE.fullmatch(line):
@@ -118,19 +148,20 @@ def _separator(line: str) -> str | None:
     return next((one for one in "\t;," if one in re.sub(r'"[^"]*"', "", line)), None)
 
 
-def _by_value(rows: dict[int, tuple[str, list[int]]], path: Path) -> dict[int, str]:
+def _by_value(rows: _Rows, path: Path) -> dict[int, str]:
     names: dict[int, str] = {}
+    unit = "entry" if path.suffix.lower() == ".json" else "line"
     for number, (name, numbers) in dropwhile(lambda row: not row[1][1], rows.items()):  # a header has no numbers
         numbers = numbers[-3:]
         if not name or len(numbers) not in (1, 3) or max(map(abs, numbers)) >= (2**16 if numbers[1:] else COLOUR):
-            raise UserError(f"{path}, line {number}: expected a class with its value, or its red, green and blue.")
+            raise UserError(f"{path}, {unit} {number}: expected a class with its value, or its red, green and blue.")
         value = int(colour_values(numbers))
         if names.setdefault(value, name) != name:
-            raise UserError(f"{path}, line {number}: {name} has the same value as {names[value]}.")
+            raise UserError(f"{path}, {unit} {number}: {name} has the same value as {names[value]}.")
     return names
 
 
-def _by_index(names: dict[int, str], rows: dict[int, tuple[str, list[int]]]) -> dict[int, str]:
+def _by_index(names: dict[int, str], rows: _Rows) -> dict[int, str]:
     """Number a list of colours by its ids, or else by its lines, unless it leaves open what 0 is."""
     if ids := {numbers[0]: names[int(colour_values(numbers[1:]))] for _, numbers in rows.values() if len(numbers) == 4}:
         return ids

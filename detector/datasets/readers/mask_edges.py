@@ -5,7 +5,7 @@ import numpy as np
 from detector.portable.masks import Masks
 
 _MAX_COLOURS = 12  # that noise may blur, and still be told apart
-_FAINT = 20  # levels of noise, which nobody sees in black or white
+FAINT = 20  # levels of noise, which nobody sees in black or white
 _MAX_EDGE = 12  # pixels over which an object's colour fades
 
 
@@ -22,8 +22,8 @@ def has_soft_edges(labels: np.ndarray, masks: Masks, values: np.ndarray) -> bool
         return True
     pieces = np.bincount(masks.parts()[1], minlength=len(masks))
     are_specks = (pieces >= 3) & (masks.areas() < 3 * pieces)
-    is_black_and_white = values[-1] == 255 and ((values <= _FAINT) | (values >= 255 - _FAINT)).all()
-    if is_black_and_white and (are_specks[:-1].all() or ((values > _FAINT) & (pieces > 1))[:-1].any()):
+    is_black_and_white = values[-1] == 255 and ((values <= FAINT) | (values >= 255 - FAINT)).all()
+    if is_black_and_white and (are_specks[:-1].all() or ((values > FAINT) & (pieces > 1))[:-1].any()):
         return True
     return bool(are_specks.sum() >= max(4, len(masks) / 2))
 

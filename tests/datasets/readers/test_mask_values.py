@@ -94,7 +94,8 @@ BACKGROUNDS = {
     "void in a palette": with_palette(outlined(OBJECTS, 255).astype(np.uint8), BLACK, RED, GREEN, *[BLUE] * 252, WHITE),
     "void in colours": painted(BLACK, RED, GREEN, BLUE, (224, 224, 192), values=outlined(OBJECTS, 4)),
     "white outlines": painted(BLACK, RED, GREEN, BLUE, WHITE, values=outlined(OBJECTS, 4)),
-    "255 as an object": painted(0, 1, 2, 255),
+    "255 as an object": painted(0, 85, 170, 255),
+    "numbered down from 255": painted(0, 255, 254, 253),
 }
 
 
@@ -266,14 +267,61 @@ VOC = with_palette(CLASSES, BLACK, (128, 0, 0), (0, 128, 0))
         ("classes.csv", "id,name,r,g,b\n4,nut,0,255,0\n2,bolt,255,0,0", CLASSES * 2),
         ("classes.txt", "bolt: #ff0000\nnut #00ff00", COLOURED),
         ("classes.txt", "100: bolt\n255: nut\n", painted(0, 100, 255, values=CLASSES)),
+        ("id2label.json", '{"0": "background", "1": "bolt", "2": "nut"}', CLASSES),
+        ("masks/label2id.json", '\ufeff{"nut": 2, "bolt": "1"}', CLASSES),
+        ("class_mapping.json", '{"bolt": [255, 0, 0], "nut": "#00ff00"}', COLOURED),
+        ("classes.json", '["background", "bolt", "nut"]', CLASSES),
     ],
-    ids=range(22),
+    ids=range(26),
 )
 def test_a_class_list_decides(name, text, mask, save, write, read):
     save(mask), write(name, text)
     [objects], notes = read()
     assert objects == NAMED and "unused" not in notes
     assert {name for name, _ in read(mask_values="objects")[0][0]} == {"object"}
+
+
+@pytest.mark.parametrize("text", ['{"bolt": {"id": 1}}', '[{"id": 1}]', '{"bolt": 1.5}', '{"bolt": "red"}', "{}"])
+def test_a_json_list_of_another_form_is_named(text, save, write, read):
+    save(CLASSES), write("classes.json", text)
+    with pytest.raises(UserError, match=r"classes\.json should name the classes"):
+        read()
+
+
+@pytest.mark.parametrize(("background", "band", "inner"), [(0, 128, 255), (2, 3, 1)], ids=["matting", "Oxford pets"])
+def test_a_trimap_is_refused_until_a_list_says_what_its_values_are(background, band, inner, save, write, read):
+    save(*[painted(background, inner, band, values=outlined(np.sign(OBJECTS), 2))] * 2)
+    with pytest.raises(UserError, match=f"(?s){band} surrounds {inner}.*'{band} ignore' and '{inner} object'"):
+        read()
+    assert len(read(mask_values="objects")[0][0]) == 2
+    assert {name for name, _ in read(mask_values="classes")[0][0]} == {str(band), str(inner)}
+    write("classes.txt", f"{band} ignore\n{inner} object")
+    assert read()[0] == [[("object", box) for box in BOXES]] * 2
+
+
+@pytest.mark.parametrize("patch", [np.s_[20:30, 60:70], np.s_[10:20, 55:75]], ids=["inside", "at the edge"])
+def test_a_nearly_white_patch_belongs_to_its_white_object(patch, save, read):
+    mask = np.sign(OBJECTS) * np.uint8(255)
+    retouched = mask.copy()
+    retouched[patch] = 254
+    save(mask, retouched, mask * 0)
+    assert [boxes(objects) for objects in read()[0]] == [BOXES, BOXES, []]
+
+
+def test_255_among_objects_numbered_from_1_is_unlabelled(save, load):
+    mask = OBJECTS.copy()
+    mask[4:36, 84:] = 255
+    save(mask, OBJECTS)
+    assert sorted(load(".", val=".").val.targets(0)[0].tolist()) == BOXES
+    assert len(load(".", val=".", mask_values="objects").val.targets(0)[0]) == 4
+
+
+def test_a_patch_of_1_does_not_make_a_set_of_white_objects_unlabelled(save, read):
+    mask = np.sign(OBJECTS) * np.uint8(255)
+    stained = mask.copy()
+    stained[4:36, 84:] = 1
+    save(mask, mask, stained)
+    assert [boxes(objects) for objects in read()[0][:2]] == [BOXES] * 2
 
 
 def test_roboflows_export_with_a_class_called_box(write_image, write, load, tmp_path):
