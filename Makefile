@@ -32,7 +32,8 @@ gpu:
 	@$(PYTHON) -m scripts.gpu $(call switch,SHORT,short) $(call option,DEVICE,device) \
 		$(call option,STAGES,stages) $(call option,PART,part) $(call option,MINUTES,minutes) $(call option,OUTPUT,output) \
 		$(call option,DATA,data) $(call option,VAL,val) $(call option,IMAGES,images) \
-		$(call option,WEIGHTS,weights) $(call option,WEIGHTS_R50,weights-r50) $(call option,MIN_AP,min-ap)
+		$(call option,WEIGHTS,weights) $(call option,WEIGHTS_R50,weights-r50) \
+		$(call option,WEIGHTS_VIT,weights-vit) $(call option,MIN_AP,min-ap)
 
 wheels:
 	@$(PYTHON) -m scripts.wheels $(call option,FOR_PYTHON,python) $(call option,FOR_MACHINE,machine) \

@@ -14,6 +14,7 @@ import tomllib
 ROOT = Path(__file__).parents[1]
 COME_WITH_PYTORCH = {"torch", "torchvision", "numpy", "pillow", "sympy"}
 SOURCE_ONLY = "antlr4-python3-runtime==4.9.*"  # Hydra pins a release that has no wheel
+WITHOUT_DEPENDENCIES = "timm"  # for the stage dinov2. They are ours too, and would fetch PyTorch
 GLIBC_MINORS = range(5, 29)  # PyTorch's own wheels need glibc 2.28
 
 
@@ -31,7 +32,9 @@ def requirements(present: set[str], onnx: bool) -> list[str]:
 def download(wanted: Iterable[str], python: str, machine: str, folder: Path) -> None:
     """Fetch the wheels of `wanted`, and of all that they need, for another machine's Python."""
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", str(folder), SOURCE_ONLY], check=True)
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--wheel-dir", str(folder), SOURCE_ONLY, WITHOUT_DEPENDENCIES], check=True
+    )
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in reversed(GLIBC_MINORS))]
     target = [f"--python-version={python}", "--only-binary=:all:", *(f"--platform={tag}_{machine}" for tag in tags)]
     subprocess.run([*pip, "download", *target, f"--find-links={folder}", f"--dest={folder}", *wanted], check=True)

@@ -20,7 +20,7 @@ SHORT_REAL_KEYS = {
     "cpu": "train.steps=2 model.min_size=64 model.max_size=96 model.roi_samples=16 model.test_proposals=16",
     "cuda": "train.steps=60",  # a graph is replayed from its shape's fourth step
 }
-SHARE_FOR_FINETUNE = 0.85  # of its stage's minutes
+SHARE_FOR_TRAINING = 0.85  # of a stage's minutes
 STEPS_BEFORE_INTERRUPT = 20
 AP_TOLERANCE = 0.01
 # predict takes one image at a time and eval several, so in fp16 NMS may choose another box of a near tie.
@@ -93,9 +93,18 @@ def quick(stage: Stage) -> str:
 
 
 def finetune(stage: Stage) -> str:
-    """The recipe's own schedule may outlast the stage, so the run fits one to the time that there is."""
-    budget = [] if stage.options.short else [f"train.minutes={SHARE_FOR_FINETUNE * stage.options.minutes:g}"]
-    return _train_on_real_set(stage, "finetune", stage.options.weights_r50, *budget)
+    return _train_on_real_set(stage, "finetune", stage.options.weights_r50, *_budget(stage))
+
+
+def dinov2(stage: Stage) -> str:
+    if not find_spec("timm"):
+        raise Skipped("this Python lacks timm")
+    return _train_on_real_set(stage, "dinov2", stage.options.weights_vit, *_budget(stage))
+
+
+def _budget(stage: Stage) -> list[str]:
+    """A recipe's own schedule may outlast the stage. With the same time for each, their APs also compare."""
+    return [] if stage.options.short else [f"train.minutes={SHARE_FOR_TRAINING * stage.options.minutes:g}"]
 
 
 def _train_on_real_set(stage: Stage, experiment: str, weights: Path | None, *more_keys: str) -> str:

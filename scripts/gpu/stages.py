@@ -91,4 +91,5 @@ STAGES: dict[str, dict[str, Check]] = {
         "compile": partial(benchmark, "tuning", flags=_COMPILED),
         "both": partial(benchmark, "tuning", flags=[*_COMPILED, "--cudnn-benchmark"]),
     },
+    "dinov2": {"real data": main_job.dinov2},
 }

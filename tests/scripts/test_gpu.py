@@ -110,11 +110,17 @@ def test_a_fallback_fails_although_its_results_are_right(check, make_stage, tmp_
 
 
 @pytest.mark.slow
-def test_a_real_set_is_trained_on_and_held_to_its_ap(make_stage, shapes, hub_weights):
+@pytest.mark.parametrize(
+    ("check", "option", "model"),
+    [
+        (main_job.real_data, "weights", "timm/resnet18.a1_in1k"),
+        (main_job.dinov2, "weights-vit", "timm/vit_small_patch14_dinov2.lvd142m"),
+    ],
+)
+def test_a_real_set_is_trained_on_and_held_to_its_ap(make_stage, shapes, hub_weights, check, option, model):
     data = [f"--data={shapes / 'train.json'}", f"--val={shapes / 'val.json'}", f"--images={shapes}"]
-    weights = hub_weights("timm/resnet18.a1_in1k")
     with pytest.raises(Failed, match=r"\(at least 0.9\) after 2 steps in fp16"):
-        main_job.real_data(make_stage("--device=cpu", "--short", *data, f"--weights={weights}", "--min-ap=0.9"))
+        check(make_stage("--device=cpu", "--short", *data, f"--{option}={hub_weights(model)}", "--min-ap=0.9"))
 
 
 @pytest.mark.parametrize("change", [{"AP": 0.52}, {"AP": float("nan")}, {"precision": "fp32"}, {"replayed_steps": 0}])
@@ -197,7 +203,7 @@ def test_a_path_with_hydras_signs_reaches_the_command_whole(run, tmp_path):
 
 @pytest.mark.parametrize(
     "mistake",
-    ["--stages=8", "--stages=,", "--data=absent", "--min-ap=0.5", "--device=gpu", "--part=1", "--stages=quick"],
+    ["--stages=9", "--stages=,", "--data=absent", "--min-ap=0.5", "--device=gpu", "--part=1", "--stages=quick"],
 )
 def test_a_mistake_in_the_options_stops_at_once(mistake):
     with pytest.raises(SystemExit, match="2"):
