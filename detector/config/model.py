@@ -132,6 +132,10 @@ class ModelConfig:
     box_loss: Annotated[Literal["l1", "smooth_l1", "giou"], means("giou is for the box stages; an RPN keeps l1")] = "l1"
 
     @property
+    def bands(self) -> int:
+        return self.channels or 3
+
+    @property
     def from_timm(self) -> bool:
         return self.backbone.startswith("timm/")
 

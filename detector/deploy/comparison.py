@@ -150,7 +150,7 @@ def exact_resized_size(height: int, width: int, min_size: int, max_size: int) ->
 
 def _probe_images(model: FasterRCNN) -> Iterator[Tensor]:
     """Yield noisy coloured patches: a wide image that is shrunk and a tall one that is enlarged."""
-    limits, bands = (model.config.min_size, model.config.max_size), model.config.channels or 3
+    limits, bands = (model.config.min_size, model.config.max_size), model.config.bands
     generator, side = torch.Generator().manual_seed(0), min(limits)
     for height, width in ((side + 1, 3 * side + 2), (side * 7 // 9, side * 5 // 9)):
         while resized_size(height, width, *limits) != exact_resized_size(height, width, *limits):

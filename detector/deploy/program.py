@@ -104,7 +104,7 @@ def to_pt2(model: FasterRCNN, header: dict[str, object]) -> bytes:
     for parameter in model.parameters():  # torch.export.save warns of channels-last weights
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     with tracing_to("pt2"):
-        example = torch.empty(2, model.config.channels or 3, 4096, 4160, dtype=torch.uint8)
+        example = torch.empty(2, model.config.bands, 4096, 4160, dtype=torch.uint8)
         program = torch.export.export(_FromPixels(model), (example,), dynamic_shapes=({0: OPEN, 2: OPEN, 3: OPEN},))
     program.example_inputs = None  # with it, the file would refuse the slivers that tracing assumed away
     for part in program.graph_module.modules():

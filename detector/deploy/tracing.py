@@ -78,7 +78,7 @@ def to_onnx(model: FasterRCNN, dtype: torch.dtype, header: dict[str, object], ba
 def trace(model: FasterRCNN, batch: bool) -> ir.Model:
     """Trace in fp32. The resized size and the threshold are inputs, and the inner values are outputs."""
     count, along_batch = (2, {0: OPEN}) if batch else (1, {})
-    channels = model.config.channels or 3
+    channels = model.config.bands
     # Only the example's shape is read.
     blocks = torch.empty(count, channels, 128, COARSEST_STRIDE, 130, COARSEST_STRIDE)
     example = blocks, *(torch.empty(count, 2).long() for _ in range(2)), torch.empty(())

@@ -78,7 +78,7 @@ def to_original(boxes: Tensor, sizes: Tensor, original_sizes: Tensor) -> Tensor:
 
 
 def _resize(image: Tensor, name: str, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Tensor:
-    channels = config.channels or 3
+    channels = config.bands
     if not isinstance(image, Tensor) or image.dim() != 3 or image.shape[0] != channels or image.numel() == 0:
         found = list(image.shape) if isinstance(image, Tensor) else type(image).__name__
         kind = "an RGB tensor" if channels == 3 else "a tensor of model.channels bands,"

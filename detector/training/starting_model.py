@@ -135,7 +135,7 @@ def _affordable_pixels(config: RunConfig, classes: tuple[str, ...], device: torc
     if device.type == "cpu":
         count, side = min(count, _CPU_IMAGES), min(side, _MAX_CPU_SIDE)
     model = FasterRCNN(config.model, classes).to(device)
-    batch = model.with_example_targets(_noise(count, side, config.model.channels or 3)).to(device)
+    batch = model.with_example_targets(_noise(count, side, config.model.bands)).to(device)
     for _ in range(2):  # the first pass also loads kernels
         start = monotonic()
         with autocast(device, config.precision):

@@ -87,9 +87,9 @@ class Checkpoint:
         keys, backbone = take_backbone(overrides or {})
         with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
             model = FasterRCNN(override_model(self.config, keys), self.classes, backbone)
-        if (bands := self.config.channels or 3) != (model.config.channels or 3):
+        if (bands := self.config.bands) != model.config.bands:
             advice = "For other bands, train with weights= set to this file."
-            raise UserError(f"model.channels: {source} takes {bands} bands, not {model.config.channels or 3}. {advice}")
+            raise UserError(f"model.channels: {source} takes {bands} bands, not {model.config.bands}. {advice}")
         for key in model.heads:
             if not getattr(self.config, key):
                 advice = "Train one, with weights= set to this file."

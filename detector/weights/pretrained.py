@@ -80,7 +80,7 @@ class StartingWeights:
         content, config, backbone = self.content, model.config, model.backbone
         if self.name is None:
             return
-        now, channels = to_dict(config), config.channels or 3
+        now, channels = to_dict(config), config.bands
         decided = [(key, old) for key, old in self.decided_keys().items() if key != "channels"]  # which the data sets
         if changes := [
             f"model.{key} from {as_typed(old)} to {as_typed(now[key])}" for key, old in decided if old != now[key]

@@ -8,6 +8,7 @@ import numpy as np
 from detector.datasets.annotations import Annotations
 from detector.datasets.segmentations import Segmentation
 from detector.portable.masks import Masks
+from detector.portable.rotated import rotated_corners
 
 Box = Sequence[float]  # x, y, width, height
 Rotated = tuple[float, float, float, float, float]
@@ -32,9 +33,7 @@ def upright_box(rotated: Rotated, ellipse: bool = False) -> Box:
 
 def rectangle(rotated: Rotated) -> list[list[float]]:
     """Return its outline."""
-    x, y, width, height, degrees = rotated
-    around = np.array([-width - 1j * height, width - 1j * height, width + 1j * height, -width + 1j * height]) / 2
-    return [(complex(x, y) + around * np.exp(-1j * math.radians(degrees))).view(float).tolist()]
+    return [rotated_corners(np.array(rotated, float)).ravel().tolist()]
 
 
 def with_rotated_boxes(annotations: Annotations) -> Annotations:
