@@ -78,7 +78,7 @@ def test_a_part_runs_its_stages_side_by_side_and_ctrl_c_stops_them_all(tmp_path,
             run(options, {name: {"meet": meet, "hang": hang} for name in PARTS[1]}, tmp_path)
     finally:
         signal.signal(signal.SIGINT, before)
-    assert (tmp_path / "report.md").read_text().startswith("# make gpu: Unfinished: 5 passed, 0 failed")
+    assert (tmp_path / "report.md").read_text().startswith(f"# make gpu: Unfinished: {len(PARTS[1])} passed, 0 failed")
 
 
 def test_make_runs_every_stage_of_a_broken_install_and_fails(tmp_path):
