@@ -15,7 +15,6 @@ from tests.training.test_step import CPU, make_batch
 
 timm = pytest.importorskip("timm")
 SMALL = {"backbone": "timm/test_vit", "min_size": 64, "max_size": 96, "fpn_channels": 8, "head_channels": 16}
-
 SMALL |= {"roi_samples": 8, "test_proposals": 20}
 
 

@@ -55,33 +55,31 @@ def test_torchrun_restarts_a_killed_rank_and_changes_no_bit(launch, stateful, un
     assert_same_run(tmp_path / "run", uninterrupted)
 
 
+@pytest.fixture
+def assert_resumes_exactly(start_ranks, launch, assert_same_run, tmp_path):
+    def check(*keys):
+        for job in start_ranks(launch, *keys, "output=whole"):
+            job.finish()
+        for job in start_ranks(launch, *keys, "output=run", faults=["", "in_step(2, send('SIGTERM'))"]):
+            job.finish(143)
+        for job in start_ranks(launch, "train", "resume=run"):
+            job.finish()
+        assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+    return check
+
+
 @pytest.mark.parametrize("head", ["masks", "keypoints", "rotated"])
-def test_two_ranks_train_a_head_and_resume_bit_for_bit(
-    start_ranks, launch, stateful, head, request, assert_same_run, tmp_path
-):
-    keys = [*stateful, *request.getfixturevalue(f"with_{head}"), "train.steps=6"]
-    for job in start_ranks(launch, *keys, "output=whole"):
-        job.finish()
-    for job in start_ranks(launch, *keys, "output=run", faults=["", "in_step(2, send('SIGTERM'))"]):
-        job.finish(143)
-    for job in start_ranks(launch, "train", "resume=run"):
-        job.finish()
-    assert_same_run(tmp_path / "run", tmp_path / "whole")
+def test_two_ranks_train_a_head_and_resume_bit_for_bit(assert_resumes_exactly, stateful, head, request, tmp_path):
+    assert_resumes_exactly(*stateful, *request.getfixturevalue(f"with_{head}"), "train.steps=6")
     assert f"{head.removesuffix('s')}_AP" in json.loads((tmp_path / "run/metrics.json").read_bytes())
 
 
-def test_two_ranks_train_a_transformer_and_resume_bit_for_bit(start_ranks, launch, quick, assert_same_run, tmp_path):
+def test_two_ranks_train_a_transformer_and_resume_bit_for_bit(assert_resumes_exactly, quick):
     pytest.importorskip("timm")
     model = "model.backbone=timm/test_vit model.dcn_stages=[] model.attention_windows=2 model.frozen_stages=2"
     training = "weights=null train.steps=4 train.optimizer=muon train.layer_decay=0.8 train.loss_scale=16"
-    keys = [*quick, *model.split(), *training.split()]
-    for job in start_ranks(launch, *keys, "output=whole"):
-        job.finish()
-    for job in start_ranks(launch, *keys, "output=run", faults=["", "in_step(2, send('SIGTERM'))"]):
-        job.finish(143)
-    for job in start_ranks(launch, "train", "resume=run"):
-        job.finish()
-    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    assert_resumes_exactly(*quick, *model.split(), *training.split())
 
 
 def test_torchrun_makes_one_folder_and_saves_on_sigterm(launch, quick, stored, tmp_path):
