@@ -69,7 +69,9 @@ def _refuse_nested_values(files: list[MaskFile]) -> None:
     """Two values of which one always surrounds the other number no objects: they are a trimap's, or two classes."""
     values = sorted({value for file in files for value in file.values.tolist()})
     both = [file for file in files if len(file.values) == 2]
-    for outer, inner in (values, values[::-1]) if len(values) == 2 and both else ():
+    if len(values) != 2 or not both:
+        return
+    for outer, inner in (values, values[::-1]):
         if np.mean([_share_bordering(file, outer) for file in both]) > 0.9:
             raise UserError(
                 f"In {both[0].path}, the value {as_key(outer)} surrounds {as_key(inner)}, as in all masks with both.\n"

@@ -31,13 +31,13 @@ def is_faster(input: Tensor, weight: Tensor, stride: Sequence[int], dilation: Se
 def weight_gradient(
     input: Tensor, grad: Tensor, shape: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    """Return it in the weight's `shape` and the dtype of `input`, from the gradient of the convolution's result."""
+    """Return it in the weight's `shape` and the dtype of `input`, from the fp32 gradient of the result."""
     is_depthwise = shape[1] == 1
     panels = grad.unflatten(1, (-1, shape[0] if is_depthwise else _WIDTH)).permute(1, 0, 3, 4, 2)
     grad_weight = empty_channels_last(tuple(shape), input)
     fields = {
         "input": channels_last(input),
-        "grad": panels.float().contiguous(),
+        "grad": panels.contiguous(),
         "grad_weight": grad_weight,
         "batch": input.shape[0],
         "inputs": input.shape[1],

@@ -189,9 +189,10 @@ class WidenedConvolution(torch.autograd.Function):
         needed = of_input, of_weight and not by_kernel, of_bias
         # The other gradients need only the input's shape and layout.
         wide_input = torch.empty_like(input, dtype=torch.float32) if by_kernel else input.float()
-        operands = grad.float(), wide_input, weight.float(), weight.shape[:1]
+        wide_grad = grad.float()
+        operands = wide_grad, wide_input, weight.float(), weight.shape[:1]
         wide = torch.ops.aten.convolution_backward(*operands, stride, padding, dilation, False, (0, 0), groups, needed)
         grads = [one.to(grad.dtype) if need else None for one, need in zip(wide, needed)]
         if by_kernel:
-            grads[1] = conv_gradient.weight_gradient(input, operands[0], weight.shape, stride, padding)
+            grads[1] = conv_gradient.weight_gradient(input, wide_grad, weight.shape, stride, padding)
         return *grads, None, None, None, None
